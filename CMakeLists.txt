@@ -1,0 +1,33 @@
+cmake_minimum_required(VERSION 3.22)
+project(kloss VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "Fast losses and gradients for language models, on Kokkos")
+
+option(KLOSS_BUILD_TESTS "Build the tests (needs GoogleTest)" ${PROJECT_IS_TOP_LEVEL})
+option(KLOSS_BUILD_PERF "Build the benchmarks (needs Google Benchmark)" OFF)
+option(KLOSS_BUILD_EXAMPLES "Build the examples" OFF)
+option(KLOSS_WARNINGS_AS_ERRORS "Fail on a compiler warning" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "The build type" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+include(cmake/ProvideKokkos.cmake)
+include(cmake/CompilerFlags.cmake)
+
+add_subdirectory(src)
+add_subdirectory(reference)
+if(KLOSS_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+if(KLOSS_BUILD_PERF)
+  add_subdirectory(perf)
+endif()
+if(KLOSS_BUILD_EXAMPLES)
+  add_subdirectory(examples)
+endif()

@@ -1,0 +1,105 @@
+# Defines Kokkos::kokkos and Kokkos::kokkoskernels from the first of:
+#   1. the source trees named by KLOSS_KOKKOS_SOURCE_DIR and KLOSS_KOKKOS_KERNELS_SOURCE_DIR;
+#   2. installed packages that find_package sees;
+#   3. the distribution's trilinos source package, on Debian and Ubuntu.
+# Sources are built once, for the host, into KLOSS_CACHE_DIR.
+
+set(KLOSS_KOKKOS_SOURCE_DIR "" CACHE PATH "A Kokkos source tree to build and use")
+set(KLOSS_KOKKOS_KERNELS_SOURCE_DIR "" CACHE PATH "A Kokkos Kernels source tree to build and use")
+set(KLOSS_KOKKOS_OPTIONS "" CACHE STRING "More CMake options for those two builds, as a list")
+if(DEFINED ENV{XDG_CACHE_HOME})
+  set(kloss_default_cache "$ENV{XDG_CACHE_HOME}/kloss")
+elseif(DEFINED ENV{HOME})
+  set(kloss_default_cache "$ENV{HOME}/.cache/kloss")
+else()
+  set(kloss_default_cache "${PROJECT_BINARY_DIR}/cache")
+endif()
+set(KLOSS_CACHE_DIR "${kloss_default_cache}" CACHE PATH "Where Kokkos is built when none is installed")
+
+function(kloss_build_dependency name source prefix)
+  message(STATUS "Building ${name} into ${prefix}")
+  cmake_host_system_information(RESULT cores QUERY NUMBER_OF_LOGICAL_CORES)
+  set(binary "${prefix}/build")
+  set(log "${prefix}/${name}.log")
+  file(REMOVE_RECURSE "${binary}")
+  file(MAKE_DIRECTORY "${prefix}")
+  execute_process(
+    COMMAND "${CMAKE_COMMAND}" -S "${source}" -B "${binary}" -G "${CMAKE_GENERATOR}"
+            -DCMAKE_BUILD_TYPE=Release -DCMAKE_POSITION_INDEPENDENT_CODE=ON
+            -DCMAKE_POLICY_VERSION_MINIMUM=3.10 -DCMAKE_INSTALL_LIBDIR=lib
+            "-DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}" "-DCMAKE_INSTALL_PREFIX=${prefix}"
+            "-DCMAKE_PREFIX_PATH=${prefix}" ${ARGN} ${KLOSS_KOKKOS_OPTIONS}
+    OUTPUT_FILE "${log}" ERROR_FILE "${log}" RESULT_VARIABLE failed)
+  if(failed)
+    file(READ "${log}" output)
+    message(FATAL_ERROR "${name} could not be configured:\n${output}")
+  endif()
+  execute_process(COMMAND "${CMAKE_COMMAND}" --build "${binary}" --parallel ${cores}
+                  COMMAND_ERROR_IS_FATAL ANY)
+  execute_process(COMMAND "${CMAKE_COMMAND}" --install "${binary}" OUTPUT_QUIET
+                  COMMAND_ERROR_IS_FATAL ANY)
+  file(REMOVE_RECURSE "${binary}")
+endfunction()
+
+function(kloss_download_kokkos directory)
+  if(EXISTS "${directory}/kokkos-kernels/CMakeLists.txt")
+    return()
+  endif()
+  find_program(KLOSS_APT_GET apt-get)
+  if(NOT KLOSS_APT_GET)
+    message(FATAL_ERROR
+      "Kokkos was not found. Install it with Kokkos Kernels, for example by\n"
+      "  spack install kokkos-kernels +blas ^kokkos +openmp +pic && spack load kokkos-kernels\n"
+      "  conda install -c conda-forge kokkos kokkos-kernels\n"
+      "or set Kokkos_ROOT and KokkosKernels_ROOT to their prefixes.")
+  endif()
+  message(STATUS "Downloading Kokkos and Kokkos Kernels (the trilinos source package, 166 MB)")
+  execute_process(COMMAND bash "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/fetch_debian_kokkos.sh" "${directory}"
+                  COMMAND_ERROR_IS_FATAL ANY)
+endfunction()
+
+# Sets KLOSS_KOKKOS_PREFIX to a prefix that holds both libraries.
+function(kloss_build_kokkos)
+  set(kokkos "${KLOSS_KOKKOS_SOURCE_DIR}")
+  set(kernels "${KLOSS_KOKKOS_KERNELS_SOURCE_DIR}")
+  if((kokkos AND NOT kernels) OR (kernels AND NOT kokkos))
+    message(FATAL_ERROR "Set both KLOSS_KOKKOS_SOURCE_DIR and KLOSS_KOKKOS_KERNELS_SOURCE_DIR, or neither.")
+  endif()
+  string(MD5 key "${kokkos} ${kernels} ${KLOSS_KOKKOS_OPTIONS} ${CMAKE_CXX_COMPILER} ${CMAKE_CXX_COMPILER_VERSION}")
+  string(SUBSTRING "${key}" 0 12 key)
+  set(prefix "${KLOSS_CACHE_DIR}/kokkos-${key}")
+  file(LOCK "${KLOSS_CACHE_DIR}" DIRECTORY GUARD FUNCTION)
+  if(NOT EXISTS "${prefix}/complete")
+    if(NOT kokkos)
+      kloss_download_kokkos("${KLOSS_CACHE_DIR}/source")
+      set(kokkos "${KLOSS_CACHE_DIR}/source/kokkos")
+      set(kernels "${KLOSS_CACHE_DIR}/source/kokkos-kernels")
+    endif()
+    kloss_build_dependency(Kokkos "${kokkos}" "${prefix}" -DCMAKE_CXX_STANDARD=17
+                           -DKokkos_ENABLE_OPENMP=ON)
+    kloss_build_dependency(KokkosKernels "${kernels}" "${prefix}" -DKokkosKernels_ENABLE_TPL_BLAS=ON
+                           -DKokkosKernels_ADD_DEFAULT_ETI=OFF -DKokkosKernels_ENABLE_TPL_CUSPARSE=OFF
+                           -DKokkosKernels_ENABLE_TPL_CUSOLVER=OFF)
+    file(TOUCH "${prefix}/complete")
+  endif()
+  set(KLOSS_KOKKOS_PREFIX "${prefix}" PARENT_SCOPE)
+endfunction()
+
+if(NOT TARGET Kokkos::kokkos AND NOT KLOSS_KOKKOS_SOURCE_DIR AND NOT KLOSS_KOKKOS_KERNELS_SOURCE_DIR)
+  # Debian's libtrilinos-kokkos-dev is found too, but defines no Kokkos:: targets.
+  find_package(Kokkos CONFIG QUIET)
+endif()
+if(NOT TARGET Kokkos::kokkos)
+  kloss_build_kokkos()
+  set(Kokkos_DIR "${KLOSS_KOKKOS_PREFIX}/lib/cmake/Kokkos")
+  set(KokkosKernels_DIR "${KLOSS_KOKKOS_PREFIX}/lib/cmake/KokkosKernels")
+  find_package(Kokkos CONFIG REQUIRED)
+endif()
+if(NOT TARGET Kokkos::kokkoskernels)
+  find_package(KokkosKernels CONFIG QUIET)
+endif()
+if(NOT TARGET Kokkos::kokkoskernels)
+  message(FATAL_ERROR "Kokkos was found in ${Kokkos_DIR}, but no Kokkos Kernels. "
+                      "Build it against that Kokkos and set KokkosKernels_ROOT to its prefix.")
+endif()
+message(STATUS "Kokkos ${Kokkos_VERSION} with ${Kokkos_DEVICES}")

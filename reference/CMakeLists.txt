@@ -1,0 +1,5 @@
+# The test oracle. It links neither Kokkos nor kloss, and shares no code with them.
+add_library(kloss_reference loss.cpp rounding.cpp)
+add_library(kloss::reference ALIAS kloss_reference)
+target_compile_features(kloss_reference PUBLIC cxx_std_20)
+target_include_directories(kloss_reference PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)

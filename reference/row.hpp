@@ -1,0 +1,148 @@
+// The terms of one row, each as its formula reads.
+#pragma once
+
+#include <algorithm>
+#include <limits>
+
+#include "kloss/reference.hpp"
+
+namespace kloss::reference {
+
+inline constexpr double infinity = std::numeric_limits<double>::infinity();
+inline constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
+
+inline constexpr double loss_relative = 1e-5;
+inline constexpr double loss_absolute = 2e-6;
+inline constexpr double gradient_relative = 3e-5;
+
+/// One summand of a gradient's formula.
+inline Value summand(double value) { return {value, gradient_relative * std::abs(value)}; }
+
+/// A summand that is itself a loss (L, H or a KL), and so has a loss's absolute error.
+inline Value loss_summand(double value) {
+  return {value, gradient_relative * std::abs(value) + loss_absolute};
+}
+
+inline Value operator+(Value a, const Value& b) { return a += b; }
+
+/// softmax(u), as logarithms. All NaN if u holds NaN or +inf, or nothing but -inf.
+struct Distribution {
+  std::vector<double> logs;
+  double log_sum_exp;
+
+  explicit Distribution(const std::vector<double>& u, double temperature = 1) : logs(u.size()) {
+    const double largest = *std::max_element(u.begin(), u.end());
+    double sum = 0;
+    for (const double value : u) sum += std::exp((value - largest) / temperature);
+    for (std::size_t j = 0; j < u.size(); ++j) {
+      logs[j] = (u[j] - largest) / temperature - std::log(sum);
+    }
+    log_sum_exp = largest / temperature + std::log(sum);
+  }
+
+  bool valid() const { return !std::isnan(log_sum_exp); }
+  double operator[](std::size_t j) const { return std::exp(logs[j]); }
+
+  /// The mean of `f(j)`, in which 0 log 0 is 0, and any chance of +inf is +inf.
+  template <class F>
+  double mean(F f) const {
+    double sum = 0;
+    for (std::size_t j = 0; j < logs.size(); ++j) {
+      if (logs[j] == -infinity) continue;
+      const double value = f(j);
+      sum += std::isinf(value) ? value : (*this)[j] * value;
+    }
+    return sum;
+  }
+
+  /// q_j times `factor`, which may be infinite where q_j is 0.
+  Value times(std::size_t j, const Value& factor) const {
+    return logs[j] == -infinity ? Value{} : (*this)[j] * factor;
+  }
+};
+
+/// A term's value, and its derivatives by u.
+struct RowTerm {
+  double value = 0;
+  std::vector<Value> gradient;
+
+  RowTerm() = default;
+  template <class Derivative>
+  RowTerm(double of_row, const Distribution& q, Derivative derivative) : value(of_row) {
+    gradient.reserve(q.logs.size());
+    for (std::size_t j = 0; j < q.logs.size(); ++j) gradient.push_back(derivative(j));
+  }
+};
+
+inline RowTerm undefined(double value, const Distribution& q) {
+  return {value, q, [](std::size_t) { return Value{not_a_number}; }};
+}
+
+inline RowTerm label_cross_entropy(const Distribution& q, std::size_t label, double smoothing,
+                                   const std::vector<double>& class_weights) {
+  const std::size_t size = q.logs.size();
+  std::vector<double> target(size);
+  double total = 0;
+  double value = 0;
+  for (std::size_t j = 0; j < size; ++j) {
+    target[j] = (j == label ? 1 - smoothing : 0) + smoothing / static_cast<double>(size);
+    if (!class_weights.empty()) target[j] *= class_weights[j];
+    total += target[j];
+    if (target[j] != 0) value -= target[j] * q.logs[j];
+  }
+  return {value, q, [&](std::size_t j) { return summand(total * q[j]) + summand(-target[j]); }};
+}
+
+inline RowTerm label_log_prob(const Distribution& q, std::size_t label) {
+  return {q.logs[label], q,
+          [&](std::size_t j) { return summand(j == label ? 1 : 0) + summand(-q[j]); }};
+}
+
+inline RowTerm row_log_sum_exp(const Distribution& q) {
+  return {q.log_sum_exp, q, [&](std::size_t j) { return summand(q[j]); }};
+}
+
+inline RowTerm row_z_loss(const Distribution& q) {
+  return {q.log_sum_exp * q.log_sum_exp, q,
+          [&](std::size_t j) { return 2 * q[j] * loss_summand(q.log_sum_exp); }};
+}
+
+inline RowTerm row_entropy(const Distribution& q) {
+  const double value = -q.mean([&](std::size_t j) { return q.logs[j]; });
+  return {value, q,
+          [&](std::size_t j) { return q.times(j, summand(-q.logs[j]) + loss_summand(-value)); }};
+}
+
+/// -sum p log q, less the entropy of p if `relative`.
+inline RowTerm teacher_cross_entropy(const Distribution& p, const Distribution& q, bool relative) {
+  const double value = p.mean([&](std::size_t j) { return (relative ? p.logs[j] : 0) - q.logs[j]; });
+  return {value, q, [&](std::size_t j) { return summand(q[j]) + summand(-p[j]); }};
+}
+
+/// KL(q, r) for a fixed r, given by its logarithms.
+inline RowTerm reverse_kl(const Distribution& q, const std::vector<double>& log_r) {
+  const double value = q.mean([&](std::size_t j) { return q.logs[j] - log_r[j]; });
+  if (std::isinf(value)) return undefined(value, q);
+  return {value, q, [&](std::size_t j) {
+            return q.times(j, summand(q.logs[j]) + summand(-log_r[j]) + loss_summand(-value));
+          }};
+}
+
+/// The mixture's own dependence on q cancels in the gradient.
+inline RowTerm jsd(const Distribution& p, const Distribution& q, double beta) {
+  if (beta == 0) return teacher_cross_entropy(p, q, true);
+  if (beta == 1) return reverse_kl(q, p.logs);
+  std::vector<double> log_m(q.logs.size(), -infinity);
+  for (std::size_t j = 0; j < log_m.size(); ++j) {
+    const double larger = std::max(p.logs[j], q.logs[j]);
+    if (larger == -infinity) continue;
+    log_m[j] = larger + std::log(beta * std::exp(p.logs[j] - larger) +
+                                 (1 - beta) * std::exp(q.logs[j] - larger));
+  }
+  const RowTerm student = reverse_kl(q, log_m);
+  const double teacher = p.mean([&](std::size_t j) { return p.logs[j] - log_m[j]; });
+  return {beta * teacher + (1 - beta) * student.value, q,
+          [&](std::size_t j) { return (1 - beta) * student.gradient[j]; }};
+}
+
+}  // namespace kloss::reference
