@@ -1,0 +1,73 @@
+// What a call reads and writes. Matrices have one row per token, and adjacent columns.
+#pragma once
+
+#include <cstdint>
+#include <variant>
+
+#include "kloss/array.hpp"
+#include "kloss/objective.hpp"
+
+namespace kloss {
+
+/// The student's logits: [rows, width] of float32, bfloat16 or float16.
+using Logits = std::variant<Input>;
+
+/// A teacher's distribution, [rows, width]. Each row is divided by its sum.
+struct Probabilities {
+  Input values;
+};
+
+/// A teacher's logits or probabilities, with a type and a padded width of their own.
+using Teacher = std::variant<Input, Probabilities>;
+
+/// What the student is compared with, and which rows count. Every member is optional.
+struct Targets {
+  Input labels{};         ///< [rows] of int32 or int64
+  Teacher teacher{};      ///< goes with Objective::divergence
+  Input mask{};           ///< [rows] of bool or integers; a row is dropped where it is 0
+  Input row_weights{};    ///< [rows] of float32; they enter no denominator
+  Input class_weights{};  ///< [vocab_size] of float32, adjacent
+  std::int64_t ignore_index = -100;  ///< the label that drops its row
+};
+
+/// Where results go. Every member is optional, and float32 unless it says otherwise.
+struct Outputs {
+  Output loss{};            ///< the objective: a scalar, or [rows] with Reduction::none
+  Terms<Output> rows{};     ///< [rows]: a term's own value, without any weight
+  Terms<Output> reduced{};  ///< scalars: `loss` is their sum, each times its term's weight
+  Output argmax{};          ///< [rows] of int32 or int64; -1 for a dropped row
+  Output count{};           ///< a scalar of int32 or int64: the rows kept
+};
+
+/// The floats per row that `forward` saves for `backward`.
+inline constexpr int saved_width = 16;
+
+/// The gradients of what follows with respect to the outputs, in float32. With no member given,
+/// the loss has the gradient 1; otherwise an absent member counts as 0.
+struct Upstream {
+  Factor loss{};        ///< a scalar, or [rows] with Reduction::none
+  Terms<Input> rows{};  ///< [rows], for Outputs::rows
+};
+
+/// Where one gradient goes: an array with the shape and type of what it is the gradient of.
+struct Destination {
+  Output array{};
+  bool accumulate = false;
+
+  Destination() = default;
+  template <class Values>
+  requires std::is_convertible_v<Values, Output>
+  Destination(const Values& values) : array(values) {}
+};
+
+/// Adds the gradient to what `array` holds, instead of overwriting it.
+inline Destination add_to(const Output& array) {
+  Destination destination(array);
+  destination.accumulate = true;
+  return destination;
+}
+
+/// The gradient of stored logits. Pass the logits themselves to overwrite them.
+using Gradient = std::variant<Destination>;
+
+}  // namespace kloss

@@ -1,0 +1,34 @@
+// The last step of training a language model: from logits to loss and gradient.
+//
+// Each call is queued on the context's execution space instance. A wrong shape, type, layout or
+// option throws std::invalid_argument before anything is written. So does a label outside the
+// vocabulary on the host; on a device it makes the loss NaN, and Context::check names it.
+#pragma once
+
+#include "kloss/arguments.hpp"
+#include "kloss/array.hpp"
+#include "kloss/context.hpp"
+#include "kloss/half.hpp"
+#include "kloss/objective.hpp"
+
+namespace kloss {
+
+/// Writes the outputs and the gradient. This is the fastest way to both.
+void forward_backward(Context& context, const Logits& logits, const Targets& targets,
+                      const Objective& objective, const Outputs& outputs, const Gradient& gradient,
+                      const Upstream& upstream = {});
+
+/// Writes the outputs and, if given, `saved`: packed float32 of shape [rows, saved_width].
+void forward(Context& context, const Logits& logits, const Targets& targets,
+             const Objective& objective, const Outputs& outputs, const Output& saved = {});
+
+/// Writes the gradient. The logits, targets and objective are those that `forward` saved from.
+void backward(Context& context, const Logits& logits, const Targets& targets,
+              const Objective& objective, const Input& saved, const Upstream& upstream,
+              const Gradient& gradient);
+
+/// Multiplies a finished gradient by a scalar, which rounds it a second time. If the factor turns
+/// out to be 1, the gradient is neither read nor written.
+void rescale(Context& context, const Output& gradient, const Factor& factor);
+
+}  // namespace kloss

@@ -1,0 +1,68 @@
+// What to compute. docs/losses.md has the formulas.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "kloss/array.hpp"
+
+namespace kloss {
+
+/// u = softcap * tanh(scale * x / softcap) / temperature, or scale * x / temperature without a cap.
+/// Scale and temperature lie in [1e-6, 1e6], the cap in [1e-6, 1e20].
+struct Transform {
+  float scale = 1;
+  std::optional<float> softcap{};
+  float temperature = 1;
+};
+
+/// How the student's distribution q is compared with the teacher's p.
+enum class Divergence {
+  none,
+  cross_entropy,  ///< -sum p log q
+  forward_kl,     ///< KL(p, q)
+  reverse_kl,     ///< KL(q, p)
+  jsd,            ///< beta KL(p, m) + (1 - beta) KL(q, m), with m = beta p + (1 - beta) q
+};
+
+enum class Reduction { none, sum, mean };
+
+/// A weighted sum of terms. A term whose weight is 0 costs nothing unless it is an output.
+struct Objective {
+  /// Weighs the cross-entropy with the labels, if there are labels. At 0 they only drop rows.
+  float label_weight = 1;
+  float label_smoothing = 0;
+  float z_weight = 0;
+  float log_sum_exp_weight = 0;
+  float log_prob_weight = 0;
+  float entropy_weight = 0;
+
+  Divergence divergence = Divergence::none;
+  float divergence_weight = 1;
+  /// The teacher's share of the JSD's mixture. 0 means forward KL and 1 reverse KL.
+  float beta = 0.5F;
+  /// Divides the student's u once more, for the divergence alone.
+  float divergence_temperature = 1;
+
+  Transform transform{};
+  Transform teacher_transform{};
+  /// Columns at or past this are padding. The default is the student's width.
+  std::optional<std::int64_t> vocab_size{};
+
+  Reduction reduction = Reduction::mean;
+  /// Divides the sum over rows, in place of the mean's own denominators.
+  Factor divisor{};
+};
+
+/// One value for each term of an objective.
+template <class T>
+struct Terms {
+  T cross_entropy{};
+  T z_loss{};
+  T log_sum_exp{};
+  T log_prob{};
+  T entropy{};
+  T divergence{};
+};
+
+}  // namespace kloss

@@ -1,0 +1,34 @@
+# Only the files that launch kernels see Kokkos. In a CUDA build, Kokkos sends those to nvcc, and the
+# rest to the host compiler, which is many times faster.
+
+add_library(kloss api/kloss.cpp)
+add_library(kloss::kloss ALIAS kloss)
+target_compile_features(kloss PUBLIC cxx_std_20)
+target_include_directories(kloss PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE .)
+target_link_libraries(kloss PUBLIC Kokkos::kokkos)
+
+function(kloss_add_part name)
+  add_library(${name} OBJECT ${ARGN})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/include .)
+  target_sources(kloss PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+kloss_add_part(kloss_plain api/call.cpp api/checker.cpp api/engine.cpp api/objective_check.cpp
+               sweep/sweeper.cpp)
+
+kloss_add_part(kloss_kernels sweep/backend.cpp)
+target_link_libraries(kloss_kernels PRIVATE Kokkos::kokkos)
+
+separate_arguments(host_flags NATIVE_COMMAND "${KLOSS_HOST_FLAGS}")
+if(CMAKE_CXX_COMPILER MATCHES "nvcc_wrapper")
+  list(APPEND host_flags --host-only)
+endif()
+foreach(student float bfloat16 float16)
+  kloss_add_part(kloss_team_${student} sweep/team_kernels.cpp)
+  target_compile_definitions(kloss_team_${student} PRIVATE KLOSS_STUDENT=${student})
+  target_link_libraries(kloss_team_${student} PRIVATE Kokkos::kokkos)
+
+  kloss_add_part(kloss_host_${student} sweep/host_rows.cpp)
+  target_compile_definitions(kloss_host_${student} PRIVATE KLOSS_STUDENT=${student} KLOSS_HOST_VECTORS)
+  target_compile_options(kloss_host_${student} PRIVATE ${host_flags} -ffp-contract=fast -Wno-psabi)
+endforeach()

@@ -1,0 +1,36 @@
+// One call, from the caller's arguments to the jobs that carry it out.
+#pragma once
+
+#include <string_view>
+
+#include "kloss/arguments.hpp"
+#include "sweep/row_jobs.hpp"
+
+namespace kloss::detail {
+
+/// The arguments of any verb. What the verb does not take is null.
+struct Request {
+  std::string_view verb;
+  const Logits& logits;
+  const Targets& targets;
+  const Objective& objective;
+  const Outputs* outputs = nullptr;
+  const Gradient* gradient = nullptr;
+  const Upstream* upstream = nullptr;
+  const Output* save = nullptr;
+  const Input* saved = nullptr;
+};
+
+struct Call {
+  Block block;
+  PrepareJob prepare;
+  FinishJob finish;
+  RowStatistics* saved = nullptr;
+  bool makes_outputs = false;
+  bool makes_gradient = false;
+};
+
+/// Throws std::invalid_argument for anything that the kernels could not honour.
+Call check_request(const Request& request, Memory memory);
+
+}  // namespace kloss::detail

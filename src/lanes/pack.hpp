@@ -1,0 +1,89 @@
+// Adjacent columns that one thread handles at once: a few floats on a device, a few vector
+// registers on the host. The formulas are written on packs, so that an option costs one branch per
+// pack and not one per column.
+#pragma once
+
+#include "lanes/scalar.hpp"
+
+namespace kloss::detail {
+
+template <class PartType, int kParts>
+struct Pack {
+  using Part = PartType;
+  using Ops = Math<Part>;
+  static constexpr int parts = kParts;
+  static constexpr int width = kParts * Ops::width;
+
+  Part part[kParts];
+
+  Pack() = default;
+  KLOSS_INLINE Pack(float value) {
+    KLOSS_UNROLL
+    for (int i = 0; i < kParts; ++i) part[i] = Ops::fill(value);
+  }
+
+  /// The pack whose part i is `make(i)`.
+  template <class Make>
+  static KLOSS_INLINE Pack of(Make make) {
+    Pack result;
+    KLOSS_UNROLL
+    for (int i = 0; i < kParts; ++i) result.part[i] = make(i);
+    return result;
+  }
+
+  static KLOSS_INLINE Pack load(const float* source) {
+    return of([&](int i) KLOSS_LAMBDA_INLINE { return Ops::load(source + i * Ops::width); });
+  }
+
+  /// 0, 1, ..., width - 1.
+  static KLOSS_INLINE Pack lane_numbers() {
+    return of([](int i) KLOSS_LAMBDA_INLINE {
+      return Ops::lane_numbers() + static_cast<float>(i * Ops::width);
+    });
+  }
+
+// Defines a function of packs by its value for part i.
+#define KLOSS_PARTWISE(signature, value)                               \
+  friend KLOSS_INLINE Pack signature {                                 \
+    return of([&](int i) KLOSS_LAMBDA_INLINE -> Part { return value; }); \
+  }
+  // clang-format off
+  KLOSS_PARTWISE(operator+(const Pack& a, const Pack& b), a.part[i] + b.part[i])
+  KLOSS_PARTWISE(operator-(const Pack& a, const Pack& b), a.part[i] - b.part[i])
+  KLOSS_PARTWISE(operator*(const Pack& a, const Pack& b), a.part[i] * b.part[i])
+  KLOSS_PARTWISE(exp2(const Pack& x), Ops::exp2(x.part[i]))
+  KLOSS_PARTWISE(log2(const Pack& x), Ops::log2(x.part[i]))
+  KLOSS_PARTWISE(log2_normal(const Pack& x), Ops::log2_normal(x.part[i]))
+  KLOSS_PARTWISE(reciprocal(const Pack& x), Ops::reciprocal(x.part[i]))
+  KLOSS_PARTWISE(at_least(const Pack& x, const Pack& bound), Ops::at_least(x.part[i], bound.part[i]))
+  KLOSS_PARTWISE(at_most(const Pack& x, const Pack& bound), Ops::at_most(x.part[i], bound.part[i]))
+  KLOSS_PARTWISE(if_less(const Pack& a, const Pack& b, const Pack& yes, const Pack& no),
+                 a.part[i] < b.part[i] ? yes.part[i] : no.part[i])
+  KLOSS_PARTWISE(if_equal(const Pack& a, const Pack& b, const Pack& yes, const Pack& no),
+                 a.part[i] == b.part[i] ? yes.part[i] : no.part[i])
+  // clang-format on
+#undef KLOSS_PARTWISE
+
+  /// The parts' sum, taken in pairs: added one by one to a large sum, small terms would vanish.
+  template <int kFirst = 0, int kCount = kParts>
+  KLOSS_INLINE Part fold() const {
+    if constexpr (kCount == 1) {
+      return part[kFirst];
+    } else {
+      return fold<kFirst, kCount / 2>() + fold<kFirst + kCount / 2, kCount - kCount / 2>();
+    }
+  }
+
+  /// The largest lane of a pack that holds no NaN.
+  KLOSS_INLINE float greatest() const {
+    Part result = part[0];
+    KLOSS_UNROLL
+    for (int i = 1; i < kParts; ++i) result = Ops::at_least(part[i], result);
+    return Ops::greatest(result);
+  }
+};
+
+/// One column.
+using Single = Pack<float, 1>;
+
+}  // namespace kloss::detail

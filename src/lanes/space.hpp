@@ -1,0 +1,88 @@
+// What differs between Kokkos's execution spaces, and between its versions.
+#pragma once
+
+#include <Kokkos_Core.hpp>
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <type_traits>
+
+namespace kloss::detail {
+
+using HostSpace = Kokkos::DefaultHostExecutionSpace;
+using DefaultSpace = Kokkos::DefaultExecutionSpace;
+
+#if defined(KOKKOS_ENABLE_CUDA) || defined(KOKKOS_ENABLE_HIP) || defined(KOKKOS_ENABLE_SYCL)
+#define KLOSS_HAS_DEVICE 1
+#endif
+
+template <class Space>
+inline constexpr bool is_host = Kokkos::SpaceAccessibility<Space, Kokkos::HostSpace>::accessible;
+
+template <class Space>
+inline constexpr bool is_cuda = false;
+
+/// Whether a kernel has finished when its launch returns.
+template <class Space>
+inline constexpr bool is_synchronous = false;
+#ifdef KOKKOS_ENABLE_OPENMP
+template <>
+inline constexpr bool is_synchronous<Kokkos::OpenMP> = true;
+#endif
+#ifdef KOKKOS_ENABLE_SERIAL
+template <>
+inline constexpr bool is_synchronous<Kokkos::Serial> = true;
+#endif
+
+template <class T, class Space>
+using Span = Kokkos::View<T*, typename Space::memory_space, Kokkos::MemoryUnmanaged>;
+
+template <class Space>
+void fence(const Space& space, [[maybe_unused]] const std::string& reason) {
+#if KOKKOS_VERSION >= 30500
+  space.fence(reason);
+#else
+  space.fence();
+#endif
+}
+
+template <class Space>
+std::string hardware(const Space& space) {
+  return std::to_string(space.concurrency()) + (space.concurrency() == 1 ? " thread" : " threads");
+}
+
+template <class Space>
+bool is_capturing(const Space& /*space*/) {
+  return false;
+}
+
+template <class Space>
+void fill_bytes(const Space& space, void* target, std::size_t bytes, std::uint8_t value) {
+  Kokkos::deep_copy(space, Span<std::uint8_t, Space>(static_cast<std::uint8_t*>(target), bytes),
+                    value);
+}
+
+#ifdef KOKKOS_ENABLE_CUDA
+template <>
+inline constexpr bool is_cuda<Kokkos::Cuda> = true;
+
+inline void check_cuda(cudaError_t status, const char* call) {
+  if (status == cudaSuccess) return;
+  throw std::runtime_error(std::string("kloss: ") + call + " failed: " + cudaGetErrorString(status));
+}
+
+inline std::string hardware(const Kokkos::Cuda& space) { return space.cuda_device_prop().name; }
+
+inline bool is_capturing(const Kokkos::Cuda& space) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check_cuda(cudaStreamIsCapturing(space.cuda_stream(), &status), "cudaStreamIsCapturing");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+inline void fill_bytes(const Kokkos::Cuda& space, void* target, std::size_t bytes,
+                       std::uint8_t value) {
+  check_cuda(cudaMemsetAsync(target, value, bytes, space.cuda_stream()), "cudaMemsetAsync");
+}
+#endif
+
+}  // namespace kloss::detail

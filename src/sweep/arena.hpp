@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace kloss::detail {
+
+/// Hands out consecutive parts of a workspace. Without memory it only counts, so the code that lays
+/// out a call is also the code that sizes it.
+class Arena {
+ public:
+  /// Suits 16-byte accesses, and cuBLAS's fastest kernels.
+  static constexpr std::size_t alignment = 256;
+
+  explicit Arena(void* memory = nullptr) : memory_(static_cast<char*>(memory)) {}
+
+  template <class T>
+  T* take(std::int64_t count) {
+    char* part = memory_ == nullptr ? nullptr : memory_ + used_;
+    used_ += (count * sizeof(T) + alignment - 1) / alignment * alignment;
+    return reinterpret_cast<T*>(part);
+  }
+
+  std::size_t used() const { return used_; }
+
+ private:
+  char* memory_;
+  std::size_t used_ = 0;
+};
+
+}  // namespace kloss::detail

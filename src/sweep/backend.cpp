@@ -1,0 +1,106 @@
+#include "sweep/backend.hpp"
+
+#include <cstring>
+#include <stdexcept>
+
+#include "sweep/host_schedule.hpp"
+#include "sweep/rescale_kernel.hpp"
+#include "sweep/row_kernels.hpp"
+#include "sweep/team_schedule.hpp"
+
+namespace kloss::detail {
+namespace {
+
+template <class Space>
+std::unique_ptr<SweepSchedule> make_schedule(const Space& space, Schedule schedule) {
+  if constexpr (is_host<Space>) {
+    if (schedule == Schedule::automatic) return std::make_unique<HostSchedule>(space);
+  }
+  return std::make_unique<TeamSchedule<Space>>(space, schedule == Schedule::portable);
+}
+
+template <class Space>
+class KokkosBackend final : public Backend {
+ public:
+  KokkosBackend(const Space& space, Schedule schedule)
+      : space_(space), schedule_(make_schedule(space, schedule)) {}
+
+  std::string description() const override {
+    return std::string(Space::name()) + ", " + hardware(space_) + ", " + schedule_->description();
+  }
+
+  Memory memory() const override { return is_host<Space> ? Memory::host : Memory::device; }
+
+  const SweepSchedule& schedule() const override { return *schedule_; }
+
+  bool capturing() const override { return is_capturing(space_); }
+
+  std::shared_ptr<void> allocate(const std::string& label, std::size_t bytes) const override {
+    using Bytes = Kokkos::View<char*, typename Space::memory_space>;
+    try {
+      const auto owner = std::make_shared<Bytes>(
+          Kokkos::view_alloc(space_, Kokkos::WithoutInitializing, label), bytes);
+      return {owner, owner->data()};
+    } catch (const std::exception& error) {
+      throw std::runtime_error("kloss: could not allocate " + std::to_string(bytes) +
+                               " bytes for " + label + ": " + error.what());
+    }
+  }
+
+  void clear(void* target, std::size_t bytes) const override {
+    fill_bytes(space_, target, bytes, 0);
+  }
+
+  void copy_to_host(void* target, const void* source, std::size_t bytes) const override {
+    if constexpr (!is_host<Space>) {
+      Kokkos::deep_copy(space_, Span<char, HostSpace>(static_cast<char*>(target), bytes),
+                        Span<const char, Space>(static_cast<const char*>(source), bytes));
+    }
+    if (!is_synchronous<Space>) fence(space_, "kloss::copy_to_host");
+    if constexpr (is_host<Space>) std::memcpy(target, source, bytes);
+  }
+
+  void run(const PrepareJob& job, const RowMemory& memory) const override {
+    launch_teams("kloss::prepare", space_, RowMemory::teams(memory.rows), most_team_size, 0,
+                 PrepareKernel<Space>{job, memory});
+  }
+
+  void run(const FinishJob& job, const RowMemory& memory) const override {
+    launch_teams("kloss::finish", space_, RowMemory::teams(memory.rows), most_team_size, 0,
+                 FinishKernel<Space>{job, memory});
+  }
+
+  void run(const MergeJob& job) const override {
+    launch_range("kloss::merge", space_, job.rows, MergeKernel{job});
+  }
+
+  void run(const RescaleJob& job) const override {
+    const RescaleKernel<Space> kernel{job};
+    launch_teams("kloss::rescale", space_, std::min<std::int64_t>(kernel.pieces(), kernel.most_teams),
+                 most_team_size, 0, kernel);
+  }
+
+ private:
+  Space space_;
+  std::unique_ptr<SweepSchedule> schedule_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const std::any& space, const char* name, Schedule schedule) {
+  if (!Kokkos::is_initialized()) {
+    throw std::invalid_argument("kloss::Context: Kokkos is not initialized");
+  }
+  if (const auto* host = std::any_cast<HostSpace>(&space)) {
+    return std::make_unique<KokkosBackend<HostSpace>>(*host, schedule);
+  }
+  if (const auto* device = std::any_cast<DefaultSpace>(&space)) {
+    return std::make_unique<KokkosBackend<DefaultSpace>>(*device, schedule);
+  }
+  std::string allowed = HostSpace::name();
+  if (!is_host<DefaultSpace>) allowed += std::string(" or ") + DefaultSpace::name();
+  throw std::invalid_argument(std::string("kloss::Context: the execution space is ") + name +
+                              "; it must be " + allowed);
+}
+
+}  // namespace kloss::detail

@@ -1,0 +1,40 @@
+// An execution space instance behind an interface, so that the code which orders the kernels is
+// plain C++ and is compiled once.
+#pragma once
+
+#include <any>
+#include <cstddef>
+#include <memory>
+#include <string>
+
+#include "kloss/context.hpp"
+#include "sweep/row_jobs.hpp"
+#include "sweep/schedule.hpp"
+
+namespace kloss::detail {
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual std::string description() const = 0;
+  virtual Memory memory() const = 0;
+  virtual const SweepSchedule& schedule() const = 0;
+
+  /// Whether calls are being recorded in a graph, and not run.
+  virtual bool capturing() const = 0;
+  virtual std::shared_ptr<void> allocate(const std::string& label, std::size_t bytes) const = 0;
+  virtual void clear(void* target, std::size_t bytes) const = 0;
+  /// Waits for the queue.
+  virtual void copy_to_host(void* target, const void* source, std::size_t bytes) const = 0;
+
+  virtual void run(const PrepareJob& job, const RowMemory& memory) const = 0;
+  virtual void run(const FinishJob& job, const RowMemory& memory) const = 0;
+  virtual void run(const MergeJob& job) const = 0;
+  virtual void run(const RescaleJob& job) const = 0;
+};
+
+/// Throws if Kokkos is not running, or if the library has no kernels for `space`.
+std::unique_ptr<Backend> make_backend(const std::any& space, const char* name, Schedule schedule);
+
+}  // namespace kloss::detail

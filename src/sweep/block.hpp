@@ -1,0 +1,63 @@
+// One matrix of logits, with everything that a sweep over it needs.
+#pragma once
+
+#include <cstdint>
+
+#include "lanes/storage.hpp"
+#include "terms/labels.hpp"
+
+namespace kloss::detail {
+
+/// Rows are numbered by an int in a launch.
+inline constexpr std::int64_t most_rows = 1 << 30;
+
+/// In place of a label's column: rows that a sweep does not read, and whose gradient is 0.
+inline constexpr int dropped_row = -1;
+inline constexpr int bad_row = -2;
+
+/// What the caller's per-row arrays say about one row.
+struct RowTask {
+  Label label;
+  float weight;
+  float upstream;            ///< of the loss
+  Terms<float> own_upstream;  ///< of each term's own output
+
+  KLOSS_INLINE bool skipped() const { return label.column < 0; }
+};
+
+/// What the sums over rows are multiplied by.
+struct Denominators {
+  Terms<double> inverse;
+  Terms<float> factor;  ///< `inverse`, times the term's weight
+  std::int64_t count;
+  bool empty;   ///< no rows, or a denominator of 0: the loss is 0 whatever the rows hold
+  bool silent;  ///< so is the gradient
+};
+
+struct Block {
+  Plan plan;
+  Matrix student;
+  Matrix teacher;
+  Matrix gradient;
+  bool accumulate = false;
+
+  std::int64_t rows = 0;
+  int columns = 0;       ///< of the vocabulary
+  int width = 0;         ///< with the padding
+  int first_column = 0;  ///< column 0's number in the whole vocabulary
+
+  const RowTask* tasks = nullptr;
+  const Denominators* denominators = nullptr;
+
+  /// How much of each term's gradient a row gets.
+  KLOSS_INLINE Terms<float> factors(const RowTask& task) const {
+    Terms<float> result = task.own_upstream;
+    const float of_loss = task.weight * task.upstream;
+    for_each_term(
+        [&](float& sum, float factor) KLOSS_LAMBDA_INLINE { sum += weighted(factor, of_loss); },
+        result, denominators->factor);
+    return result;
+  }
+};
+
+}  // namespace kloss::detail

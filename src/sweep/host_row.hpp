@@ -1,0 +1,184 @@
+// One row on one host thread. Memory is read once; the later steps find the row in the cache.
+#pragma once
+
+#include <algorithm>
+
+#include "lanes/vector_storage.hpp"
+#include "sweep/block.hpp"
+#include "terms/objective.hpp"
+
+namespace kloss::detail {
+
+/// A lane adds this many chunks in float before the sum moves to a double. Each addition may lose
+/// half a unit in the last place, and 16 of those stay inside the loss's tolerance. Such a span
+/// also stays in the first-level cache between the search for its peak and its sums.
+inline constexpr int chunks_per_span = 16;
+/// How far ahead memory is requested. The hardware's own prefetcher stops at every page.
+inline constexpr int prefetch_bytes = 8192;
+
+/// Reads a row of a matrix, chunk by chunk.
+class RowReader {
+ public:
+  KLOSS_INLINE RowReader(const Matrix& matrix, std::int64_t row, int columns)
+      : first_(matrix.at(row)), type_(matrix.type), columns_(columns) {}
+
+  /// Lanes past the row's end hold -inf.
+  KLOSS_INLINE HostLanes load(int column) const {
+    return with_storage(type_, [&]<class T>(T) KLOSS_LAMBDA_INLINE {
+      const char* source = first_ + column * sizeof(T);
+      T rest[HostLanes::width];
+      if (column + HostLanes::width > columns_) [[unlikely]] {
+        source = pad(source, columns_ - column, rest);
+      }
+      return load_lanes<T>(source);
+    });
+  }
+
+  /// Requests the chunk that lies `ahead` bytes past `column`.
+  template <int kLocality>
+  KLOSS_INLINE void prefetch(int column, int ahead) const {
+    const int size = size_of(type_);
+    const auto address = reinterpret_cast<std::uintptr_t>(first_) + std::int64_t{column} * size;
+    KLOSS_UNROLL
+    for (int byte = 0; byte < HostLanes::width * size; byte += cache_line_bytes) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie outside the array
+      __builtin_prefetch(reinterpret_cast<const void*>(address + ahead + byte), 0, kLocality);
+    }
+  }
+
+ private:
+  template <class T>
+  [[gnu::noinline]] static const char* pad(const char* source, int count, T* rest) {
+    std::fill_n(rest, HostLanes::width, T(-infinity));
+    return static_cast<const char*>(std::memcpy(rest, source, count * sizeof(T)));
+  }
+
+  const char* first_;
+  Type type_;
+  int columns_;
+};
+
+template <class Variant>
+struct HostRow {
+  static constexpr int width = HostLanes::width;
+  static constexpr int span = chunks_per_span * width;
+
+  const Block& general;
+  std::int64_t row;
+  std::int64_t next_row;  ///< the row that this thread reads next
+
+  /// The student and the teacher of one row.
+  struct Readers {
+    const Block& block;
+    RowReader student;
+    RowReader teacher;
+
+    KLOSS_INLINE Readers(const Block& of, std::int64_t row)
+        : block(of), student(of.student, row, of.columns), teacher(of.teacher, row, of.columns) {}
+
+    KLOSS_INLINE Chunk<HostLanes> load(int column) const {
+      return {student.load(column), block.plan.has_teacher() ? teacher.load(column) : 0,
+              block.first_column + column, 0, block.columns - column};
+    }
+
+    template <int kLocality>
+    KLOSS_INLINE void prefetch(int column, int ahead) const {
+      student.template prefetch<kLocality>(column, ahead);
+      if (block.plan.has_teacher()) teacher.template prefetch<kLocality>(column, ahead);
+    }
+  };
+
+  [[gnu::noinline]] Statistics<float> softmax_round(int label) const {
+    const Block block = Variant::narrow(general);
+    const Plan& plan = block.plan;
+    const Readers readers(block, row);
+    Statistics<double> total = empty_statistics<double>(plan);
+    for (int begin = 0; begin < block.columns; begin += span) {
+      const int end = std::min(begin + span, block.columns);
+      // Measured from the highest peak so far, most spans merge by plain addition.
+      Statistics<float> part;
+      part.student_peak = peak(readers.student, begin, end, total.student_peak);
+      if (plan.has_teacher()) {
+        part.teacher_peak = peak(readers.teacher, begin, end, total.teacher_peak);
+      }
+      tally(readers, Fields::softmax, label, begin, end, part);
+      merge(plan, Fields::softmax, total, part);
+    }
+    Statistics<float> result;
+    copy_fields(plan, Fields::softmax, result, total);
+    return result;
+  }
+
+  [[gnu::noinline]] Statistics<float> mixture_round(Statistics<float> statistics) const {
+    const Block block = Variant::narrow(general);
+    if (!block.plan.has_mixture()) return statistics;
+    const Readers readers(block, row);
+    Statistics<double> total;
+    for (int begin = 0; begin < block.columns; begin += span) {
+      const int end = std::min(begin + span, block.columns);
+      tally(readers, Fields::mixture, no_column, begin, end, statistics);
+      merge(block.plan, Fields::mixture, total, statistics);
+    }
+    copy_fields(block.plan, Fields::mixture, statistics, total);
+    return statistics;
+  }
+
+  /// If the row is `cached`, the memory bus is idle, and fetches the next row meanwhile.
+  [[gnu::noinline]] void write_gradient(const RowTask& task, const Statistics<float>& statistics,
+                                        bool cached) const {
+    const Block block = Variant::narrow(general);
+    const Readers readers(block, row);
+    const Readers next(block, cached ? next_row : row);
+    const RowReader former(block.gradient, row, block.columns);
+    const RowGradient gradient(block.plan, task.label, statistics, block.factors(task));
+    char* const target = block.gradient.at(row);
+    for (int column = 0; column < block.columns; column += width) {
+      next.template prefetch<2>(column, cached ? 0 : prefetch_bytes);
+      former.prefetch<3>(column, 2048);
+      HostLanes values = gradient.at(readers.load(column));
+      if (block.accumulate) values = values + former.load(column);
+      with_storage(block.gradient.type, [&]<class T>(T) KLOSS_LAMBDA_INLINE {
+        char* const first = target + column * sizeof(T);
+        if (column + width <= block.columns) [[likely]] {
+          store_lanes<T>(first, values);
+        } else {
+          char rest[width * sizeof(T)];
+          store_lanes<T>(rest, values);
+          std::memcpy(first, rest, (block.columns - column) * sizeof(T));
+        }
+      });
+    }
+  }
+
+  static KLOSS_INLINE float peak(const RowReader& reader, int begin, int end, float floor) {
+    HostLanes best = floor;
+    for (int column = begin; column < end; column += width) {
+      best = at_least(reader.load(column), best);
+    }
+    return best.greatest();
+  }
+
+  /// Replaces the sums of `round` in `statistics` by those of the columns [begin, end).
+  static KLOSS_INLINE void tally(const Readers& readers, Fields round, int label, int begin,
+                                 int end, Statistics<float>& statistics) {
+    const Plan& plan = readers.block.plan;
+    const Tally tally(plan, round, statistics, label);
+    Statistics<Floats> sums;
+    for (int column = begin; column < end; column += width) {
+      readers.template prefetch<3>(column, prefetch_bytes);
+      tally.add(readers.load(column), sums);
+    }
+    for_each_field(
+        plan, sums_of(round),
+        []<class Field>(auto, Field& field, const auto& lanes) KLOSS_LAMBDA_INLINE {
+          if constexpr (std::is_integral_v<Field>) {
+            field = lanes;
+          } else if constexpr (sizeof lanes > sizeof field) {
+            field = Math<Floats>::sum(lanes);
+          }
+        },
+        statistics, sums);
+  }
+};
+
+}  // namespace kloss::detail

@@ -1,0 +1,40 @@
+// The host's schedule: threads take groups of whole rows, so no result depends on their number.
+#pragma once
+
+#include <algorithm>
+
+#include "lanes/space.hpp"
+#include "sweep/host_rows.hpp"
+
+namespace kloss::detail {
+
+class HostSchedule final : public SweepSchedule {
+ public:
+  explicit HostSchedule(const HostSpace& space) : space_(space) {}
+
+  std::string description() const override { return host_instructions<float>(); }
+
+  int slices(const Block& /*block*/) const override { return 1; }
+
+  bool can_read_once(const Block& /*block*/) const override { return true; }
+
+  void run(const Block& block, const Pass& pass) const override {
+    // Groups are handed out as threads come free, because dropped rows come in long runs.
+    constexpr int groups_per_thread = 16;
+    const std::int64_t group =
+        std::max<std::int64_t>(1, block.rows / (space_.concurrency() * groups_per_thread));
+    const auto run_rows = block.student.type == Type::float32    ? run_host_rows<float>
+                          : block.student.type == Type::bfloat16 ? run_host_rows<bfloat16>
+                                                                 : run_host_rows<float16>;
+    const Kokkos::RangePolicy<HostSpace, Kokkos::Schedule<Kokkos::Dynamic>> groups(
+        space_, 0, divide_up(block.rows, group), Kokkos::ChunkSize(1));
+    Kokkos::parallel_for("kloss::host_rows", groups, [=](std::int64_t index) {
+      run_rows(block, pass, index * group, std::min((index + 1) * group, block.rows));
+    });
+  }
+
+ private:
+  HostSpace space_;
+};
+
+}  // namespace kloss::detail

@@ -1,0 +1,49 @@
+// How the team schedules cut a row into slices.
+#pragma once
+
+#include <algorithm>
+
+#include "sweep/block.hpp"
+
+namespace kloss::detail {
+
+/// A slice of the student and the teacher together. Six such teams fit in an H100 multiprocessor's
+/// shared memory, enough to keep its loads in flight while some of them compute or wait.
+inline constexpr int slice_bytes = 32 * 1024;
+inline constexpr int teams_per_multiprocessor = 6;
+/// With fewer bytes per thread, combining the threads' sums costs more than making them.
+inline constexpr int least_bytes_per_thread = 128;
+/// Slices start at multiples of this, so each starts as its row does, relative to 16 bytes.
+inline constexpr int slice_granule = 8;
+
+/// Depends on the width, the types and the alignment alone, so a row's bits ignore the batch.
+struct Tiling {
+  int slices;
+  int columns;  ///< per slice
+  int student_bytes;
+  int teacher_bytes;
+
+  explicit Tiling(const Block& block) {
+    const int student_size = size_of(block.student.type);
+    const int teacher_size = block.plan.has_teacher() ? size_of(block.teacher.type) : 0;
+    // A row that starts between 16-byte boundaries is covered from the boundary before it.
+    const bool aligned = reinterpret_cast<std::uintptr_t>(block.student.data) % 16 == 0 &&
+                         block.student.pitch * student_size % 16 == 0;
+    const int granules =
+        std::max(1, divide_up(block.width + (aligned ? 0 : 16 / student_size - 1), slice_granule));
+    slices = divide_up(granules, slice_bytes / (slice_granule * (student_size + teacher_size)));
+    columns = divide_up(granules, slices) * slice_granule;
+    student_bytes = columns * student_size;
+    teacher_bytes = columns * teacher_size;
+  }
+
+  int bytes() const { return student_bytes + teacher_bytes; }
+
+  int team_size(int least, int most) const {
+    int size = most;
+    while (slices == 1 && size > least && bytes() < size * least_bytes_per_thread) size /= 2;
+    return size;
+  }
+};
+
+}  // namespace kloss::detail

@@ -1,0 +1,33 @@
+find_package(GTest 1.12 REQUIRED)
+include(GoogleTest)
+
+# Most tests reach the back ends through support/machine.hpp. They are compiled without Kokkos, and
+# so never by nvcc.
+function(kloss_add_plain_objects name)
+  add_library(${name} OBJECT ${ARGN})
+  target_include_directories(${name} PRIVATE . ${PROJECT_SOURCE_DIR}/include)
+  target_link_libraries(${name} PRIVATE kloss::reference GTest::gtest)
+  target_compile_options(${name} PRIVATE $<$<CONFIG:Release>:-O1>)
+endfunction()
+
+kloss_add_plain_objects(kloss_test_helpers support/compare.cpp support/guarded_array.cpp
+  support/known_answers.cpp support/random_problem.cpp support/stored_problem.cpp)
+add_library(kloss_test_support STATIC support/machine.cpp $<TARGET_OBJECTS:kloss_test_helpers>)
+target_include_directories(kloss_test_support PUBLIC .)
+target_link_libraries(kloss_test_support PUBLIC kloss::kloss kloss::reference GTest::gtest)
+
+kloss_add_plain_objects(kloss_plain_tests support/main.cpp distillation_test.cpp half_test.cpp
+  hard_rows_test.cpp known_answers_test.cpp random_test.cpp reference_test.cpp refusal_test.cpp
+  repeatability_test.cpp rescale_test.cpp)
+add_executable(kloss_tests runtime_test.cpp $<TARGET_OBJECTS:kloss_plain_tests>)
+if("CUDA" IN_LIST Kokkos_DEVICES)
+  target_sources(kloss_tests PRIVATE cuda_test.cpp)
+endif()
+target_link_libraries(kloss_tests PRIVATE kloss_test_support)
+
+set(CMAKE_GTEST_DISCOVER_TESTS_DISCOVERY_MODE PRE_TEST)
+gtest_discover_tests(kloss_tests NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 600)
+
+add_test(NAME Repeatability.AnyThreadCountGivesTheSameBits
+         COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:kloss_tests>
+                 -P ${CMAKE_CURRENT_SOURCE_DIR}/thread_counts.cmake)

@@ -1,0 +1,107 @@
+// Streams, graphs, and sizes that only a GPU holds. Built when Kokkos has CUDA.
+#include <Kokkos_Core.hpp>
+
+#include "support/compare.hpp"
+#include "support/cuda_graph.hpp"
+#include "support/random_problem.hpp"
+#include "support/refusals.hpp"
+
+namespace kloss::test {
+namespace {
+
+using Labels = std::vector<std::int64_t>;
+
+class Cuda : public testing::TestWithParam<Schedule> {
+ protected:
+  Stream stream;
+  Context context{stream.space(), {.schedule = GetParam()}};
+};
+
+TEST_P(Cuda, AGraphReadsItsLabelsWhenReplayed) {
+  const StoredProblem stored(Memory::device, {Matrix(2, 2), Labels{0, 0}});
+  stored.call(context);
+  const Graph graph(stream, [&] { stored.call(context); });
+  graph.replay();
+  EXPECT_EQ(stored.observe().gradient, (std::vector{-0.25, 0.25, -0.25, 0.25}));
+
+  const std::int64_t labels[] = {0, -100};
+  auto* target = static_cast<char*>(const_cast<void*>(stored.targets.labels.data));
+  const auto set_labels = [&](const std::int64_t* values) {
+    upload(Memory::device, target, reinterpret_cast<const char*>(values), sizeof labels);
+  };
+  set_labels(labels);
+  graph.replay();
+  set_labels(Labels{0, 0}.data());
+  EXPECT_EQ(stored.observe().gradient, (std::vector{-0.5, 0.5, 0.0, 0.0}));
+}
+
+TEST_P(Cuda, AGraphOutlivesTheGrowthOfItsContext) {
+  for (int seed = 0; seed < 6; ++seed) {
+    Random random(seed);
+    const Problem problem = random.problem(5, 50257, seed % 2 == 1);
+    Layout layout = random.layout();
+    layout.write = Write::separate;
+    const StoredProblem warm(Memory::device, problem, layout);
+    warm.call(context);
+    const StoredProblem stored(Memory::device, problem, layout);
+    const Graph graph(stream, [&] { stored.call(context); });
+    EXPECT_TRUE(stored.outputs_untouched());
+
+    const StoredProblem larger(Memory::device, random.problem(1000 << seed, 3, false));
+    larger.call(context);
+    graph.replay();
+    graph.replay();
+    EXPECT_TRUE(stored.observe() == warm.observe()) << "seed " << seed;
+  }
+}
+
+TEST_P(Cuda, ACaptureOfANewShapeIsRefused) {
+  const StoredProblem stored(Memory::device, {Matrix(2, 2), Labels{0, 0}});
+  const Graph graph(stream, [&] {
+    expect_refusal("Make the same call once before capturing", [&] { stored.call(context); });
+  });
+}
+
+TEST_P(Cuda, OffsetsPassTwoBillionElements) {
+  constexpr int rows = 42732;
+  constexpr int width = 50257;
+  const Kokkos::View<bfloat16**, Kokkos::LayoutRight> logits("logits", rows, width);
+  const GuardedArray labels(Memory::device, Type::int32, {rows}, std::vector<double>(rows, width - 1));
+  const GuardedArray loss(Memory::device, Type::float32, {rows});
+  forward_backward(context, logits, {.labels = labels.array()}, {.reduction = Reduction::none},
+                   {.loss = loss.array()}, logits);
+  expect_close("loss", std::vector<reference::Value>(rows, {10.824905, 2e-6}), loss.read());
+
+  std::vector<bfloat16> last(width);
+  download(Memory::device, reinterpret_cast<char*>(last.data()),
+           reinterpret_cast<const char*>(logits.data() + std::int64_t{rows - 1} * width), 2 * width);
+  EXPECT_EQ(last[0].bits, bfloat16(1.0F / width).bits);
+  EXPECT_EQ(static_cast<float>(last[width - 1]), -1);
+}
+
+// Thousands of teams that wait for siblings, from two kernels at once.
+TEST_P(Cuda, TwoStreamsShareTheDevice) {
+  Random random(1);
+  const Problem problem{.logits = random.matrix(96, 100000),
+                        .teacher = random.matrix(96, 100000),
+                        .divergence = reference::Divergence::jsd};
+  const Stream other_stream;
+  Context other(other_stream.space(), {.schedule = GetParam()});
+  const StoredProblem first(Memory::device, problem);
+  const StoredProblem second(Memory::device, problem);
+  for (int repeat = 0; repeat < 10; ++repeat) {
+    first.call(context);
+    second.call(other);
+  }
+  const Observed observed = first.observe();
+  EXPECT_TRUE(observed == second.observe());
+  const reference::Result expected = reference::evaluate(rounded(problem, {}));
+  expect_close("loss", {expected.loss}, observed.loss);
+  expect_close("gradient", expected.gradient.values, observed.gradient);
+}
+
+INSTANTIATE_TEST_SUITE_P(All, Cuda, testing::Values(Schedule::automatic, Schedule::portable),
+                         [](const auto& each) { return each.index == 0 ? "Automatic" : "Portable"; });
+
+}  // namespace
+}  // namespace kloss::test

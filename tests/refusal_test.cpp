@@ -1,0 +1,225 @@
+// Each refusal: its message, untouched outputs, and a context that still works.
+#include <functional>
+
+#include "support/compare.hpp"
+#include "support/refusals.hpp"
+
+namespace kloss::test {
+namespace {
+
+using Labels = std::vector<std::int64_t>;
+using Call = StoredProblem;
+
+const Problem valid{.logits = Matrix(3, 5),
+                    .labels = Labels{0, 1, 2},
+                    .teacher = Matrix(3, 5),
+                    .mask = {true, true, true},
+                    .row_weights = {1, 1, 1},
+                    .class_weights = {1, 1, 1, 1, 1},
+                    .divergence = reference::Divergence::jsd};
+
+void refused(const std::string& text, const std::function<void(Call&)>& spoil,
+             const Problem& problem = valid, const Layout& layout = {}) {
+  for (const Place& place : places()) {
+    SCOPED_TRACE(place.name + ": " + text);
+    Context context = make_context(place);
+    Call call(place.memory, problem, layout);
+    spoil(call);
+    expect_refusal(text, [&] { call.call(context); });
+    EXPECT_TRUE(call.outputs_untouched());
+
+    const Call next(place.memory, problem, layout);
+    next.call(context);
+    EXPECT_TRUE(next.observe() == run(place, problem, layout));
+  }
+}
+
+Input& logits(Call& call) { return std::get<Input>(call.logits); }
+Input& teacher(Call& call) { return std::get<Input>(call.targets.teacher); }
+Output& gradient(Call& call) { return std::get<Destination>(call.gradient).array; }
+
+Output writable(const Input& array) {
+  return {const_cast<void*>(array.data), array.type, array.memory, array.rank, array.extent, array.stride};
+}
+
+TEST(Refusal, OfLogits) {
+  refused("kloss::forward_backward: logits is missing", [](Call& c) { c.logits = Input(); });
+  refused("logits has rank 1; it must have rank 2", [](Call& c) { logits(c).rank = 1; });
+  refused("logits is float64; it must be float32, bfloat16 or float16",
+          [](Call& c) { logits(c).type = Type::float64; });
+  refused("column stride of 3; a row's columns must be adjacent. Declare the view Kokkos::LayoutRight",
+          [](Call& c) { logits(c).stride = {1, 3}; });
+  refused("logits has an extent of 3 and a stride of -5", [](Call& c) { logits(c).stride[0] = -5; });
+  refused("logits spans", [](Call& c) { logits(c).stride[0] = std::int64_t{1} << 62; });
+  refused("logits has no memory", [](Call& c) { logits(c).data = nullptr; });
+  refused("logits has no columns", [](Call& c) { logits(c).extent[1] = 0; });
+  refused("logits has 1073741825 columns; the most is 1073741824",
+          [](Call& c) { logits(c).extent[1] = (1 << 30) + 1; });
+  refused("logits has 1073741825 rows; the most is 1073741824",
+          [](Call& c) { logits(c).extent[0] = (1 << 30) + 1; });
+  refused("logits starts at a misaligned address",
+          [](Call& c) { logits(c).data = static_cast<const char*>(logits(c).data) + 2; });
+  refused(" memory; this context needs ", [](Call& c) {
+    logits(c).memory = logits(c).memory == Memory::host ? Memory::device : Memory::host;
+  });
+}
+
+TEST(Refusal, OfTargets) {
+  refused("targets.labels has 2 elements; it must have 3, one for each row of the logits",
+          [](Call& c) { c.targets.labels.extent[0] = 2; });
+  refused("targets.labels is float32; it must be int32 or int64",
+          [](Call& c) { c.targets.labels.type = Type::float32; });
+  refused("targets.mask has 2 elements", [](Call& c) { c.targets.mask.extent[0] = 2; });
+  refused("targets.row_weights is int32", [](Call& c) { c.targets.row_weights.type = Type::int32; });
+  refused("targets.class_weights has 4 elements; it must have 5",
+          [](Call& c) { c.targets.class_weights.extent[0] = 4; });
+  refused("targets.class_weights has a stride of 0",
+          [](Call& c) { c.targets.class_weights.stride[0] = 0; });
+  refused("targets.class_weights needs targets.labels", [](Call& c) { c.targets.labels = {}; });
+  refused("targets.teacher has 2 rows; it must have 3", [](Call& c) { teacher(c).extent[0] = 2; });
+  refused("targets.teacher has 4 columns; it must have at least",
+          [](Call& c) { teacher(c).extent[1] = 4; });
+  refused("objective.divergence needs targets.teacher", [](Call& c) { c.targets.teacher = {}; });
+  refused("targets.teacher needs objective.divergence",
+          [](Call& c) { c.objective.divergence = Divergence::none; });
+}
+
+TEST(Refusal, OfOptions) {
+  constexpr float huge = std::numeric_limits<float>::infinity();
+  refused("objective.transform.scale is 0; it must lie in [1e-06, 1e+06]",
+          [](Call& c) { c.objective.transform.scale = 0; });
+  refused("objective.transform.softcap is -1", [](Call& c) { c.objective.transform.softcap = -1; });
+  refused("objective.teacher_transform.temperature is nan",
+          [](Call& c) { c.objective.teacher_transform.temperature = std::nanf(""); });
+  refused("objective.label_smoothing is 1.5; it must lie in [0, 1]",
+          [](Call& c) { c.objective.label_smoothing = 1.5; });
+  refused("objective.beta is -0.5", [](Call& c) { c.objective.beta = -0.5; });
+  refused("objective.divergence_temperature is 0",
+          [](Call& c) { c.objective.divergence_temperature = 0; });
+  refused("objective.z_weight is inf; it must be finite", [](Call& c) { c.objective.z_weight = huge; });
+  refused("objective.vocab_size is 6; it must lie in [1, 5]",
+          [](Call& c) { c.objective.vocab_size = 6; });
+  refused("objective.vocab_size is 0", [](Call& c) { c.objective.vocab_size = 0; });
+  refused("objective.divisor is inf", [](Call& c) { c.objective.divisor = huge; });
+  refused("objective.divisor has 3 elements; it must be a scalar",
+          [](Call& c) { c.objective.divisor = c.targets.row_weights; });
+  refused("objective.divisor is set; it needs Reduction::sum or Reduction::mean", [](Call& c) {
+    c.objective.divisor = 2;
+    c.objective.reduction = Reduction::none;
+  });
+  refused("a teacher's probabilities take none", [](Call& c) {
+    c.targets.teacher = Probabilities{teacher(c)};
+    c.objective.teacher_transform.temperature = 2;
+  });
+}
+
+TEST(Refusal, OfOptionsThatWouldBeDropped) {
+  const Problem bare{.logits = Matrix(3, 5), .weights = {1, 1}};
+  refused("objective.label_smoothing needs targets.labels",
+          [](Call& c) { c.objective.label_smoothing = 0.1F; }, bare);
+  refused("objective.log_prob_weight needs targets.labels",
+          [](Call& c) { c.objective.log_prob_weight = 1; }, bare);
+  refused("objective.teacher_transform needs objective.divergence",
+          [](Call& c) { c.objective.teacher_transform.scale = 2; }, bare);
+  refused("objective.divergence_temperature needs objective.divergence",
+          [](Call& c) { c.objective.divergence_temperature = 2; }, bare);
+  refused("outputs.rows.log_prob needs targets.labels",
+          [](Call& c) { std::swap(c.outputs.rows.log_prob, c.outputs.rows.entropy); }, bare);
+  refused("outputs.reduced.divergence needs objective.divergence",
+          [](Call& c) { std::swap(c.outputs.reduced.divergence, c.outputs.reduced.entropy); }, bare);
+  refused("upstream.rows.cross_entropy needs targets.labels",
+          [](Call& c) { c.upstream.rows.cross_entropy = c.outputs.rows.entropy; }, bare);
+}
+
+TEST(Refusal, OfOutputs) {
+  refused("outputs.loss has rank 0; it must have rank 1",
+          [](Call& c) { c.objective.reduction = Reduction::none; });
+  refused("outputs.loss has 3 elements; it must be a scalar",
+          [](Call& c) { c.outputs.loss = c.outputs.rows.entropy; });
+  refused("outputs.reduced.cross_entropy needs Reduction::sum or Reduction::mean", [](Call& c) {
+    c.objective.reduction = Reduction::none;
+    c.outputs.loss = {};
+  });
+  refused("outputs.argmax is float32", [](Call& c) { c.outputs.argmax.type = Type::float32; });
+  refused("upstream.loss has 3 elements", [](Call& c) { c.upstream.loss = c.targets.row_weights; });
+  refused("gradient is missing", [](Call& c) { c.gradient = {}; });
+  refused("gradient is bfloat16; it must be float32",
+          [](Call& c) { gradient(c).type = Type::bfloat16; });
+  refused("gradient has 4 columns; it must have 5", [](Call& c) { gradient(c).extent[1] = 4; });
+  const Layout split{.path = Path::forward_then_backward};
+  refused("kloss::forward: saved has 4 columns; it must have 16",
+          [](Call& c) { c.saved.extent[1] = 4; }, valid, split);
+  refused("saved has a row stride of 17", [](Call& c) { c.saved.stride[0] = 17; }, valid, split);
+}
+
+TEST(Refusal, OfOverlap) {
+  refused("gradient overlaps logits", [](Call& c) {
+    gradient(c) = writable(logits(c));
+    gradient(c).data = static_cast<float*>(gradient(c).data) + 1;
+  });
+  refused("targets.teacher overlaps gradient", [](Call& c) { c.gradient = writable(teacher(c)); });
+  refused("targets.teacher overlaps logits", [](Call& c) {
+    c.gradient = writable(logits(c));
+    c.targets.teacher = logits(c);
+  });
+  refused("gradient is added to the logits themselves",
+          [](Call& c) { c.gradient = add_to(writable(logits(c))); });
+  refused("gradient overlaps itself", [](Call& c) { gradient(c).stride[0] = 4; });
+  refused("outputs.rows.entropy overlaps outputs.rows.z_loss",
+          [](Call& c) { c.outputs.rows.entropy = c.outputs.rows.z_loss; });
+}
+
+TEST(Refusal, SparesTwoHalvesOfOneBuffer) {
+  for (const Place& place : places()) {
+    Context context = make_context(place);
+    const GuardedArray both(place.memory, Type::float32, {2, 4}, std::vector<double>(8));
+    Output left = both.array();
+    left.extent[1] = 2;
+    Output right = left;
+    right.data = static_cast<float*>(left.data) + 2;
+    forward_backward(context, left, {}, {.log_sum_exp_weight = 1}, {}, right);
+    EXPECT_EQ(both.read(), (std::vector<double>{0, 0, 0.25, 0.25, 0, 0, 0.25, 0.25}));
+  }
+}
+
+TEST(Refusal, OfBackwardWithoutSavedStatistics) {
+  const Place& place = places()[0];
+  Context context = make_context(place);
+  const Call c(place.memory, valid);
+  expect_refusal("kloss::backward: saved is missing",
+                 [&] { backward(context, c.logits, c.targets, c.objective, {}, {}, c.gradient); });
+  EXPECT_TRUE(c.outputs_untouched());
+}
+
+TEST(Refusal, OfALabelOutsideTheVocabulary) {
+  for (const std::int64_t label : {std::int64_t{2}, std::int64_t{-1}, std::int64_t{1} << 32}) {
+    // Column 2 exists, but is padding.
+    Problem problem{.logits = Matrix(300, 3), .labels = Labels(300), .class_weights = {1, 1}, .vocab_size = 2};
+    problem.labels->at(170) = label;
+    problem.labels->at(299) = 9;
+    const std::string text = "holds " + std::to_string(label) + " in row 170; a label must lie in [0, 2)";
+    for (const Place& place : places()) {
+      SCOPED_TRACE(place.name);
+      Context context = make_context(place);
+      const Call call(place.memory, problem);
+      if (place.memory == Memory::host) {
+        expect_refusal(text, [&] { call.call(context); });
+        EXPECT_TRUE(call.outputs_untouched());
+      } else {
+        call.call(context);
+        // A later call's good labels must not hide the fault.
+        Call(place.memory, valid).call(context);
+        expect_refusal(text, [&] { context.check(); });
+        const Observed observed = call.observe();
+        EXPECT_TRUE(std::isnan(observed.loss[0]));
+        EXPECT_EQ(observed.gradient[170 * 3], 0);
+        EXPECT_EQ(observed.gradient[170 * 3 + 1], 0);
+        EXPECT_LT(observed.gradient[0], 0);
+      }
+      EXPECT_NO_THROW(context.check());
+    }
+  }
+}
+
+}  // namespace
+}  // namespace kloss::test

@@ -1,0 +1,37 @@
+// Runs problems through the library and compares every element with the reference.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <string_view>
+
+#include "support/machine.hpp"
+#include "support/stored_problem.hpp"
+
+namespace kloss::test {
+
+/// The problem as the layout's types can hold it.
+Problem rounded(Problem problem, const Layout& layout);
+
+/// Prints the first few elements that miss their tolerance.
+void expect_close(std::string_view what, const std::vector<reference::Value>& expected,
+                  const std::vector<double>& actual, Type type = Type::float32);
+
+/// As `expect_close`, for a gradient that the layout may have added to a buffer.
+void expect_gradient(std::string_view what, std::vector<reference::Value> expected,
+                     const std::vector<double>& actual, const Layout& layout, Type type);
+
+/// Compares all but the gradient.
+void expect_outputs(const Problem& problem, const reference::Result& expected,
+                    const Observed& observed, const Layout& layout);
+
+Observed run(const Place& place, const Problem& problem, const Layout& layout = {});
+
+/// Checks the problem in every place and each layout. All layouts have the same types.
+void expect_matches_reference(const Problem& problem, const std::vector<Layout>& layouts);
+
+/// Both ways to a gradient; with and without the outputs that select the general kernels; aligned
+/// and not.
+std::vector<Layout> main_layouts(Type type = Type::float32);
+
+}  // namespace kloss::test

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <random>
+
+#include "support/layout.hpp"
+
+namespace kloss::test {
+
+/// Seeded draws that are the same with every standard library.
+class Random {
+ public:
+  explicit Random(std::uint64_t seed) : engine_(seed) {}
+
+  double uniform(double low, double high) {
+    return low + (high - low) * static_cast<double>(engine_() >> 11) * 0x1p-53;
+  }
+  /// In [0, count).
+  int below(std::size_t count) { return static_cast<int>(engine_() % count); }
+  bool chance(double probability) { return uniform(0, 1) < probability; }
+  double normal();
+  template <class T>
+  T pick(std::initializer_list<T> choices) {
+    return choices.begin()[below(choices.size())];
+  }
+
+  std::vector<double> vector(std::size_t size, double low, double high);
+  Matrix matrix(std::size_t rows, std::size_t columns, double spread = 2);
+  std::vector<std::int64_t> labels(std::size_t rows, std::size_t vocab_size);
+
+  /// Any options, on logits of this shape, with or without a teacher.
+  Problem problem(std::size_t rows, std::size_t vocab_size, bool teacher);
+  Layout layout();
+
+ private:
+  reference::Transform transform();
+  Placement placement();
+  Matrix logits(std::size_t rows, std::size_t vocab_size, std::size_t padding);
+  void add_labels(Problem& problem, std::size_t vocab_size);
+  void add_teacher(Problem& problem, std::size_t vocab_size);
+  void add_reduction(Problem& problem);
+
+  std::mt19937_64 engine_;
+};
+
+/// Widths on both sides of each boundary between lanes, chunks, spans, teams and slices.
+std::vector<std::size_t> boundary_widths();
+
+inline constexpr reference::Divergence divergences[] = {
+    reference::Divergence::cross_entropy, reference::Divergence::forward_kl,
+    reference::Divergence::reverse_kl, reference::Divergence::jsd};
+
+}  // namespace kloss::test
