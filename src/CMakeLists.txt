@@ -13,8 +13,22 @@ function(kloss_add_part name)
   target_sources(kloss PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-kloss_add_part(kloss_plain api/call.cpp api/checker.cpp api/engine.cpp api/objective_check.cpp
-               sweep/sweeper.cpp)
+kloss_add_part(kloss_plain api/agreement.cpp api/call.cpp api/checker.cpp api/engine.cpp
+               api/objective_check.cpp api/summary.cpp sweep/sweeper.cpp)
+
+if(KLOSS_HAS_MPI)
+  target_sources(kloss_plain PRIVATE comm/mpi.cpp)
+  target_link_libraries(kloss_plain PRIVATE MPI::MPI_CXX)
+  target_compile_definitions(kloss_plain PRIVATE KLOSS_HAS_MPI)
+  target_link_libraries(kloss PUBLIC MPI::MPI_CXX)
+  target_compile_definitions(kloss PUBLIC KLOSS_HAS_MPI)
+endif()
+if(KLOSS_HAS_NCCL)
+  target_sources(kloss_plain PRIVATE comm/nccl.cpp)
+  target_link_libraries(kloss_plain PRIVATE NCCL::nccl)
+  target_link_libraries(kloss PUBLIC NCCL::nccl)
+  target_compile_definitions(kloss PUBLIC KLOSS_HAS_NCCL)
+endif()
 
 kloss_add_part(kloss_kernels sweep/backend.cpp)
 target_link_libraries(kloss_kernels PRIVATE Kokkos::kokkos)

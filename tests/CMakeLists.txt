@@ -5,7 +5,7 @@ include(GoogleTest)
 # so never by nvcc.
 function(kloss_add_plain_objects name)
   add_library(${name} OBJECT ${ARGN})
-  target_include_directories(${name} PRIVATE . ${PROJECT_SOURCE_DIR}/include)
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests ${PROJECT_SOURCE_DIR}/include)
   target_link_libraries(${name} PRIVATE kloss::reference GTest::gtest)
   target_compile_options(${name} PRIVATE $<$<CONFIG:Release>:-O1>)
 endfunction()
@@ -31,3 +31,7 @@ gtest_discover_tests(kloss_tests NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60 PROPERTIE
 add_test(NAME Repeatability.AnyThreadCountGivesTheSameBits
          COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:kloss_tests>
                  -P ${CMAKE_CURRENT_SOURCE_DIR}/thread_counts.cmake)
+
+if(KLOSS_HAS_MPI)
+  add_subdirectory(ranks)
+endif()

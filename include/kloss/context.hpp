@@ -3,7 +3,10 @@
 #include <any>
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <string>
+
+#include "kloss/communicator.hpp"
 
 namespace kloss {
 
@@ -18,6 +21,9 @@ enum class Schedule {
 
 struct ContextOptions {
   Schedule schedule = Schedule::automatic;
+  /// With a shard, making the context and each call on it are collective: all ranks make the same
+  /// calls, with the same labels, options and outputs, each on its own columns.
+  std::optional<Shard> shard{};
 };
 
 /// Queues calls on one execution space instance, and owns their workspace. Once it has met a shape,

@@ -7,6 +7,7 @@
 
 #include "kloss/arguments.hpp"
 #include "kloss/array.hpp"
+#include "kloss/communicator.hpp"
 #include "kloss/context.hpp"
 #include "kloss/half.hpp"
 #include "kloss/objective.hpp"

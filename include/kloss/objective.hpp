@@ -46,7 +46,7 @@ struct Objective {
 
   Transform transform{};
   Transform teacher_transform{};
-  /// Columns at or past this are padding. The default is the student's width.
+  /// Columns at or past this are padding. The default is the student's width, over all ranks.
   std::optional<std::int64_t> vocab_size{};
 
   Reduction reduction = Reduction::mean;

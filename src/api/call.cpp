@@ -16,8 +16,8 @@ bool same_array(const Input& a, const Input& b) {
 
 class CallBuilder {
  public:
-  CallBuilder(const Request& request, Memory memory)
-      : request_(request), objective_(request.objective), checker_(request.verb, memory) {}
+  CallBuilder(const Request& request, Memory memory, const Ranks* ranks)
+      : request_(request), objective_(request.objective), checker_(request.verb, memory), ranks_(ranks) {}
 
   Call build() {
     add_gradient(add_student());
@@ -50,23 +50,33 @@ class CallBuilder {
     Block& block = call_.block;
     block.student = checker_.matrix(argument, logit_types);
 
-    const auto [count, width] = logits.extent;
+    set_shape(logits.extent[0], logits.extent[1]);
+    return argument.written;
+  }
+
+  void set_shape(std::int64_t count, std::int64_t width) {
     if (count > most_rows) checker_.refuse("logits has ", count, " rows; the most is ", most_rows);
     if (width > most_columns) {
       checker_.refuse("logits has ", width, " columns; the most is ", most_columns);
     }
-    vocab_size_ = objective_.vocab_size.value_or(width);
-    if (!objective_.vocab_size && width == 0) {
+    const RankShare own = ranks_ != nullptr ? ranks_->own() : RankShare{0, width};
+    const std::int64_t total = ranks_ != nullptr ? ranks_->total_width : width;
+    if (width != own.width) {
+      checker_.refuse("logits has ", width, " columns; it must have ", own.width, ", which is shard.width");
+    }
+    vocab_size_ = objective_.vocab_size.value_or(total);
+    if (!objective_.vocab_size && total == 0) {
       checker_.refuse("logits has no columns; a vocabulary needs at least one");
     }
-    if (vocab_size_ < 1 || vocab_size_ > width) {
-      checker_.refuse("objective.vocab_size is ", vocab_size_, "; it must lie in [1, ", width,
-                      "], the width of the logits");
+    if (vocab_size_ < 1 || vocab_size_ > total) {
+      checker_.refuse("objective.vocab_size is ", vocab_size_, "; it must lie in [1, ", total,
+                      "], the width of the logits", ranks_ != nullptr ? " over all ranks" : "");
     }
+    Block& block = call_.block;
     block.rows = count;
     block.width = static_cast<int>(width);
-    block.columns = static_cast<int>(vocab_size_);
-    return argument.written;
+    block.first_column = static_cast<int>(own.start);
+    block.columns = own.columns(vocab_size_);
   }
 
   void add_gradient(bool in_place) {
@@ -106,6 +116,7 @@ class CallBuilder {
     PrepareJob& job = call_.prepare;
     job.weights = call_.block.plan.weights;
     job.vocab_size = vocab_size_;
+    job.ranks_report = ranks_ != nullptr && request_.outputs != nullptr;
     job.ignore_index = targets.ignore_index;
     job.labels = checker_.vector({"targets.labels", targets.labels}, index_types, rows());
     job.mask = checker_.vector({"targets.mask", targets.mask},
@@ -215,14 +226,15 @@ class CallBuilder {
   const Request& request_;
   const Objective& objective_;
   Checker checker_;
+  const Ranks* ranks_;
   std::int64_t vocab_size_ = 0;
   Call call_;
 };
 
 }  // namespace
 
-Call check_request(const Request& request, Memory memory) {
-  return CallBuilder(request, memory).build();
+Call check_request(const Request& request, Memory memory, const Ranks* ranks) {
+  return CallBuilder(request, memory, ranks).build();
 }
 
 }  // namespace kloss::detail

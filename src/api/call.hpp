@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "kloss/arguments.hpp"
+#include "sweep/ranks.hpp"
 #include "sweep/row_jobs.hpp"
 
 namespace kloss::detail {
@@ -30,7 +31,8 @@ struct Call {
   bool makes_gradient = false;
 };
 
-/// Throws std::invalid_argument for anything that the kernels could not honour.
-Call check_request(const Request& request, Memory memory);
+/// Throws std::invalid_argument for anything that the kernels could not honour. `ranks` is null
+/// unless the vocabulary is sharded.
+Call check_request(const Request& request, Memory memory, const Ranks* ranks);
 
 }  // namespace kloss::detail

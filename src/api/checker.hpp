@@ -12,12 +12,20 @@
 
 namespace kloss::detail {
 
+std::ostream& operator<<(std::ostream& stream, Type type);
+
 using Types = std::initializer_list<Type>;
 inline constexpr Types logit_types = {Type::float32, Type::bfloat16, Type::float16};
 inline constexpr Types index_types = {Type::int32, Type::int64};
 inline constexpr Types float_type = {Type::float32};
 
-std::ostream& operator<<(std::ostream& stream, Type type);
+/// Throws std::invalid_argument with `parts` as its message.
+template <class... Parts>
+[[noreturn]] void refuse(std::string_view verb, const Parts&... parts) {
+  std::ostringstream message;
+  ((message << "kloss::" << verb << ": ") << ... << parts);
+  throw std::invalid_argument(message.str());
+}
 
 /// An array and the name that the caller knows it by.
 struct Argument {
@@ -41,12 +49,9 @@ class Checker {
  public:
   Checker(std::string_view verb, Memory memory) : verb_(verb), memory_(memory) {}
 
-  /// Throws std::invalid_argument with `parts` as its message.
   template <class... Parts>
   [[noreturn]] void refuse(const Parts&... parts) const {
-    std::ostringstream message;
-    ((message << "kloss::" << verb_ << ": ") << ... << parts);
-    throw std::invalid_argument(message.str());
+    detail::refuse(verb_, parts...);
   }
 
   /// Required. Its columns must be adjacent.

@@ -1,15 +1,24 @@
 #include "api/engine.hpp"
 
 #include "api/checker.hpp"
-#include "sweep/sweeper.hpp"
+#include "api/summary.hpp"
 
 namespace kloss::detail {
+namespace {
 
-Engine::Engine(std::unique_ptr<Backend> backend)
+[[noreturn]] void refuse_label(std::string_view verb, const BadLabel& bad) {
+  refuse(verb, "targets.labels holds ", bad.label, " in row ", bad.row,
+         "; a label must lie in [0, ", bad.vocab_size, ") or equal targets.ignore_index");
+}
+
+}  // namespace
+
+Engine::Engine(std::unique_ptr<Backend> backend, const ContextOptions& options)
     : backend_(std::move(backend)),
       state_(backend_->allocate("kloss::state", sizeof(SharedState))),
       workspace_(*backend_) {
   backend_->clear(state(), sizeof(SharedState));
+  if (options.shard) agreement_.emplace(*backend_, options);
 }
 
 Engine& Engine::of(const Context& context) {
@@ -17,42 +26,65 @@ Engine& Engine::of(const Context& context) {
   return *context.engine_;
 }
 
-RowMemory Engine::take_row_memory(const Call& call, Arena& arena) const {
-  const std::int64_t rows = call.block.rows;
-  return {rows, arena.take<RowTask>(rows),
-          call.saved != nullptr ? call.saved : arena.take<RowStatistics>(rows),
-          arena.take<RowSums>(RowMemory::teams(rows)), state()};
+void Engine::run(const Request& request) {
+  const bool together = agreement_ && agreement_->checks_calls();
+  Ready ready = together ? prepare_together(request) : prepare(request);
+  backend_->run(ready.call.prepare, ready.rows);
+  if (backend_->memory() == Memory::host) report_bad_label(request.verb);
+  try {
+    queue(ready);
+  } catch (const BadLabelFound& found) {
+    refuse_label(request.verb, found.label);
+  }
 }
 
-void Engine::run(const Request& request) {
-  Call call = check_request(request, backend_->memory());
-  Block& block = call.block;
+Engine::Ready Engine::prepare(const Request& request) {
+  const Call call = check_request(request, backend_->memory(), ranks());
+  const Block& block = call.block;
   if (block.rows * backend_->schedule().slices(block) > most_rows) {
-    Checker(request.verb, backend_->memory())
-        .refuse("logits has ", block.rows, " rows of ", block.width,
-                " columns, too many for one launch; split the batch");
+    refuse(request.verb, "logits has ", block.rows, " rows of ", block.width,
+           " columns, too many for one launch; split the batch");
   }
-
-  const auto lay_out = [&](Arena& arena) {
-    return std::pair{take_row_memory(call, arena), Sweeper(*backend_, block, arena)};
-  };
   Arena measure;
-  lay_out(measure);
+  lay_out(call, measure);
   Arena arena(workspace_.reserve(measure.used()));
-  const auto [memory, sweeper] = lay_out(arena);
-  block.tasks = memory.tasks;
-  block.denominators = &state()->denominators;
+  return lay_out(call, arena);
+}
 
-  backend_->run(call.prepare, memory);
-  if (backend_->memory() == Memory::host) report_bad_label(request.verb);
-  if (!call.makes_gradient) {
-    sweeper.statistics(block, memory.statistics);
-  } else if (!call.makes_outputs) {
-    sweeper.gradient(block, memory.statistics);
-  } else {
-    sweeper.both(block, memory.statistics);
+Engine::Ready Engine::prepare_together(const Request& request) {
+  std::optional<Ready> ready;
+  std::string error;
+  try {
+    ready.emplace(prepare(request));
+  } catch (const std::exception& failure) {
+    error = failure.what();
   }
-  if (call.makes_outputs) backend_->run(call.finish, memory);
+  agreement_->compare(request.verb, error, summarise(request));
+  return *ready;
+}
+
+Engine::Ready Engine::lay_out(const Call& call, Arena& arena) const {
+  const std::int64_t count = call.block.rows;
+  const RowMemory rows{count, arena.take<RowTask>(count),
+                       call.saved != nullptr ? call.saved : arena.take<RowStatistics>(count),
+                       arena.take<RowSums>(RowMemory::teams(count)), state()};
+  Communicator* communicator = agreement_ ? &ranks()->communicator : nullptr;
+  return {call, rows, Sweeper(*backend_, communicator, call.block, false, arena)};
+}
+
+void Engine::queue(Ready& ready) const {
+  auto& [call, rows, sweeper] = ready;
+  Block& block = call.block;
+  block.tasks = rows.tasks;
+  block.denominators = &state()->denominators;
+  if (!call.makes_gradient) {
+    sweeper.statistics(block, rows);
+  } else if (!call.makes_outputs) {
+    sweeper.gradient(block, rows);
+  } else {
+    sweeper.both(block, rows);
+  }
+  if (call.makes_outputs) backend_->run(call.finish, rows);
 }
 
 void Engine::rescale(const Output& gradient, const Factor& factor) const {
@@ -77,9 +109,7 @@ void Engine::report_bad_label(std::string_view verb) const {
   backend_->copy_to_host(&bad, &state()->bad_label, sizeof bad);
   if (!bad.found) return;
   backend_->clear(&state()->bad_label, sizeof bad);
-  Checker(verb, backend_->memory())
-      .refuse("targets.labels holds ", bad.label, " in row ", bad.row, "; a label must lie in [0, ",
-              bad.vocab_size, ") or equal targets.ignore_index");
+  refuse_label(verb, bad);
 }
 
 }  // namespace kloss::detail

@@ -17,6 +17,13 @@ struct Pack {
   Part part[kParts];
 
   Pack() = default;
+  // Copied part by part, a pack stays in registers; copied whole, g++ sends it through memory.
+  KLOSS_INLINE Pack(const Pack& other) { *this = other; }
+  KLOSS_INLINE Pack& operator=(const Pack& other) {  // NOLINT(*-unhandled-self-assignment)
+    KLOSS_UNROLL
+    for (int i = 0; i < kParts; ++i) part[i] = other.part[i];
+    return *this;
+  }
   KLOSS_INLINE Pack(float value) {
     KLOSS_UNROLL
     for (int i = 0; i < kParts; ++i) part[i] = Ops::fill(value);

@@ -17,13 +17,13 @@
 
 #if defined(__CUDA_ARCH__)
 #define KLOSS_UNROLL _Pragma("unroll")
-#define KLOSS_NO_UNROLL _Pragma("unroll 1")
+#define KLOSS_UNROLL_BY_TEMPLATE_ARGUMENT _Pragma("unroll kUnroll")
 #elif defined(__CUDACC__)
 #define KLOSS_UNROLL
-#define KLOSS_NO_UNROLL
+#define KLOSS_UNROLL_BY_TEMPLATE_ARGUMENT
 #else
 #define KLOSS_UNROLL _Pragma("GCC unroll 16")
-#define KLOSS_NO_UNROLL
+#define KLOSS_UNROLL_BY_TEMPLATE_ARGUMENT
 #endif
 
 namespace kloss::detail {

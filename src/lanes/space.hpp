@@ -52,6 +52,11 @@ std::string hardware(const Space& space) {
 }
 
 template <class Space>
+void* native_stream(const Space& /*space*/) {
+  return nullptr;
+}
+
+template <class Space>
 bool is_capturing(const Space& /*space*/) {
   return false;
 }
@@ -72,6 +77,8 @@ inline void check_cuda(cudaError_t status, const char* call) {
 }
 
 inline std::string hardware(const Kokkos::Cuda& space) { return space.cuda_device_prop().name; }
+
+inline void* native_stream(const Kokkos::Cuda& space) { return space.cuda_stream(); }
 
 inline bool is_capturing(const Kokkos::Cuda& space) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;

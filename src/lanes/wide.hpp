@@ -160,6 +160,16 @@ KLOSS_INLINE void start_copy(void* scratch, const void* source) {
 #endif
 }
 
+/// Asks for the whole 16-byte units of a range to be brought into the device's shared cache.
+KLOSS_INLINE void prefetch_range([[maybe_unused]] const char* first, [[maybe_unused]] int bytes) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  const int skipped = static_cast<int>(-reinterpret_cast<std::uintptr_t>(first) % wide_bytes);
+  const int whole = (bytes - skipped) & -wide_bytes;
+  if (whole <= 0) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first + skipped), "r"(whole));
+#endif
+}
+
 /// Waits for this thread's copies.
 KLOSS_INLINE void finish_copies() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800

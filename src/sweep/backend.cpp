@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "sweep/host_schedule.hpp"
+#include "sweep/merge_kernels.hpp"
 #include "sweep/rescale_kernel.hpp"
 #include "sweep/row_kernels.hpp"
 #include "sweep/team_schedule.hpp"
@@ -51,13 +52,19 @@ class KokkosBackend final : public Backend {
     fill_bytes(space_, target, bytes, 0);
   }
 
+  void* stream() const override { return native_stream(space_); }
+
+  void wait() const override {
+    expect_no_capture();
+    if (!is_synchronous<Space>) fence(space_, "kloss::wait");
+  }
+
   void copy_to_host(void* target, const void* source, std::size_t bytes) const override {
-    if constexpr (!is_host<Space>) {
-      Kokkos::deep_copy(space_, Span<char, HostSpace>(static_cast<char*>(target), bytes),
-                        Span<const char, Space>(static_cast<const char*>(source), bytes));
-    }
-    if (!is_synchronous<Space>) fence(space_, "kloss::copy_to_host");
-    if constexpr (is_host<Space>) std::memcpy(target, source, bytes);
+    copy<HostSpace, Space>(target, source, bytes);
+  }
+
+  void copy_from_host(void* target, const void* source, std::size_t bytes) const override {
+    copy<Space, HostSpace>(target, source, bytes);
   }
 
   void run(const PrepareJob& job, const RowMemory& memory) const override {
@@ -71,7 +78,11 @@ class KokkosBackend final : public Backend {
   }
 
   void run(const MergeJob& job) const override {
-    launch_range("kloss::merge", space_, job.rows, MergeKernel{job});
+    launch_range("kloss::merge", space_, std::max<std::int64_t>(job.memory.rows, 1), MergeKernel{job});
+  }
+
+  void run(const CollectJob& job) const override {
+    launch_range("kloss::collect", space_, std::max<std::int64_t>(job.memory.rows, 1), CollectKernel{job});
   }
 
   void run(const RescaleJob& job) const override {
@@ -81,6 +92,24 @@ class KokkosBackend final : public Backend {
   }
 
  private:
+  void expect_no_capture() const {
+    if (!capturing()) return;
+    throw std::invalid_argument(
+        "kloss: this call waits for the device, so it cannot be captured in a graph. Those that "
+        "wait use MPI, shard.check_calls, targets.skip_dropped_rows or Context::check");
+  }
+
+  template <class To, class From>
+  void copy(void* target, const void* source, std::size_t bytes) const {
+    expect_no_capture();
+    if constexpr (!is_host<Space>) {
+      Kokkos::deep_copy(space_, Span<char, To>(static_cast<char*>(target), bytes),
+                        Span<const char, From>(static_cast<const char*>(source), bytes));
+    }
+    wait();
+    if (is_host<Space> && bytes > 0) std::memcpy(target, source, bytes);
+  }
+
   Space space_;
   std::unique_ptr<SweepSchedule> schedule_;
 };

@@ -13,24 +13,20 @@
 
 namespace kloss::detail {
 
-class Backend {
+class Backend : public Queue {
  public:
-  virtual ~Backend() = default;
-
   virtual std::string description() const = 0;
-  virtual Memory memory() const = 0;
   virtual const SweepSchedule& schedule() const = 0;
 
   /// Whether calls are being recorded in a graph, and not run.
   virtual bool capturing() const = 0;
   virtual std::shared_ptr<void> allocate(const std::string& label, std::size_t bytes) const = 0;
   virtual void clear(void* target, std::size_t bytes) const = 0;
-  /// Waits for the queue.
-  virtual void copy_to_host(void* target, const void* source, std::size_t bytes) const = 0;
 
   virtual void run(const PrepareJob& job, const RowMemory& memory) const = 0;
   virtual void run(const FinishJob& job, const RowMemory& memory) const = 0;
   virtual void run(const MergeJob& job) const = 0;
+  virtual void run(const CollectJob& job) const = 0;
   virtual void run(const RescaleJob& job) const = 0;
 };
 

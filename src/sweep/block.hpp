@@ -49,6 +49,12 @@ struct Block {
   const RowTask* tasks = nullptr;
   const Denominators* denominators = nullptr;
 
+  /// The label's place among these columns, or `no_column`.
+  KLOSS_INLINE int label_column(const RowTask& task) const {
+    const int column = task.label.column - first_column;
+    return column >= 0 && column < columns ? column : no_column;
+  }
+
   /// How much of each term's gradient a row gets.
   KLOSS_INLINE Terms<float> factors(const RowTask& task) const {
     Terms<float> result = task.own_upstream;

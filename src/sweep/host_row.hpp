@@ -88,7 +88,7 @@ struct HostRow {
     }
   };
 
-  [[gnu::noinline]] Statistics<float> softmax_round(int label) const {
+  [[gnu::noinline]] Statistics<float> softmax_round(const RowTask& task) const {
     const Block block = Variant::narrow(general);
     const Plan& plan = block.plan;
     const Readers readers(block, row);
@@ -101,11 +101,15 @@ struct HostRow {
       if (plan.has_teacher()) {
         part.teacher_peak = peak(readers.teacher, begin, end, total.teacher_peak);
       }
-      tally(readers, Fields::softmax, label, begin, end, part);
+      tally(readers, Fields::softmax, begin, end, part);
       merge(plan, Fields::softmax, total, part);
     }
     Statistics<float> result;
     copy_fields(plan, Fields::softmax, result, total);
+    if (const int label = block.label_column(task); label != no_column) {
+      const auto* logit = reinterpret_cast<typename Variant::Student*>(block.student.at(row, label));
+      result.label_logit = static_cast<float>(*logit);
+    }
     return result;
   }
 
@@ -116,7 +120,7 @@ struct HostRow {
     Statistics<double> total;
     for (int begin = 0; begin < block.columns; begin += span) {
       const int end = std::min(begin + span, block.columns);
-      tally(readers, Fields::mixture, no_column, begin, end, statistics);
+      tally(readers, Fields::mixture, begin, end, statistics);
       merge(block.plan, Fields::mixture, total, statistics);
     }
     copy_fields(block.plan, Fields::mixture, statistics, total);
@@ -131,11 +135,14 @@ struct HostRow {
     const Readers next(block, cached ? next_row : row);
     const RowReader former(block.gradient, row, block.columns);
     const RowGradient gradient(block.plan, task.label, statistics, block.factors(task));
+    const int label = block.label_column(task);
     char* const target = block.gradient.at(row);
     for (int column = 0; column < block.columns; column += width) {
       next.template prefetch<2>(column, cached ? 0 : prefetch_bytes);
       former.prefetch<3>(column, 2048);
-      HostLanes values = gradient.at(readers.load(column));
+      Chunk<HostLanes> chunk = readers.load(column);
+      chunk.label_lane = label - column;
+      HostLanes values = gradient.at(chunk);
       if (block.accumulate) values = values + former.load(column);
       with_storage(block.gradient.type, [&]<class T>(T) KLOSS_LAMBDA_INLINE {
         char* const first = target + column * sizeof(T);
@@ -159,10 +166,10 @@ struct HostRow {
   }
 
   /// Replaces the sums of `round` in `statistics` by those of the columns [begin, end).
-  static KLOSS_INLINE void tally(const Readers& readers, Fields round, int label, int begin,
+  static KLOSS_INLINE void tally(const Readers& readers, Fields round, int begin,
                                  int end, Statistics<float>& statistics) {
     const Plan& plan = readers.block.plan;
-    const Tally tally(plan, round, statistics, label);
+    const Tally tally(plan, round, statistics);
     Statistics<Floats> sums;
     for (int column = begin; column < end; column += width) {
       readers.template prefetch<3>(column, prefetch_bytes);

@@ -16,7 +16,7 @@ void run_row(const Block& block, const Pass& pass, std::int64_t index, std::int6
   if (pass.kind == Pass::softmax || pass.kind == Pass::mixture) {
     Statistics<float> statistics = empty_statistics<float>(plan);
     if (!task.skipped()) {
-      statistics = pass.kind == Pass::softmax ? row.softmax_round(task.label.column)
+      statistics = pass.kind == Pass::softmax ? row.softmax_round(task)
                                               : row.mixture_round(pass.rows[index]);
     }
     encode(plan, pass.round(), statistics, pass.words + index * word_count(plan, pass.round()));
@@ -25,7 +25,7 @@ void run_row(const Block& block, const Pass& pass, std::int64_t index, std::int6
 
   if (pass.kind == Pass::single_read && !task.skipped()) {
     Statistics<float>& statistics = pass.rows[index];
-    statistics = row.softmax_round(task.label.column);
+    statistics = row.softmax_round(task);
     if (plan.has_mixture()) statistics = row.mixture_round(statistics);
   }
   const bool zero = task.skipped() || block.denominators->silent;
@@ -41,7 +41,7 @@ void run_row(const Block& block, const Pass& pass, std::int64_t index, std::int6
 template <class Student>
 void run_host_rows(const Block& block, const Pass& pass, std::int64_t first, std::int64_t last) {
   [[maybe_unused]] const FlushSubnormals flush;
-  with_variant<Student>(block, [&]<class Variant>(Variant) {
+  TunedVariants::choose<Student>(block, [&]<class Variant>(Variant) {
     for (std::int64_t row = first; row < last; ++row) {
       const bool more = row + 1 < last && !block.tasks[row + 1].skipped();
       run_row<Variant>(block, pass, row, more ? row + 1 : row);

@@ -16,6 +16,7 @@ struct BadLabel {
 struct SharedState {
   Denominators denominators;
   BadLabel bad_label;  ///< the first since the last check
+  BadLabel latest_bad_label;  ///< this rank's first in the latest call
   unsigned arrivals;   ///< teams that have finished their rows; 0 between kernels
 };
 
@@ -58,19 +59,65 @@ struct PrepareJob {
   bool has_own_upstream = false;
   bool mean = false;  ///< else the sums are divided by `divisor`
   Number divisor;
+  bool ranks_report = false;  ///< a bad label is reported once the ranks have exchanged theirs
 };
 
-/// Merges each row's encoded parts in order. The parts are slices, or ranks.
-struct MergeJob {
+/// One round's encoded statistics, as [part][row][word]. The parts are slices, or ranks.
+struct Parts {
   Plan plan;
   Fields round;
-  std::int64_t rows;
-  const std::uint32_t* parts;
+  const std::uint32_t* words;
   int count;
-  std::int64_t part_stride;
-  // The result goes to one of these.
-  RowStatistics* statistics = nullptr;
-  std::uint32_t* encoded = nullptr;
+  std::int64_t stride;
+};
+
+/// What the ranks exchange in one round. Each message is a BadLabel, then each row's words.
+struct Messages {
+  char* first;
+  std::int64_t bytes;  ///< of one
+  int count;
+
+  static std::int64_t bytes_for(std::int64_t words) {
+    return std::int64_t{sizeof(BadLabel)} + divide_up(words, 4) * 16;
+  }
+  static KLOSS_INLINE std::uint32_t* words_of(BadLabel* header) {
+    return reinterpret_cast<std::uint32_t*>(header + 1);
+  }
+  KLOSS_INLINE BadLabel* header(int rank) const {
+    return reinterpret_cast<BadLabel*>(first + rank * bytes);
+  }
+
+  KLOSS_INLINE BadLabel first_bad_label() const {
+    BadLabel result{};
+    for (int rank = 0; rank < count; ++rank) {
+      const BadLabel& bad = *header(rank);
+      if (bad.found && (!result.found || bad.row < result.row)) result = bad;
+    }
+    return result;
+  }
+};
+
+/// Where a block stands among the blocks that make up this rank's columns.
+struct BlockPlace {
+  bool first = true;
+  bool last = true;
+};
+
+/// Merges each row's slices. The result goes to `carry` until the last block, and then to the row's
+/// statistics or, if there is one, to this rank's message.
+struct MergeJob {
+  Parts parts;
+  RowMemory memory;
+  BlockPlace place;
+  Statistics<double>* carry;
+  BadLabel* message = nullptr;
+};
+
+/// Merges all ranks' messages into each row's statistics.
+struct CollectJob {
+  Parts parts;
+  RowMemory memory;
+  Messages messages;
 };
 
 /// Turns each row's statistics into the outputs.

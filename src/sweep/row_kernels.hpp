@@ -1,4 +1,4 @@
-// The kernels of row_jobs.hpp.
+// The kernels before and after a sweep.
 #pragma once
 
 #include "lanes/team.hpp"
@@ -50,11 +50,13 @@ struct PrepareKernel {
     const auto add = [&](std::int64_t row) { memory.tasks[row] = read(row, sums); };
     if (!sum_over_rows(team, memory, sums, add, fields)) return;
 
-    memory.state->denominators = denominators(sums);
-    BadLabel& bad = memory.state->bad_label;
-    if (sums.first_bad_row != no_column && !bad.found) {
-      bad = {true, sums.first_bad_row, job.labels.integer(sums.first_bad_row), job.vocab_size};
-    }
+    SharedState& state = *memory.state;
+    state.denominators = denominators(sums);
+    const int row = sums.first_bad_row;
+    const BadLabel bad =
+        row == no_column ? BadLabel{} : BadLabel{true, row, job.labels.integer(row), job.vocab_size};
+    state.latest_bad_label = bad;
+    if (!job.ranks_report && !state.bad_label.found) state.bad_label = bad;
   }
 
   KLOSS_INLINE RowTask read(std::int64_t row, RowSums& sums) const {
@@ -99,30 +101,6 @@ struct PrepareKernel {
         },
         result.factor, result.inverse, job.weights);
     return result;
-  }
-};
-
-struct MergeKernel {
-  MergeJob job;
-
-  KLOSS_INLINE void operator()(std::int64_t row) const {
-    const Plan& plan = job.plan;
-    const std::int64_t offset = row * word_count(plan, job.round);
-    Statistics<double> total = empty_statistics<double>(plan);
-    for (int index = 0; index < job.count; ++index) {
-      Statistics<float> part;
-      decode(plan, job.round, job.parts + index * job.part_stride + offset, part);
-      merge(plan, job.round, total, part);
-    }
-    RowStatistics result;
-    copy_fields(plan, job.round, result, total);
-    if (job.encoded != nullptr) {
-      encode(plan, job.round, result, job.encoded + offset);
-    } else if (job.round == Fields::softmax) {
-      job.statistics[row] = result;
-    } else {
-      copy_fields(plan, job.round, job.statistics[row], result);
-    }
   }
 };
 

@@ -2,35 +2,64 @@
 
 namespace kloss::detail {
 
-Sweeper::Sweeper(const Backend& backend, const Block& largest, Arena& arena)
+Sweeper::Sweeper(const Backend& backend, Communicator* communicator, const Block& largest,
+                 bool carries, Arena& arena)
     : backend_(backend),
       schedule_(backend.schedule()),
-      words_(arena.take<std::uint32_t>(schedule_.word_capacity(largest))) {}
+      communicator_(communicator),
+      words_(arena.take<std::uint32_t>(schedule_.word_capacity(largest))),
+      carry_(arena.take<Statistics<double>>(carries ? largest.rows : 0)) {
+  if (communicator == nullptr) return;
+  const std::int64_t words = largest.rows * word_count(largest.plan, Fields::softmax);
+  messages_ = arena.take<char>(communicator->size() * Messages::bytes_for(words));
+}
 
-void Sweeper::statistics(const Block& block, RowStatistics* rows) const {
+bool Sweeper::reads_once(const Block& block) const {
+  return communicator_ == nullptr && schedule_.can_read_once(block);
+}
+
+void Sweeper::round(const Block& block, Pass::Kind kind, const RowMemory& rows,
+                    BlockPlace place) const {
+  const Pass pass{kind, rows.statistics, words_};
+  schedule_.run(block, pass);
+  const std::int64_t words = block.rows * word_count(block.plan, pass.round());
+  const Parts slices{block.plan, pass.round(), words_, schedule_.slices(block), words};
+  if (communicator_ == nullptr || !place.last) {
+    return backend_.run(MergeJob{slices, rows, place, carry_});
+  }
+  const Messages messages{messages_, Messages::bytes_for(words), communicator_->size()};
+  backend_.run(MergeJob{slices, rows, place, carry_, messages.header(communicator_->rank())});
+  collect(slices, messages, rows);
+}
+
+void Sweeper::collect(Parts parts, const Messages& messages, const RowMemory& rows) const {
+  communicator_->all_gather(backend_, messages.first, messages.bytes);
+  if (backend_.memory() == Memory::host) {
+    backend_.wait();
+    if (const BadLabel bad = messages.first_bad_label(); bad.found) throw BadLabelFound(bad);
+  }
+  parts.words = Messages::words_of(messages.header(0));
+  parts.count = messages.count;
+  parts.stride = messages.bytes / std::int64_t{sizeof(std::uint32_t)};
+  backend_.run(CollectJob{parts, rows, messages});
+}
+
+void Sweeper::statistics(const Block& block, const RowMemory& rows) const {
   round(block, Pass::softmax, rows);
   if (block.plan.has_mixture()) round(block, Pass::mixture, rows);
 }
 
-void Sweeper::gradient(const Block& block, RowStatistics* rows) const {
-  schedule_.run(block, {Pass::gradient, rows, words_});
+void Sweeper::gradient(const Block& block, const RowMemory& rows) const {
+  schedule_.run(block, {Pass::gradient, rows.statistics, words_});
 }
 
-void Sweeper::both(const Block& block, RowStatistics* rows) const {
-  if (schedule_.can_read_once(block)) {
-    schedule_.run(block, {Pass::single_read, rows, words_});
+void Sweeper::both(const Block& block, const RowMemory& rows) const {
+  if (reads_once(block)) {
+    schedule_.run(block, {Pass::single_read, rows.statistics, words_});
   } else {
     statistics(block, rows);
     gradient(block, rows);
   }
-}
-
-void Sweeper::round(const Block& block, Pass::Kind kind, RowStatistics* rows) const {
-  const Pass pass{kind, rows, words_};
-  schedule_.run(block, pass);
-  const std::int64_t stride = block.rows * word_count(block.plan, pass.round());
-  backend_.run(
-      MergeJob{block.plan, pass.round(), block.rows, words_, schedule_.slices(block), stride, rows});
 }
 
 }  // namespace kloss::detail

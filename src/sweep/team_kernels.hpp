@@ -46,16 +46,16 @@ struct TeamKernel {
   KLOSS_INLINE void measure(Team<Space>& team, const Block& block, const Slice& slice, int row,
                             int index) const {
     const Plan& plan = block.plan;
-    const Label label = block.tasks[row].label;
+    const RowTask& task = block.tasks[row];
     Statistics<float> statistics = empty_statistics<float>(plan);
-    if (!block.tasks[row].skipped()) {
+    if (!task.skipped()) {
       slice.start_loading();
+      slice.finish_loading();
       if (plan.has_mixture() && pass.kind == Pass::mixture) {
         statistics = pass.rows[row];
-        slice.finish_loading();
-        slice.tally(Fields::mixture, label.column, statistics);
+        slice.tally(Fields::mixture, statistics);
       } else {
-        statistics = slice.softmax_round(label.column);
+        statistics = slice.softmax_round(block.label_column(task));
       }
     }
     if (team.rank() != 0) return;
@@ -69,7 +69,7 @@ struct TeamKernel {
     slice.start_loading();
     const RowGradient gradient(block.plan, task.label, pass.rows[row], block.factors(task));
     slice.finish_loading();
-    slice.write_gradient(gradient);
+    slice.write_gradient(gradient, block.label_column(task));
   }
 
   KLOSS_INLINE void read_once(Team<Space>& team, const Block& block, const Slice& slice, int row,
@@ -78,15 +78,17 @@ struct TeamKernel {
     const RowTask task = block.tasks[row];
     if (task.skipped()) return slice.write_zeros();
     slice.start_loading();
+    if (team.rank() == team.size() - 1) prefetch(block, row + tiling.rows_ahead, index);
     const Terms<float> factors = block.factors(task);
     const bool silent = block.denominators->silent;
+    slice.finish_loading();
 
-    Statistics<float> statistics = slice.softmax_round(task.label.column);
+    Statistics<float> statistics = slice.softmax_round(block.label_column(task));
     std::uint32_t* mailbox =
         pass.words + 1 + std::int64_t{row} * tiling.slices * word_count(plan, Fields::all);
     exchange(team, plan, slice, Fields::softmax, mailbox, index, statistics);
     if (plan.has_mixture()) {
-      slice.tally(Fields::mixture, task.label.column, statistics);
+      slice.tally(Fields::mixture, statistics);
       mailbox += tiling.slices * word_count(plan, Fields::softmax);
       exchange(team, plan, slice, Fields::mixture, mailbox, index, statistics);
     }
@@ -94,7 +96,17 @@ struct TeamKernel {
 
     // Every sibling has read its slice by now, so the gradient may overwrite any part of the row.
     if (silent) return slice.write_zeros();
-    slice.write_gradient(RowGradient(plan, task.label, statistics, factors));
+    slice.write_gradient(RowGradient(plan, task.label, statistics, factors), block.label_column(task));
+  }
+
+  /// Brings a later team's slice into the cache, so that team's scratch waits less for it.
+  KLOSS_INLINE void prefetch(const Block& block, int row, int index) const {
+    if (tiling.rows_ahead == 0 || row >= block.rows || block.tasks[row].skipped()) return;
+    const int first = index * tiling.columns;
+    const int count = Least{}(tiling.columns, block.columns - first);
+    prefetch_range(block.student.at(row, first), count * size_of(block.student.type));
+    if (!block.plan.has_teacher()) return;
+    prefetch_range(block.teacher.at(row, first), count * size_of(block.teacher.type));
   }
 
   /// Turns one round of the slice's statistics into the row's. Thread i fetches slice i's, and all
@@ -121,24 +133,32 @@ struct TeamKernel {
   }
 };
 
+template <class Student, class Choices, Pass::Kind kKind, class Space>
+void launch_pass(const char* label, const Space& space, const Block& block, const Pass& pass) {
+  const Tiling tiling(block);
+  Choices::template choose<Student>(block, [&]<class Variant>(Variant) {
+    launch_teams<teams_per_multiprocessor>(
+        label, space, block.rows * tiling.slices, tiling.team_size(least_team_size, most_team_size),
+        tiling.bytes(), TeamKernel<Space, Variant, kKind>{block, tiling, pass});
+  });
+}
+
 template <class Space, class Student>
 void run_team_pass(const Space& space, const Block& block, const Pass& pass) {
-  const Tiling tiling(block);
-  with_variant<Student, !is_host<Space>>(block, [&]<class Variant>(Variant) {
-    const auto launch = [&](const char* label, const auto& kernel) {
-      launch_teams<teams_per_multiprocessor>(label, space, block.rows * tiling.slices,
-                                             tiling.team_size(least_team_size, most_team_size),
-                                             tiling.bytes(), kernel);
-    };
-    if (pass.kind == Pass::gradient) {
-      launch("kloss::gradient", TeamKernel<Space, Variant, Pass::gradient>{block, tiling, pass});
-    } else if (pass.kind != Pass::single_read) {
-      launch("kloss::statistics", TeamKernel<Space, Variant, Pass::softmax>{block, tiling, pass});
-    } else if constexpr (is_cuda<Space>) {
-      launch("kloss::single_read",
-             TeamKernel<Space, Variant, Pass::single_read>{block, tiling, pass});
-    }
-  });
+#ifdef XP
+  using Choices = Variants<XP>;
+  using TunedVariants = Variants<5,6,9,17,33,feature::common_labels,feature::common_teacher>;
+  if constexpr (is_host<Space>) {} else
+#else
+  using Choices = std::conditional_t<is_host<Space>, GeneralVariants, CommonVariants>;
+#endif
+  if (pass.kind == Pass::gradient) {
+    launch_pass<Student, Choices, Pass::gradient>("kloss::gradient", space, block, pass);
+  } else if (pass.kind != Pass::single_read) {
+    launch_pass<Student, Choices, Pass::softmax>("kloss::statistics", space, block, pass);
+  } else if constexpr (is_cuda<Space>) {
+    launch_pass<Student, TunedVariants, Pass::single_read>("kloss::single_read", space, block, pass);
+  }
 }
 
 }  // namespace kloss::detail

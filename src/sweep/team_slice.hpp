@@ -8,6 +8,7 @@
 
 namespace kloss::detail {
 
+/// Offsets count columns from the slice's first.
 template <class Space, class Student>
 class TeamSlice {
  public:
@@ -33,9 +34,8 @@ class TeamSlice {
     team_.barrier();
   }
 
-  /// Finishes loading, and gives every thread the slice's first round.
+  /// Gives every thread the slice's first round.
   KLOSS_INLINE Statistics<float> softmax_round(int label) const {
-    finish_copies();
     Statistics<float> result = empty_statistics<float>(plan_);
     result.student_peak = peak<Student>(student_, plan_.student);
     if (plan_.has_teacher()) {
@@ -44,16 +44,19 @@ class TeamSlice {
       });
     }
     fold(Fields::peaks, result);
-    tally(Fields::softmax, label, result);
+    tally(Fields::softmax, result);
+    if (label >= begin_ && label - begin_ < length_) {
+      result.label_logit = widen(reinterpret_cast<const Student*>(student_)[label - begin_]);
+    }
     return result;
   }
 
   /// Replaces the sums of `round` in `statistics` by the slice's own, on every thread.
-  KLOSS_INLINE void tally(Fields round, int label, Statistics<float>& statistics) const {
+  KLOSS_INLINE void tally(Fields round, Statistics<float>& statistics) const {
     // A host team is one thread, whose sum is too long for a float.
     Statistics<std::conditional_t<is_host<Space>, double, float>> sums;
-    const Tally tally(plan_, round, statistics, label);
-    for_each_chunk([&](int offset) { tally.add(load(offset), sums); });
+    const Tally tally(plan_, round, statistics);
+    for_each_chunk<width, XU>(0, length_, [&](int offset) { tally.add(load(offset), sums); });
     copy_fields(plan_, sums_of(round), statistics, sums);
     fold(sums_of(round), statistics);
   }
@@ -62,25 +65,57 @@ class TeamSlice {
     team_.fold([&](auto combine) { for_each_field(plan_, fields, combine, statistics); });
   }
 
-  KLOSS_INLINE void write_gradient(const RowGradient& gradient) const {
-    write([&](int offset) { return gradient.at(load(offset)); });
+  KLOSS_INLINE void write_gradient(const RowGradient& gradient, int label) const {
+    const auto inner = [&](int offset) {
+      Chunk<Lanes> chunk = load(offset);
+      chunk.first = 0;
+      chunk.last = width;
+      return gradient.at(chunk);
+    };
+    const auto any = [&](int offset) {
+      Chunk<Lanes> chunk = load(offset);
+      chunk.label_lane = label - begin_ - offset;
+      return gradient.at(chunk);
+    };
+    write((label - begin_) & -width, inner, any);
   }
 
   KLOSS_INLINE void write_zeros() const {
-    if (!block_.accumulate) write([](int /*offset*/) { return Lanes(0); });
+    const auto zeros = [](int /*offset*/) { return Lanes(0); };
+    if (!block_.accumulate) write(no_column, zeros, zeros);
   }
 
  private:
   static constexpr int width = wide_bytes / sizeof(Student);
   using Lanes = Pack<float, width>;
 
-  /// Offsets count columns from the slice's first.
-  template <int kStep = width, class Visit>
-  KLOSS_INLINE void for_each_chunk(Visit visit) const {
-    KLOSS_NO_UNROLL
-    for (int offset = team_.rank() * kStep; offset < length_; offset += team_.size() * kStep) {
+  template <int kStep, int kUnroll, class Visit>
+  KLOSS_INLINE void for_each_chunk(int first, int end, Visit visit) const {
+    KLOSS_UNROLL_BY_TEMPLATE_ARGUMENT
+    for (int offset = first + team_.rank() * kStep; offset < end; offset += team_.size() * kStep) {
       visit(offset);
     }
+  }
+
+  /// Calls `inner` for each chunk that is all columns, if memory is `aligned` for wide accesses,
+  /// and `odd` for the others. The one at `marked` gets both. So the hot loop has no special cases.
+  template <int kStep, int kUnroll, class Inner, class Odd>
+  KLOSS_INLINE void split_chunks(bool aligned, int marked, Inner inner, Odd odd) const {
+    const int first = begin_ < 0 ? kStep : 0;
+    const int whole = Least{}(length_, (block_.columns - begin_) & -kStep);
+    const int end = aligned ? Greatest{}(first, whole) : first;
+    for_each_chunk<kStep, kUnroll>(first, end, inner);
+    // The two places before `end` stand for the first chunk and the marked one.
+    for_each_chunk<kStep, 1>(end - 2 * kStep, Greatest{}(end, length_), [&](int offset) {
+      if (offset == end - kStep) {
+        if (marked < first || marked >= end) return;
+        offset = marked;
+      } else if (offset < end) {
+        if (first == 0) return;
+        offset = 0;
+      }
+      odd(offset);
+    });
   }
 
   /// Copies the slice of `matrix`, with -inf wherever there is no column of the vocabulary.
@@ -89,27 +124,29 @@ class TeamSlice {
     constexpr int step = wide_bytes / sizeof(T);
     const T* source = static_cast<const T*>(matrix.data) + row_ * matrix.pitch + begin_;
     T* target = reinterpret_cast<T*>(scratch);
-    const int first = -begin_;
-    const int last = block_.columns - begin_;
-    const int last_wide = is_wide_aligned(source) ? last - step : -1;
-    for_each_chunk<step>([&](int offset) {
-      if (offset >= first && offset <= last_wide) {
-        start_copy(target + offset, source + offset);
-      } else {
-        KLOSS_UNROLL
-        for (int i = offset; i < offset + step; ++i) {
-          target[i] = i >= first && i < last ? source[i] : T(-infinity);
-        }
+    const auto singly = [&](int offset) {
+      KLOSS_UNROLL
+      for (int i = 0; i < step; ++i) {
+        const int column = begin_ + offset + i;
+        target[offset + i] = column >= 0 && column < block_.columns ? source[offset + i] : T(-infinity);
       }
-    });
+    };
+    // A float32 teacher's chunks are half as long as a 16-bit student's, whose first may start two
+    // of them early.
+    split_chunks<step, 4>(
+        is_wide_aligned(source), no_column,
+        [&](int offset) {
+          if (step < width && offset + begin_ < 0) return singly(offset);
+          start_copy(target + offset, source + offset);
+        },
+        singly);
   }
 
-  /// Each thread looks at what it staged itself, so no barrier comes first.
   template <class T>
   KLOSS_INLINE float peak(const char* scratch, const Mapping& mapping) const {
     constexpr int step = wide_bytes / sizeof(T);
     Stored<T, step> best = pack<T>(Pack<float, step>(-infinity));
-    for_each_chunk<step>([&](int offset) {
+    for_each_chunk<step, 4>(0, length_, [&](int offset) {
       best = greater(load_wide<T, step>(scratch + offset * sizeof(T)), best);
     });
     return Math<float>::at_least(unpack(best).greatest(), mapping.floor);
@@ -127,29 +164,36 @@ class TeamSlice {
     return chunk;
   }
 
-  template <class Values>
-  KLOSS_INLINE void write(Values values) const {
+  /// `inner` gives the values of any whole chunk but the `marked` one, and `any` those of any chunk.
+  template <class Inner, class Any>
+  KLOSS_INLINE void write(int marked, Inner inner, Any any) const {
     char* const target = block_.gradient.at(row_, begin_);
-    const int size = size_of(block_.gradient.type);
-    const bool aligned = reinterpret_cast<std::uintptr_t>(target) % (width * size) == 0;
-    const int last_wide = aligned ? block_.columns - begin_ - width : -1;
-    for_each_chunk([&](int offset) {
-      const Lanes gradient = values(offset);
+    const auto store = [&](int offset, const Lanes& gradient, auto how) {
       with_storage(block_.gradient.type, [&](auto type) {
-        using T = decltype(type);
-        T* const first = reinterpret_cast<T*>(target) + offset;
-        if (offset >= -begin_ && offset <= last_wide) {
-          store_wide(first, pack<T>(block_.accumulate
-                                        ? gradient + unpack(load_wide<T, width>(first))
-                                        : gradient));
-        } else {
-          write_singly(first, begin_ + offset, gradient);
-        }
+        how(reinterpret_cast<decltype(type)*>(target) + offset, gradient);
       });
-    });
+    };
+    const int chunk_bytes = width * size_of(block_.gradient.type);
+    split_chunks<width, XG>(
+        (reinterpret_cast<std::uintptr_t>(target) & (chunk_bytes - 1)) == 0, marked,
+        [&](int offset) {
+          store(offset, inner(offset), [&](auto* first, const Lanes& gradient) {
+            if (offset != marked) write_wide(first, gradient);
+          });
+        },
+        [&](int offset) {
+          store(offset, any(offset), [&](auto* first, const Lanes& gradient) {
+            write_singly(first, begin_ + offset, gradient);
+          });
+        });
   }
 
-  /// For the ends of a row, its padding, and a gradient that is aligned unlike its logits.
+  template <class T>
+  KLOSS_INLINE void write_wide(T* target, Lanes gradient) const {
+    if (block_.accumulate) gradient = gradient + unpack(load_wide<T, width>(target));
+    store_wide(target, pack<T>(gradient));
+  }
+
   template <class T>
   KLOSS_INLINE void write_singly(T* target, int column, const Lanes& gradient) const {
     const int end = block_.accumulate ? block_.columns : block_.width;

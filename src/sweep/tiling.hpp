@@ -9,8 +9,14 @@ namespace kloss::detail {
 
 /// A slice of the student and the teacher together. Six such teams fit in an H100 multiprocessor's
 /// shared memory, enough to keep its loads in flight while some of them compute or wait.
-inline constexpr int slice_bytes = 32 * 1024;
-inline constexpr int teams_per_multiprocessor = 6;
+inline const int slice_bytes = getenv("XS") ? atoi(getenv("XS")) : 32 * 1024;
+inline const int bytes_ahead = getenv("XA") ? atoi(getenv("XA"))<<20 : 0;
+#ifndef XB
+#define XB 6
+#define XU 1
+#define XG 1
+#endif
+inline constexpr int teams_per_multiprocessor = XB;
 /// With fewer bytes per thread, combining the threads' sums costs more than making them.
 inline constexpr int least_bytes_per_thread = 128;
 /// Slices start at multiples of this, so each starts as its row does, relative to 16 bytes.
@@ -22,6 +28,7 @@ struct Tiling {
   int columns;  ///< per slice
   int student_bytes;
   int teacher_bytes;
+  int rows_ahead;
 
   explicit Tiling(const Block& block) {
     const int student_size = size_of(block.student.type);
@@ -35,6 +42,7 @@ struct Tiling {
     columns = divide_up(granules, slices) * slice_granule;
     student_bytes = columns * student_size;
     teacher_bytes = columns * teacher_size;
+    rows_ahead = bytes_ahead / bytes() / slices;
   }
 
   int bytes() const { return student_bytes + teacher_bytes; }

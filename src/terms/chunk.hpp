@@ -13,24 +13,15 @@ struct Chunk {
   int column;  ///< lane 0's, in the whole vocabulary
   int first;
   int last;
+  int label_lane = -1;  ///< any number outside the lanes if the label is elsewhere
 
   KLOSS_INLINE bool whole() const { return first <= 0 && last >= Lanes::width; }
-
-  KLOSS_INLINE bool holds(int other) const {
-    return static_cast<unsigned>(other - column) < static_cast<unsigned>(Lanes::width) &&
-           other - column >= first && other - column < last;
-  }
 
   /// `values`, with `fill` in the lanes that are not columns.
   KLOSS_INLINE Lanes keep(const Lanes& values, float fill) const {
     const Lanes lane = Lanes::lane_numbers();
     return if_less(lane, static_cast<float>(first), fill,
                    if_less(lane, static_cast<float>(last), values, fill));
-  }
-
-  /// `values` in the lane of column `other`, and 0 in the rest.
-  KLOSS_INLINE Lanes only(int other, const Lanes& values) const {
-    return if_equal(Lanes::lane_numbers(), static_cast<float>(other - column), values, 0);
   }
 };
 
@@ -64,6 +55,8 @@ template <class Real>
 KLOSS_INLINE Real checked(Real sum) {
   return sum > 0 ? sum : static_cast<Real>(not_a_number);
 }
+
+KLOSS_INLINE float inverse(float sum) { return Math<float>::reciprocal(checked(sum)); }
 
 /// A weight of 0 removes its term, even an infinite one.
 template <class Real>

@@ -31,8 +31,8 @@ class EntropyTerm {
   /// log q_j + H is the column's depth less the mean depth: the normaliser cancels.
   KLOSS_INLINE EntropyTerm(const Plan& plan, const Statistics<float>& row, float factor) {
     if (!plan.entropy || factor == 0) return;
-    mean_depth_ = row.entropy_sum / row.student_sum;
-    factor_ = -factor / row.student_sum * (static_cast<float>(ln2) * plan.student.bits);
+    mean_depth_ = row.entropy_sum * inverse(row.student_sum);
+    factor_ = -factor * inverse(row.student_sum) * (static_cast<float>(ln2) * plan.student.bits);
   }
 
   template <class Lanes>

@@ -23,10 +23,10 @@ class JsdTerm {
   KLOSS_INLINE JsdTerm(const Plan& plan, const Statistics<float>& row, float factor = 0) {
     if (!plan.has_mixture()) return;
     const float sum = normaliser(plan, row);
-    teacher_offset_ = Math<float>::log2(sum / row.teacher_sum);
+    teacher_offset_ = Math<float>::log2_normal(sum * inverse(row.teacher_sum));
     if (factor == 0) return;
-    mean_excess_ = row.student_excess / sum;
-    factor_ = factor * (1 - plan.beta) * static_cast<float>(ln2) / sum;
+    mean_excess_ = row.student_excess * inverse(sum);
+    factor_ = factor * (1 - plan.beta) * static_cast<float>(ln2) * inverse(sum);
   }
 
   template <class Lanes, class Sum>

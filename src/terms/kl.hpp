@@ -58,11 +58,10 @@ class KlTerm {
   /// The gradient is q - p, or q (log q - log p - KL) in reverse, where the normalisers cancel.
   KLOSS_INLINE KlTerm(const Plan& plan, const Statistics<float>& row, float factor) {
     if (!plan.has_gap() || factor == 0) return;
-    const float student = checked(soft_sum(plan, row));
-    student_factor_ = factor / student;
-    teacher_factor_ = factor / checked(row.teacher_sum);
+    student_factor_ = factor * inverse(soft_sum(plan, row));
+    teacher_factor_ = factor * inverse(row.teacher_sum);
     if (reverse(plan)) {
-      mean_gap_ = row.gap_sum / student;
+      mean_gap_ = row.gap_sum * inverse(soft_sum(plan, row));
       student_factor_ *= static_cast<float>(ln2) * plan.gap_bits;
       if (!(mean_gap_ < infinity && row.teacher_sum > 0)) student_factor_ = not_a_number;
     }

@@ -15,11 +15,8 @@ struct Label {
 class LabelTerms {
  public:
   template <class Lanes, class Sum>
-  static KLOSS_INLINE void add(const Plan& plan, int label, const Chunk<Lanes>& chunk,
+  static KLOSS_INLINE void add(const Plan& plan, const Chunk<Lanes>& chunk,
                                const Measured<Lanes>& measured, Statistics<Sum>& sums) {
-    if (plan.labels && chunk.holds(label)) {
-      sums.label_logit += chunk.only(label, chunk.student).fold();
-    }
     if (!plan.smoothed) return;
     if (plan.class_weights == nullptr && chunk.whole()) {
       sums.depth_sum += measured.depth.fold();
@@ -51,8 +48,7 @@ class LabelTerms {
   }
 
   KLOSS_INLINE LabelTerms(const Plan& plan, const Label& label, const Terms<float>& factors)
-      : column_(label.column),
-        at_label_(factors.cross_entropy * plan.label_share * label.class_weight - factors.log_prob),
+      : at_label_(factors.cross_entropy * plan.label_share * label.class_weight - factors.log_prob),
         everywhere_(factors.cross_entropy * plan.uniform_share) {}
 
   /// The gradient is this times q, less the target.
@@ -68,7 +64,10 @@ class LabelTerms {
                      ? gradient - everywhere_
                      : gradient - class_weights(plan, chunk) * everywhere_;
     }
-    if (chunk.holds(column_)) gradient = gradient - chunk.only(column_, at_label_);
+    if (static_cast<unsigned>(chunk.label_lane) < Lanes::width) {
+      const auto lane = static_cast<float>(chunk.label_lane);
+      gradient = gradient - if_equal(Lanes::lane_numbers(), lane, at_label_, 0);
+    }
   }
 
  private:
@@ -86,7 +85,6 @@ class LabelTerms {
     return Lanes::load(weights);
   }
 
-  int column_;
   float at_label_;
   float everywhere_;
 };

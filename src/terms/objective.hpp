@@ -68,16 +68,16 @@ class Gauges {
 };
 
 /// Adds chunks to the sums of one round. In the `softmax` round `known` holds peaks at least as
-/// high as the chunks'; in the `mixture` round, the whole row's first round.
+/// high as the chunks'; in the `mixture` round, the whole row's first round. The label's logit is
+/// one element, so the schedule reads it itself.
 class Tally {
  public:
-  KLOSS_INLINE Tally(const Plan& plan, Fields round, const Statistics<float>& known, int label)
+  KLOSS_INLINE Tally(const Plan& plan, Fields round, const Statistics<float>& known)
       : plan_(plan),
         gauges_(plan, known),
         jsd_(plan, known),
         round_(round),
-        peak_(known.student_peak),
-        label_(label) {}
+        peak_(known.student_peak) {}
 
   /// One thread's chunks must come in rising order.
   template <class Lanes, class Sum>
@@ -94,7 +94,7 @@ class Tally {
       sums.teacher_sum += teacher.fold();
       KlTerm::add(plan_, measured, teacher, sums);
     }
-    LabelTerms::add(plan_, label_, chunk, measured, sums);
+    LabelTerms::add(plan_, chunk, measured, sums);
     EntropyTerm::add(plan_, measured, sums);
     if (plan_.argmax && sums.argmax == no_column) {
       const float lane =
@@ -109,7 +109,6 @@ class Tally {
   JsdTerm jsd_;
   Fields round_;
   float peak_;
-  int label_;
 };
 
 /// Measures `part` from the peaks of `whole`, which are no lower. Parts with the same peaks merge
@@ -198,8 +197,8 @@ class RowGradient {
         kl_(plan, row, factors.divergence * softening),
         jsd_(plan, row, factors.divergence * softening),
         exp_factor_((labels_.probability_factor(plan, row) +
-                     NormaliserTerms::probability_factor(plan, row, factors)) /
-                    checked(row.student_sum)) {}
+                     NormaliserTerms::probability_factor(plan, row, factors)) *
+                    inverse(row.student_sum)) {}
 
   static KLOSS_INLINE Terms<float> with_gain(const Plan& plan, Terms<float> factors) {
     const auto gain = static_cast<float>(plan.student.gain);

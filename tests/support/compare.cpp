@@ -42,6 +42,9 @@ void expect_close(std::string_view what, const std::vector<reference::Value>& ex
   EXPECT_EQ(misses, 0) << what << ", of " << expected.size() << ":" << report.str();
 }
 
+namespace {
+
+/// As `expect_close`, for a gradient that the layout may have added to a buffer.
 void expect_gradient(std::string_view what, std::vector<reference::Value> expected,
                      const std::vector<double>& actual, const Layout& layout, Type type) {
   if (layout.write == Write::accumulate) {
@@ -65,8 +68,18 @@ void expect_outputs(const Problem& problem, const reference::Result& expected,
   EXPECT_EQ(observed.count, std::vector{static_cast<double>(expected.count)});
 }
 
-Observed run(const Place& place, const Problem& problem, const Layout& layout) {
-  Context context = make_context(place);
+}  // namespace
+
+void expect_results(const Problem& problem, const reference::Result& expected,
+                    const Observed& observed, const Layout& layout) {
+  expect_outputs(problem, expected, observed, layout);
+  if (layout.path == Path::forward_only) return;
+  expect_gradient("gradient", expected.gradient.values, observed.gradient, layout, layout.type);
+}
+
+Observed run(const Place& place, const Problem& problem, const Layout& layout,
+             const ContextOptions& options) {
+  Context context = make_context(place, options);
   const StoredProblem stored(place.memory, problem, layout);
   stored.call(context);
   context.check();
@@ -80,10 +93,7 @@ void expect_matches_reference(const Problem& problem, const std::vector<Layout>&
     for (const Place& place : places()) {
       SCOPED_TRACE(testing::Message() << place.name << "; " << problem.logits.rows << " x "
                                       << problem.logits.columns << "; " << layout);
-      const Observed observed = run(place, stored, layout);
-      expect_outputs(stored, expected, observed, layout);
-      if (layout.path == Path::forward_only) continue;
-      expect_gradient("gradient", expected.gradient.values, observed.gradient, layout, layout.type);
+      expect_results(stored, expected, run(place, stored, layout), layout);
     }
   }
 }

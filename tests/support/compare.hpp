@@ -17,15 +17,12 @@ Problem rounded(Problem problem, const Layout& layout);
 void expect_close(std::string_view what, const std::vector<reference::Value>& expected,
                   const std::vector<double>& actual, Type type = Type::float32);
 
-/// As `expect_close`, for a gradient that the layout may have added to a buffer.
-void expect_gradient(std::string_view what, std::vector<reference::Value> expected,
-                     const std::vector<double>& actual, const Layout& layout, Type type);
-
-/// Compares all but the gradient.
-void expect_outputs(const Problem& problem, const reference::Result& expected,
+/// Compares everything that the layout asks for.
+void expect_results(const Problem& problem, const reference::Result& expected,
                     const Observed& observed, const Layout& layout);
 
-Observed run(const Place& place, const Problem& problem, const Layout& layout = {});
+Observed run(const Place& place, const Problem& problem, const Layout& layout = {},
+             const ContextOptions& options = {});
 
 /// Checks the problem in every place and each layout. All layouts have the same types.
 void expect_matches_reference(const Problem& problem, const std::vector<Layout>& layouts);

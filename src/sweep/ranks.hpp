@@ -1,0 +1,30 @@
+// The ranks that share a vocabulary, as one of them sees the others.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "kloss/communicator.hpp"
+
+namespace kloss::detail {
+
+/// What each rank tells the others when its context is made.
+struct RankShare {
+  std::int64_t start;
+  std::int64_t width;
+
+  /// How many of its columns are not padding.
+  int columns(std::int64_t vocab_size) const {
+    return static_cast<int>(std::clamp<std::int64_t>(vocab_size - start, 0, width));
+  }
+};
+
+struct Ranks {
+  Communicator& communicator;
+  std::vector<RankShare> shares{};
+  std::int64_t total_width = 0;
+
+  const RankShare& own() const { return shares.at(communicator.rank()); }
+};
+
+}  // namespace kloss::detail

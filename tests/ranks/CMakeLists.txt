@@ -1,0 +1,13 @@
+kloss_add_plain_objects(kloss_plain_rank_tests mistakes_test.cpp split.cpp values_test.cpp world.cpp)
+target_link_libraries(kloss_plain_rank_tests PRIVATE MPI::MPI_CXX)
+add_executable(kloss_rank_tests $<TARGET_OBJECTS:kloss_plain_rank_tests>)
+target_link_libraries(kloss_rank_tests PRIVATE kloss_test_support)
+if(KLOSS_HAS_NCCL)
+  target_compile_definitions(kloss_plain_rank_tests PRIVATE KLOSS_HAS_MPI KLOSS_HAS_NCCL)
+  target_link_libraries(kloss_plain_rank_tests PRIVATE NCCL::nccl)
+  target_sources(kloss_rank_tests PRIVATE nccl_test.cpp)
+endif()
+
+foreach(ranks 1 2 3 4)
+  kloss_add_mpi_test(Ranks.${ranks} ${ranks} kloss_rank_tests)
+endforeach()
