@@ -14,8 +14,9 @@ constexpr float bonus = 0.01F;
 
 /// Overwrites the logits with the gradient of the mean over rows of
 /// -min(r A, clip(r) A) - bonus * entropy, where r = exp(log_prob - old_log_prob).
-void policy_gradient(kloss::Context& context, const Matrix& logits, const Kokkos::View<int*>& actions,
-                     const Vector& old_log_prob, const Vector& advantage) {
+void policy_gradient(kloss::Context& context, const Matrix& logits,
+                     const Kokkos::View<int*>& actions, const Vector& old_log_prob,
+                     const Vector& advantage) {
   // docs: begin
   const int rows = logits.extent_int(0);
   const Vector log_prob("log_prob", rows);
@@ -72,7 +73,8 @@ int main(int argc, char** argv) try {
   kloss::Context context{Kokkos::DefaultExecutionSpace()};
   const Matrix logits = filled(Matrix("logits", 4, 3), rollout.logits.values);
   policy_gradient(context, logits, filled(Kokkos::View<int*>("actions", 4), *rollout.labels),
-                  filled(Vector("old", 4), old_log_probs), filled(Vector("advantage", 4), advantages));
+                  filled(Vector("old", 4), old_log_probs),
+                  filled(Vector("advantage", 4), advantages));
 
   const auto gradient = Kokkos::create_mirror_view_and_copy(Kokkos::HostSpace(), logits);
   int misses = 0;

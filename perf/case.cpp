@@ -75,8 +75,9 @@ void Case::set(const std::string& key, const std::string& value) {
   } else if (key == "type") {
     type = choice(key, value, types.contains(value));
   } else if (key == "verb") {
-    verb = choice(key, value,
-                  value == "fused" || value == "fused_out" || value == "forward" || value == "split");
+    verb =
+        choice(key, value,
+               value == "fused" || value == "fused_out" || value == "forward" || value == "split");
   } else if (key == "schedule") {
     schedule = choice(key, value, value == "auto" || value == "portable");
   } else {
@@ -103,14 +104,40 @@ Case default_case(Memory memory) {
 std::vector<Case> standard_cases(Memory memory) {
   std::vector<std::string> list;
   if (memory == Memory::host) {
-    list = {"", "type=bf16", "type=f16", "verb=fused_out", "verb=forward", "loss=ce_z_smooth",
-            "loss=ce_softcap", "loss=forward_kl", "loss=reverse_kl", "loss=jsd",
-            "loss=forward_kl type=bf16", "loss=jsd type=bf16", "rows=65536 vocab=1024"};
+    list = {"",
+            "type=bf16",
+            "type=f16",
+            "verb=fused_out",
+            "verb=forward",
+            "loss=ce_z_smooth",
+            "loss=ce_softcap",
+            "loss=forward_kl",
+            "loss=reverse_kl",
+            "loss=jsd",
+            "loss=forward_kl type=bf16",
+            "loss=jsd type=bf16",
+            "rows=65536 vocab=1024"};
   } else {
-    list = {"vocab=32000", "vocab=50257", "", "vocab=262144", "loss=ce_z_smooth", "loss=ce_softcap",
-            "verb=forward", "loss=forward_kl", "loss=reverse_kl", "loss=ce_z_kl", "loss=ce_kl_t2", "loss=jsd",
-            "verb=fused_out", "verb=split", "schedule=portable", "type=f16", "type=f32", "rows=128",
-            "vocab=1024", "rows=131072 vocab=1024"};
+    list = {"vocab=32000",
+            "vocab=50257",
+            "",
+            "vocab=262144",
+            "loss=ce_z_smooth",
+            "loss=ce_softcap",
+            "verb=forward",
+            "loss=forward_kl",
+            "loss=reverse_kl",
+            "loss=ce_z_kl",
+            "loss=ce_kl_t2",
+            "loss=jsd",
+            "verb=fused_out",
+            "verb=split",
+            "schedule=portable",
+            "type=f16",
+            "type=f32",
+            "rows=128",
+            "vocab=1024",
+            "rows=131072 vocab=1024"};
   }
   std::vector<Case> cases;
   cases.reserve(list.size());

@@ -48,7 +48,8 @@ std::vector<double> time_steps(const Space& space, const std::vector<Step>& step
     const auto start = std::chrono::steady_clock::now();
     step();
     space.fence();
-    seconds.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    seconds.push_back(
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   }
   return seconds;
 }
@@ -85,8 +86,12 @@ class KokkosMachine final : public Machine {
 
   Buffer allocate(Type type, const std::vector<std::int64_t>& shape) const override {
     const std::int64_t columns = shape.size() > 1 ? shape[1] : 1;
-    Buffer buffer{{nullptr, type, memory(), static_cast<int>(shape.size()),
-                   {shape.empty() ? 1 : shape[0], columns}, {columns, 1}}};
+    Buffer buffer{{nullptr,
+                   type,
+                   memory(),
+                   static_cast<int>(shape.size()),
+                   {shape.empty() ? 1 : shape[0], columns},
+                   {columns, 1}}};
     const auto owner = std::make_shared<Span<char>>("perf::buffer", buffer.bytes());
     buffer.array.data = owner->data();
     buffer.owner = owner;
@@ -95,8 +100,10 @@ class KokkosMachine final : public Machine {
 
   void randomise(const Buffer& buffer, std::uint64_t seed, float spread) const override {
     with_element(buffer.array.type, [&]<class T>(T) {
-      const Kokkos::RangePolicy<Space, Kokkos::IndexType<std::int64_t>> all(space_, 0, buffer.bytes() / sizeof(T));
-      Kokkos::parallel_for("perf::randomise", all, Randomise<T>{static_cast<T*>(buffer.array.data), seed, spread});
+      const Kokkos::RangePolicy<Space, Kokkos::IndexType<std::int64_t>> all(
+          space_, 0, buffer.bytes() / sizeof(T));
+      Kokkos::parallel_for("perf::randomise", all,
+                           Randomise<T>{static_cast<T*>(buffer.array.data), seed, spread});
     });
   }
 
@@ -106,24 +113,28 @@ class KokkosMachine final : public Machine {
     const std::size_t bytes = source.bytes();
     if constexpr (on_host) {
       const int threads = space_.concurrency();
-      Kokkos::parallel_for("perf::copy", Kokkos::RangePolicy<Space>(space_, 0, threads), [=](int i) {
-        const std::size_t first = bytes * i / threads;
-        std::memcpy(to + first, from + first, bytes * (i + 1) / threads - first);
-      });
+      Kokkos::parallel_for(
+          "perf::copy", Kokkos::RangePolicy<Space>(space_, 0, threads), [=](int i) {
+            const std::size_t first = bytes * i / threads;
+            std::memcpy(to + first, from + first, bytes * (i + 1) / threads - first);
+          });
     } else {
       Kokkos::deep_copy(space_, Span<char>(to, bytes), Span<char>(from, bytes));
     }
   }
 
-  std::vector<double> read(const Buffer& buffer, std::int64_t first, std::int64_t count) const override {
+  std::vector<double> read(const Buffer& buffer, std::int64_t first,
+                           std::int64_t count) const override {
     return with_element(buffer.array.type, [&]<class T>(T) {
       std::vector<T> stored(count);
       const std::size_t bytes = count * sizeof(T);
-      Kokkos::deep_copy(Kokkos::View<char*, Kokkos::HostSpace>(reinterpret_cast<char*>(stored.data()), bytes),
-                        Span<char>(static_cast<char*>(buffer.array.data) + first * sizeof(T), bytes));
+      Kokkos::deep_copy(
+          Kokkos::View<char*, Kokkos::HostSpace>(reinterpret_cast<char*>(stored.data()), bytes),
+          Span<char>(static_cast<char*>(buffer.array.data) + first * sizeof(T), bytes));
       std::vector<double> values(count);
       for (std::int64_t i = 0; i < count; ++i) {
-        values[i] = static_cast<double>(static_cast<std::conditional_t<sizeof(T) == 2, float, T>>(stored[i]));
+        values[i] = static_cast<double>(
+            static_cast<std::conditional_t<sizeof(T) == 2, float, T>>(stored[i]));
       }
       return values;
     });
@@ -143,7 +154,9 @@ class KokkosMachine final : public Machine {
 
 }  // namespace
 
-std::size_t Buffer::bytes() const { return array.extent[0] * array.extent[1] * size_of(array.type); }
+std::size_t Buffer::bytes() const {
+  return array.extent[0] * array.extent[1] * size_of(array.type);
+}
 
 int with_machine(bool host, const std::function<int(const Machine&)>& use) {
   int no_arguments = 0;

@@ -19,7 +19,8 @@ class TableReporter final : public benchmark::BenchmarkReporter {
     std::ostream& out = GetOutputStream();
     for (const Run& run : runs) {
       if (run.counters.empty()) continue;
-      out << std::left << std::setw(name_width) << run.run_name.function_name << std::right << std::fixed;
+      out << std::left << std::setw(name_width) << run.run_name.function_name << std::right
+          << std::fixed;
       for (const char* name : {"time_ms", "floor_ms", "ratio", "extra_MiB"}) {
         out << std::setw(10) << std::setprecision(3) << run.counters.at(name).value;
       }

@@ -42,7 +42,8 @@ void Workload::restore() const { machine_.copy(logits_, original_); }
 
 void Workload::call() {
   if (case_.verb.starts_with("fused")) {
-    return forward_backward(context_, logits_.array, targets_, objective_, outputs_, gradient_.array);
+    return forward_backward(context_, logits_.array, targets_, objective_, outputs_,
+                            gradient_.array);
   }
   forward(context_, logits_.array, targets_, objective_, outputs_, saved_.array);
   if (case_.verb == "forward") return;

@@ -115,7 +115,8 @@ inline RowTerm row_entropy(const Distribution& q) {
 
 /// -sum p log q, less the entropy of p if `relative`.
 inline RowTerm teacher_cross_entropy(const Distribution& p, const Distribution& q, bool relative) {
-  const double value = p.mean([&](std::size_t j) { return (relative ? p.logs[j] : 0) - q.logs[j]; });
+  const double value =
+      p.mean([&](std::size_t j) { return (relative ? p.logs[j] : 0) - q.logs[j]; });
   return {value, q, [&](std::size_t j) { return summand(q[j]) + summand(-p[j]); }};
 }
 

@@ -66,7 +66,8 @@ TEST_P(Cuda, OffsetsPassTwoBillionElements) {
   constexpr int rows = 42732;
   constexpr int width = 50257;
   const Kokkos::View<bfloat16**, Kokkos::LayoutRight> logits("logits", rows, width);
-  const GuardedArray labels(Memory::device, Type::int32, {rows}, std::vector<double>(rows, width - 1));
+  const GuardedArray labels(Memory::device, Type::int32, {rows},
+                            std::vector<double>(rows, width - 1));
   const GuardedArray loss(Memory::device, Type::float32, {rows});
   forward_backward(context, logits, {.labels = labels.array()}, {.reduction = Reduction::none},
                    {.loss = loss.array()}, logits);
@@ -74,7 +75,8 @@ TEST_P(Cuda, OffsetsPassTwoBillionElements) {
 
   std::vector<bfloat16> last(width);
   download(Memory::device, reinterpret_cast<char*>(last.data()),
-           reinterpret_cast<const char*>(logits.data() + std::int64_t{rows - 1} * width), 2 * width);
+           reinterpret_cast<const char*>(logits.data() + std::int64_t{rows - 1} * width),
+           2 * width);
   EXPECT_EQ(last[0].bits, bfloat16(1.0F / width).bits);
   EXPECT_EQ(static_cast<float>(last[width - 1]), -1);
 }
@@ -101,7 +103,9 @@ TEST_P(Cuda, TwoStreamsShareTheDevice) {
 }
 
 INSTANTIATE_TEST_SUITE_P(All, Cuda, testing::Values(Schedule::automatic, Schedule::portable),
-                         [](const auto& each) { return each.index == 0 ? "Automatic" : "Portable"; });
+                         [](const auto& each) {
+                           return each.index == 0 ? "Automatic" : "Portable";
+                         });
 
 }  // namespace
 }  // namespace kloss::test

@@ -90,11 +90,12 @@ TEST_P(Distillation, StaysInfiniteWhereAProbabilityOnlyUnderflows) {
 }
 
 TEST_P(Distillation, RefusesToMakeSenseOfBadProbabilities) {
-  const Problem problem{.logits = Matrix(5, 3),
-                        .teacher = {{0, 0, 0}, {1, -1, 1}, {1, nan, 0}, {inf, 1, 1}, {1e-40, 3e-40, 0}},
-                        .teacher_is_probabilities = true,
-                        .divergence = GetParam(),
-                        .reduction = reference::Reduction::none};
+  const Problem problem{
+      .logits = Matrix(5, 3),
+      .teacher = {{0, 0, 0}, {1, -1, 1}, {1, nan, 0}, {inf, 1, 1}, {1e-40, 3e-40, 0}},
+      .teacher_is_probabilities = true,
+      .divergence = GetParam(),
+      .reduction = reference::Reduction::none};
   const reference::Result expected = reference::evaluate(problem);
   for (std::size_t row = 0; row < 5; ++row) {
     EXPECT_EQ(std::isnan(expected.row_loss[row].exact), row < 4);

@@ -5,7 +5,8 @@
 namespace kloss::test {
 namespace {
 
-void expect_random_case(std::uint64_t seed, std::size_t rows, std::size_t vocab_size, bool teacher) {
+void expect_random_case(std::uint64_t seed, std::size_t rows, std::size_t vocab_size,
+                        bool teacher) {
   SCOPED_TRACE(testing::Message() << "seed " << seed);
   Random random(seed);
   const Problem problem = random.problem(rows, vocab_size, teacher);

@@ -39,7 +39,12 @@ Input& teacher(Call& call) { return std::get<Input>(call.targets.teacher); }
 Output& gradient(Call& call) { return std::get<Destination>(call.gradient).array; }
 
 Output writable(const Input& array) {
-  return {const_cast<void*>(array.data), array.type, array.memory, array.rank, array.extent, array.stride};
+  return {const_cast<void*>(array.data),
+          array.type,
+          array.memory,
+          array.rank,
+          array.extent,
+          array.stride};
 }
 
 TEST(Refusal, OfLogits) {
@@ -47,9 +52,13 @@ TEST(Refusal, OfLogits) {
   refused("logits has rank 1; it must have rank 2", [](Call& c) { logits(c).rank = 1; });
   refused("logits is float64; it must be float32, bfloat16 or float16",
           [](Call& c) { logits(c).type = Type::float64; });
-  refused("column stride of 3; a row's columns must be adjacent. Declare the view Kokkos::LayoutRight",
-          [](Call& c) { logits(c).stride = {1, 3}; });
-  refused("logits has an extent of 3 and a stride of -5", [](Call& c) { logits(c).stride[0] = -5; });
+  refused(
+      "column stride of 3; a row's columns must be adjacent. Declare the view Kokkos::LayoutRight",
+      [](Call& c) {
+        logits(c).stride = {1, 3};
+      });
+  refused("logits has an extent of 3 and a stride of -5",
+          [](Call& c) { logits(c).stride[0] = -5; });
   refused("logits spans", [](Call& c) { logits(c).stride[0] = std::int64_t{1} << 62; });
   refused("logits has no memory", [](Call& c) { logits(c).data = nullptr; });
   refused("logits has no columns", [](Call& c) { logits(c).extent[1] = 0; });
@@ -70,7 +79,8 @@ TEST(Refusal, OfTargets) {
   refused("targets.labels is float32; it must be int32 or int64",
           [](Call& c) { c.targets.labels.type = Type::float32; });
   refused("targets.mask has 2 elements", [](Call& c) { c.targets.mask.extent[0] = 2; });
-  refused("targets.row_weights is int32", [](Call& c) { c.targets.row_weights.type = Type::int32; });
+  refused("targets.row_weights is int32",
+          [](Call& c) { c.targets.row_weights.type = Type::int32; });
   refused("targets.class_weights has 4 elements; it must have 5",
           [](Call& c) { c.targets.class_weights.extent[0] = 4; });
   refused("targets.class_weights has a stride of 0",
@@ -96,7 +106,8 @@ TEST(Refusal, OfOptions) {
   refused("objective.beta is -0.5", [](Call& c) { c.objective.beta = -0.5; });
   refused("objective.divergence_temperature is 0",
           [](Call& c) { c.objective.divergence_temperature = 0; });
-  refused("objective.z_weight is inf; it must be finite", [](Call& c) { c.objective.z_weight = huge; });
+  refused("objective.z_weight is inf; it must be finite",
+          [](Call& c) { c.objective.z_weight = huge; });
   refused("objective.vocab_size is 6; it must lie in [1, 5]",
           [](Call& c) { c.objective.vocab_size = 6; });
   refused("objective.vocab_size is 0", [](Call& c) { c.objective.vocab_size = 0; });
@@ -115,20 +126,27 @@ TEST(Refusal, OfOptions) {
 
 TEST(Refusal, OfOptionsThatWouldBeDropped) {
   const Problem bare{.logits = Matrix(3, 5), .weights = {1, 1}};
-  refused("objective.label_smoothing needs targets.labels",
-          [](Call& c) { c.objective.label_smoothing = 0.1F; }, bare);
-  refused("objective.log_prob_weight needs targets.labels",
-          [](Call& c) { c.objective.log_prob_weight = 1; }, bare);
-  refused("objective.teacher_transform needs objective.divergence",
-          [](Call& c) { c.objective.teacher_transform.scale = 2; }, bare);
-  refused("objective.divergence_temperature needs objective.divergence",
-          [](Call& c) { c.objective.divergence_temperature = 2; }, bare);
-  refused("outputs.rows.log_prob needs targets.labels",
-          [](Call& c) { std::swap(c.outputs.rows.log_prob, c.outputs.rows.entropy); }, bare);
-  refused("outputs.reduced.divergence needs objective.divergence",
-          [](Call& c) { std::swap(c.outputs.reduced.divergence, c.outputs.reduced.entropy); }, bare);
-  refused("upstream.rows.cross_entropy needs targets.labels",
-          [](Call& c) { c.upstream.rows.cross_entropy = c.outputs.rows.entropy; }, bare);
+  refused(
+      "objective.label_smoothing needs targets.labels",
+      [](Call& c) { c.objective.label_smoothing = 0.1F; }, bare);
+  refused(
+      "objective.log_prob_weight needs targets.labels",
+      [](Call& c) { c.objective.log_prob_weight = 1; }, bare);
+  refused(
+      "objective.teacher_transform needs objective.divergence",
+      [](Call& c) { c.objective.teacher_transform.scale = 2; }, bare);
+  refused(
+      "objective.divergence_temperature needs objective.divergence",
+      [](Call& c) { c.objective.divergence_temperature = 2; }, bare);
+  refused(
+      "outputs.rows.log_prob needs targets.labels",
+      [](Call& c) { std::swap(c.outputs.rows.log_prob, c.outputs.rows.entropy); }, bare);
+  refused(
+      "outputs.reduced.divergence needs objective.divergence",
+      [](Call& c) { std::swap(c.outputs.reduced.divergence, c.outputs.reduced.entropy); }, bare);
+  refused(
+      "upstream.rows.cross_entropy needs targets.labels",
+      [](Call& c) { c.upstream.rows.cross_entropy = c.outputs.rows.entropy; }, bare);
 }
 
 TEST(Refusal, OfOutputs) {
@@ -147,9 +165,11 @@ TEST(Refusal, OfOutputs) {
           [](Call& c) { gradient(c).type = Type::bfloat16; });
   refused("gradient has 4 columns; it must have 5", [](Call& c) { gradient(c).extent[1] = 4; });
   const Layout split{.path = Path::forward_then_backward};
-  refused("kloss::forward: saved has 4 columns; it must have 16",
-          [](Call& c) { c.saved.extent[1] = 4; }, valid, split);
-  refused("saved has a row stride of 17", [](Call& c) { c.saved.stride[0] = 17; }, valid, split);
+  refused(
+      "kloss::forward: saved has 4 columns; it must have 16",
+      [](Call& c) { c.saved.extent[1] = 4; }, valid, split);
+  refused(
+      "saved has a row stride of 17", [](Call& c) { c.saved.stride[0] = 17; }, valid, split);
 }
 
 TEST(Refusal, OfOverlap) {
@@ -194,10 +214,12 @@ TEST(Refusal, OfBackwardWithoutSavedStatistics) {
 TEST(Refusal, OfALabelOutsideTheVocabulary) {
   for (const std::int64_t label : {std::int64_t{2}, std::int64_t{-1}, std::int64_t{1} << 32}) {
     // Column 2 exists, but is padding.
-    Problem problem{.logits = Matrix(300, 3), .labels = Labels(300), .class_weights = {1, 1}, .vocab_size = 2};
+    Problem problem{
+        .logits = Matrix(300, 3), .labels = Labels(300), .class_weights = {1, 1}, .vocab_size = 2};
     problem.labels->at(170) = label;
     problem.labels->at(299) = 9;
-    const std::string text = "holds " + std::to_string(label) + " in row 170; a label must lie in [0, 2)";
+    const std::string text =
+        "holds " + std::to_string(label) + " in row 170; a label must lie in [0, 2)";
     for (const Place& place : places()) {
       SCOPED_TRACE(place.name);
       Context context = make_context(place);

@@ -7,7 +7,8 @@ namespace {
 TEST(Repeatability, TheSameCallGivesTheSameBits) {
   for (int seed = 0; seed < 8; ++seed) {
     Random random(seed);
-    const Problem problem = random.problem(seed % 4 < 2 ? 1000 : 24, seed % 4 < 2 ? 50 : 40003, seed % 2 == 1);
+    const Problem problem =
+        random.problem(seed % 4 < 2 ? 1000 : 24, seed % 4 < 2 ? 50 : 40003, seed % 2 == 1);
     const Layout layout = random.layout();
     for (const Place& place : places()) {
       const Observed first = run(place, problem, layout);
@@ -53,7 +54,8 @@ TEST(Repeatability, PrintsDigestsOfItsResults) {
       const Observed observed = run(place, problem);
       std::string bytes;
       for (const auto* values : {&observed.loss, &observed.gradient}) {
-        bytes.append(reinterpret_cast<const char*>(values->data()), values->size() * sizeof(double));
+        bytes.append(reinterpret_cast<const char*>(values->data()),
+                     values->size() * sizeof(double));
       }
       EXPECT_GT(bytes.size(), sizeof(double) * 700 * 300);
       std::cout << "digest " << std::hash<std::string>{}(bytes) << '\n';

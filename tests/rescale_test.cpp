@@ -17,7 +17,8 @@ TEST(Rescale, RoundsEachProductOnce) {
     }
     for (const Place& place : places()) {
       Context context = make_context(place);
-      const GuardedArray values(place.memory, layout.type, {3, columns}, problem.logits.values, layout.logits);
+      const GuardedArray values(place.memory, layout.type, {3, columns}, problem.logits.values,
+                                layout.logits);
       const GuardedArray factor(place.memory, Type::float32, {}, {-1.5});
       rescale(context, values.array(), seed % 2 == 0 ? Factor(factor.array()) : Factor(-1.5));
       EXPECT_TRUE(values.read() == expected) << place.name << ", seed " << seed;
@@ -43,7 +44,8 @@ TEST(Rescale, ByOneTouchesNothing) {
 TEST(Rescale, RefusesAMissingFactor) {
   Context context = make_context(places()[0]);
   const GuardedArray values(Memory::host, Type::float32, {2, 2});
-  expect_refusal("kloss::rescale: factor is missing", [&] { rescale(context, values.array(), {}); });
+  expect_refusal("kloss::rescale: factor is missing",
+                 [&] { rescale(context, values.array(), {}); });
 }
 
 }  // namespace

@@ -67,7 +67,8 @@ TEST(WarmCalls, NeitherAllocateNorWait) {
       EXPECT_EQ(warm.peak_bytes, 0U) << place.name;
       EXPECT_EQ(warm.fences, std::vector<std::string>{}) << place.name;
       EXPECT_GE(warm.kernels.size(), 3U) << place.name;
-      for (const std::string& label : warm.kernels) EXPECT_TRUE(label.starts_with("kloss::")) << label;
+      for (const std::string& label : warm.kernels)
+        EXPECT_TRUE(label.starts_with("kloss::")) << label;
     }
   }
 }

@@ -65,11 +65,13 @@ std::u32string decode(std::string_view bytes) {
 std::u32string read_file(const std::filesystem::path& path) {
   std::ifstream file(path, std::ios::binary);
   if (!file) {
-    throw std::runtime_error(path.string() + (exists(path) ? " cannot be read" : " does not exist"));
+    throw std::runtime_error(path.string() +
+                             (exists(path) ? " cannot be read" : " does not exist"));
   }
   std::u32string text = decode(std::string(std::istreambuf_iterator<char>(file), {}));
   if (text.find(U'\0') != std::u32string::npos) {
-    throw std::runtime_error(path.string() + " holds NUL bytes, so it is not plain text; save it as UTF-8");
+    throw std::runtime_error(path.string() +
+                             " holds NUL bytes, so it is not plain text; save it as UTF-8");
   }
   return text;
 }
@@ -125,7 +127,8 @@ Text read_text(const std::filesystem::path& path, int most_words) {
     if (counts[word]++ == 0) distinct.push_back(word);
   }
   if (distinct.size() < 3) {
-    throw std::runtime_error(path.string() + " has fewer than 3 different words: too few to learn from");
+    throw std::runtime_error(path.string() +
+                             " has fewer than 3 different words: too few to learn from");
   }
   std::stable_sort(distinct.begin(), distinct.end(),
                    [&](const auto& a, const auto& b) { return counts[a] > counts[b]; });

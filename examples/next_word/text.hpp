@@ -14,7 +14,8 @@ struct Text {
   int vocab_size = 0;
 };
 
-/// Reads a file, or every file of a directory. Throws std::runtime_error if it holds no usable text.
+/// Reads a file, or every file of a directory. Throws std::runtime_error if it holds no usable
+/// text.
 Text read_text(const std::filesystem::path& path, int most_words);
 
 }  // namespace demo

@@ -22,11 +22,11 @@ using Teacher = std::variant<Input, Probabilities>;
 
 /// What the student is compared with, and which rows count. Every member is optional.
 struct Targets {
-  Input labels{};         ///< [rows] of int32 or int64
-  Teacher teacher{};      ///< goes with Objective::divergence
-  Input mask{};           ///< [rows] of bool or integers; a row is dropped where it is 0
-  Input row_weights{};    ///< [rows] of float32; they enter no denominator
-  Input class_weights{};  ///< [vocab_size] of float32, adjacent
+  Input labels{};                    ///< [rows] of int32 or int64
+  Teacher teacher{};                 ///< goes with Objective::divergence
+  Input mask{};                      ///< [rows] of bool or integers; a row is dropped where it is 0
+  Input row_weights{};               ///< [rows] of float32; they enter no denominator
+  Input class_weights{};             ///< [vocab_size] of float32, adjacent
   std::int64_t ignore_index = -100;  ///< the label that drops its row
 };
 
@@ -56,8 +56,8 @@ struct Destination {
 
   Destination() = default;
   template <class Values>
-  requires std::is_convertible_v<Values, Output>
-  Destination(const Values& values) : array(values) {}
+  requires std::is_convertible_v<Values, Output> Destination(const Values& values)
+      : array(values) {}
 };
 
 /// Adds the gradient to what `array` holds, instead of overwriting it.

@@ -78,8 +78,7 @@ struct Array {
         stride(strides) {}
 
   template <detail::view View>
-  requires std::is_convertible_v<typename View::pointer_type, Void*>
-  Array(const View& view)
+  requires std::is_convertible_v<typename View::pointer_type, Void*> Array(const View& view)
       : data(view.data()),
         type(detail::type_of<typename View::non_const_value_type>()),
         memory(detail::memory_of<typename View::memory_space>()),
@@ -95,8 +94,7 @@ struct Array {
 
   /// What may be written may be read.
   template <class Writable>
-  requires std::is_same_v<const Writable, Void>
-  Array(const Array<Writable>& other)
+  requires std::is_same_v<const Writable, Void> Array(const Array<Writable>& other)
       : Array(other.data, other.type, other.memory, other.rank, other.extent, other.stride) {}
 
   explicit operator bool() const { return rank >= 0; }
@@ -113,8 +111,7 @@ struct Factor {
   Factor() = default;
   Factor(double value) : number(value) {}
   template <class Values>
-  requires std::is_convertible_v<Values, Input>
-  Factor(const Values& values) : array(values) {}
+  requires std::is_convertible_v<Values, Input> Factor(const Values& values) : array(values) {}
 
   explicit operator bool() const { return number || array; }
 };

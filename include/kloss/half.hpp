@@ -60,8 +60,9 @@ struct float16 {
   KLOSS_HOST_DEVICE explicit operator float() const {
     const std::uint32_t rest = bits & 0x7fffU;
     const float magnitude =
-        rest < 0x400 ? static_cast<float>(rest) * 0x1p-24F
-                     : detail::bit_cast<float>((rest << 13) + ((rest < 0x7c00 ? 112U : 224U) << 23));
+        rest < 0x400
+            ? static_cast<float>(rest) * 0x1p-24F
+            : detail::bit_cast<float>((rest << 13) + ((rest < 0x7c00 ? 112U : 224U) << 23));
     return (bits & 0x8000U) != 0 ? -magnitude : magnitude;
   }
 };

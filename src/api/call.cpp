@@ -17,7 +17,10 @@ bool same_array(const Input& a, const Input& b) {
 class CallBuilder {
  public:
   CallBuilder(const Request& request, Memory memory, const Ranks* ranks)
-      : request_(request), objective_(request.objective), checker_(request.verb, memory), ranks_(ranks) {}
+      : request_(request),
+        objective_(request.objective),
+        checker_(request.verb, memory),
+        ranks_(ranks) {}
 
   Call build() {
     add_gradient(add_student());
@@ -62,7 +65,8 @@ class CallBuilder {
     const RankShare own = ranks_ != nullptr ? ranks_->own() : RankShare{0, width};
     const std::int64_t total = ranks_ != nullptr ? ranks_->total_width : width;
     if (width != own.width) {
-      checker_.refuse("logits has ", width, " columns; it must have ", own.width, ", which is shard.width");
+      checker_.refuse("logits has ", width, " columns; it must have ", own.width,
+                      ", which is shard.width");
     }
     vocab_size_ = objective_.vocab_size.value_or(total);
     if (!objective_.vocab_size && total == 0) {
@@ -85,7 +89,8 @@ class CallBuilder {
     call_.makes_gradient = true;
     block.accumulate = destination()->accumulate;
     if (in_place) {
-      if (block.accumulate) checker_.refuse("gradient is added to the logits themselves; give it a buffer of its own");
+      if (block.accumulate)
+        checker_.refuse("gradient is added to the logits themselves; give it a buffer of its own");
       block.gradient = block.student;
       return;
     }
@@ -155,7 +160,8 @@ class CallBuilder {
   void use_terms(const char* owner, const Terms<Array>& given) {
     Plan& plan = call_.block.plan;
     if (!plan.labels && (given.cross_entropy || given.log_prob)) {
-      checker_.refuse(owner, given.log_prob ? "log_prob" : "cross_entropy", " needs targets.labels");
+      checker_.refuse(owner, given.log_prob ? "log_prob" : "cross_entropy",
+                      " needs targets.labels");
     }
     if (!plan.has_teacher() && given.divergence) {
       checker_.refuse(owner, "divergence needs objective.divergence, which is none");

@@ -29,6 +29,9 @@ Engine& Engine::of(const Context& context) {
 void Engine::run(const Request& request) {
   const bool together = agreement_ && agreement_->checks_calls();
   Ready ready = together ? prepare_together(request) : prepare(request);
+  if (ready.call.makes_outputs && ready.call.makes_gradient) {
+    ready.call.prepare.mailbox = ready.sweeper.mailbox(ready.call.block);
+  }
   backend_->run(ready.call.prepare, ready.rows);
   if (backend_->memory() == Memory::host) report_bad_label(request.verb);
   try {

@@ -7,7 +7,8 @@ namespace kloss {
 using detail::Engine;
 
 Context::Context(const std::any& space, const char* name, const ContextOptions& options)
-    : engine_(std::make_unique<Engine>(detail::make_backend(space, name, options.schedule), options)) {}
+    : engine_(
+          std::make_unique<Engine>(detail::make_backend(space, name, options.schedule), options)) {}
 Context::Context(Context&& other) noexcept = default;
 Context& Context::operator=(Context&& other) noexcept = default;
 Context::~Context() = default;

@@ -19,7 +19,8 @@ void expect_within(const Checker& checker, std::string_view owner, std::string_v
 }
 
 float finite_weight(const Checker& checker, std::string_view name, float weight) {
-  if (!std::isfinite(weight)) checker.refuse("objective.", name, " is ", weight, "; it must be finite");
+  if (!std::isfinite(weight))
+    checker.refuse("objective.", name, " is ", weight, "; it must be finite");
   return weight;
 }
 

@@ -50,8 +50,8 @@ struct Pack {
   }
 
 // Defines a function of packs by its value for part i.
-#define KLOSS_PARTWISE(signature, value)                               \
-  friend KLOSS_INLINE Pack signature {                                 \
+#define KLOSS_PARTWISE(signature, value)                                 \
+  friend KLOSS_INLINE Pack signature {                                   \
     return of([&](int i) KLOSS_LAMBDA_INLINE -> Part { return value; }); \
   }
   // clang-format off

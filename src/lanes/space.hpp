@@ -73,7 +73,8 @@ inline constexpr bool is_cuda<Kokkos::Cuda> = true;
 
 inline void check_cuda(cudaError_t status, const char* call) {
   if (status == cudaSuccess) return;
-  throw std::runtime_error(std::string("kloss: ") + call + " failed: " + cudaGetErrorString(status));
+  throw std::runtime_error(std::string("kloss: ") + call +
+                           " failed: " + cudaGetErrorString(status));
 }
 
 inline std::string hardware(const Kokkos::Cuda& space) { return space.cuda_device_prop().name; }

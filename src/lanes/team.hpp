@@ -38,8 +38,15 @@ class Team {
   /// Increments `counter` once for the team, and gives every thread its former value.
   KLOSS_INLINE unsigned draw(unsigned* counter) {
     unsigned ticket = rank() == 0 ? Kokkos::atomic_fetch_add(counter, 1U) : 0;
-    fold([&](auto combine) { combine(Plus{}, ticket); });
+#ifdef __CUDA_ARCH__
+    unsigned* const shared = slot_of(banks()[bank_ ^= 1][0], ticket);
+    if (rank() == 0) *shared = ticket;
+    barrier();
+    return *shared;
+#else
+    member_.team_broadcast(ticket, 0);
     return ticket;
+#endif
   }
 
   /// `fields(combine)` calls `combine(join, value)` for each of the thread's values. Each is

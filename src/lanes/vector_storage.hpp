@@ -14,9 +14,11 @@ template <class T>
 KLOSS_INLINE Floats widen(Halves halves) {
   if constexpr (std::is_same_v<T, bfloat16>) {
 #if defined(KLOSS_AVX512)
-    return bit_cast<Floats>(bit_cast<Words>(_mm512_cvtepu16_epi32(bit_cast<__m256i>(halves))) << 16);
+    return bit_cast<Floats>(bit_cast<Words>(_mm512_cvtepu16_epi32(bit_cast<__m256i>(halves)))
+                            << 16);
 #elif defined(__AVX2__)
-    return bit_cast<Floats>(bit_cast<Words>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(halves))) << 16);
+    return bit_cast<Floats>(bit_cast<Words>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(halves)))
+                            << 16);
 #else
     return bit_cast<Floats>(__builtin_convertvector(halves, Words) << 16);
 #endif

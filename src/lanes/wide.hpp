@@ -16,7 +16,8 @@ inline constexpr int wide_bytes = 16;
 
 /// `kWidth` elements as they lie in memory, kept as words so that they stay packed in registers.
 template <class T, int kWidth>
-struct __attribute__((may_alias, aligned(sizeof(T) * kWidth < wide_bytes ? 8 : wide_bytes))) Stored {
+struct __attribute__((may_alias, aligned(sizeof(T) * kWidth < wide_bytes ? 8 : wide_bytes)))
+Stored {
   static constexpr int words = sizeof(T) * kWidth / 4;
   std::uint32_t word[words];
 };

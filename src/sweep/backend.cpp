@@ -78,17 +78,20 @@ class KokkosBackend final : public Backend {
   }
 
   void run(const MergeJob& job) const override {
-    launch_range("kloss::merge", space_, std::max<std::int64_t>(job.memory.rows, 1), MergeKernel{job});
+    launch_range("kloss::merge", space_, std::max<std::int64_t>(job.memory.rows, 1),
+                 MergeKernel{job});
   }
 
   void run(const CollectJob& job) const override {
-    launch_range("kloss::collect", space_, std::max<std::int64_t>(job.memory.rows, 1), CollectKernel{job});
+    launch_range("kloss::collect", space_, std::max<std::int64_t>(job.memory.rows, 1),
+                 CollectKernel{job});
   }
 
   void run(const RescaleJob& job) const override {
     const RescaleKernel<Space> kernel{job};
-    launch_teams("kloss::rescale", space_, std::min<std::int64_t>(kernel.pieces(), kernel.most_teams),
-                 most_team_size, 0, kernel);
+    launch_teams("kloss::rescale", space_,
+                 std::min<std::int64_t>(kernel.pieces(), kernel.most_teams), most_team_size, 0,
+                 kernel);
   }
 
  private:

@@ -19,7 +19,7 @@ inline constexpr int bad_row = -2;
 struct RowTask {
   Label label;
   float weight;
-  float upstream;            ///< of the loss
+  float upstream;             ///< of the loss
   Terms<float> own_upstream;  ///< of each term's own output
 
   KLOSS_INLINE bool skipped() const { return label.column < 0; }
@@ -59,9 +59,9 @@ struct Block {
   KLOSS_INLINE Terms<float> factors(const RowTask& task) const {
     Terms<float> result = task.own_upstream;
     const float of_loss = task.weight * task.upstream;
-    for_each_term(
-        [&](float& sum, float factor) KLOSS_LAMBDA_INLINE { sum += weighted(factor, of_loss); },
-        result, denominators->factor);
+    for_each_term([&](float& sum, float factor)
+                      KLOSS_LAMBDA_INLINE { sum += weighted(factor, of_loss); },
+                  result, denominators->factor);
     return result;
   }
 };

@@ -107,7 +107,8 @@ struct HostRow {
     Statistics<float> result;
     copy_fields(plan, Fields::softmax, result, total);
     if (const int label = block.label_column(task); label != no_column) {
-      const auto* logit = reinterpret_cast<typename Variant::Student*>(block.student.at(row, label));
+      const auto* logit =
+          reinterpret_cast<typename Variant::Student*>(block.student.at(row, label));
       result.label_logit = static_cast<float>(*logit);
     }
     return result;
@@ -166,8 +167,8 @@ struct HostRow {
   }
 
   /// Replaces the sums of `round` in `statistics` by those of the columns [begin, end).
-  static KLOSS_INLINE void tally(const Readers& readers, Fields round, int begin,
-                                 int end, Statistics<float>& statistics) {
+  static KLOSS_INLINE void tally(const Readers& readers, Fields round, int begin, int end,
+                                 Statistics<float>& statistics) {
     const Plan& plan = readers.block.plan;
     const Tally tally(plan, round, statistics);
     Statistics<Floats> sums;

@@ -18,6 +18,8 @@ class HostSchedule final : public SweepSchedule {
 
   bool can_read_once(const Block& /*block*/) const override { return true; }
 
+  std::int64_t mailbox_words(const Block& /*block*/) const override { return 0; }
+
   void run(const Block& block, const Pass& pass) const override {
     // Groups are handed out as threads come free, because dropped rows come in long runs.
     constexpr int groups_per_thread = 16;

@@ -15,9 +15,9 @@ struct BadLabel {
 /// What a context keeps where its kernels run. It starts as zeros.
 struct SharedState {
   Denominators denominators;
-  BadLabel bad_label;  ///< the first since the last check
+  BadLabel bad_label;         ///< the first since the last check
   BadLabel latest_bad_label;  ///< this rank's first in the latest call
-  unsigned arrivals;   ///< teams that have finished their rows; 0 between kernels
+  unsigned arrivals;          ///< teams that have finished their rows; 0 between kernels
 };
 
 /// A team takes this many rows, whatever the thread count, so sums over rows keep their order.
@@ -45,6 +45,12 @@ struct RowMemory {
   }
 };
 
+/// Where the teams of a single read post their statistics. It must be blank when they start.
+struct Mailbox {
+  std::uint32_t* words = nullptr;
+  std::int64_t count = 0;
+};
+
 /// Reads the caller's per-row arrays into tasks, and works out the denominators.
 struct PrepareJob {
   Terms<float> weights;
@@ -60,6 +66,7 @@ struct PrepareJob {
   bool mean = false;  ///< else the sums are divided by `divisor`
   Number divisor;
   bool ranks_report = false;  ///< a bad label is reported once the ranks have exchanged theirs
+  Mailbox mailbox;            ///< blanked on the way, which saves a launch
 };
 
 /// One round's encoded statistics, as [part][row][word]. The parts are slices, or ranks.

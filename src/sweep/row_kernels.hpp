@@ -41,6 +41,10 @@ struct PrepareKernel {
 
   KLOSS_INLINE void operator()(const typename Team<Space>::Member& member) const {
     Team<Space> team(member);
+    for (std::int64_t i = team.number() * team.size() + team.rank(); i < job.mailbox.count;
+         i += team.count() * team.size()) {
+      job.mailbox.words[i] = blank_word;
+    }
     RowSums sums;
     const auto fields = [](auto visit, auto&... each) {
       visit(Plus{}, each.count...);
@@ -53,8 +57,9 @@ struct PrepareKernel {
     SharedState& state = *memory.state;
     state.denominators = denominators(sums);
     const int row = sums.first_bad_row;
-    const BadLabel bad =
-        row == no_column ? BadLabel{} : BadLabel{true, row, job.labels.integer(row), job.vocab_size};
+    const BadLabel bad = row == no_column
+                             ? BadLabel{}
+                             : BadLabel{true, row, job.labels.integer(row), job.vocab_size};
     state.latest_bad_label = bad;
     if (!job.ranks_report && !state.bad_label.found) state.bad_label = bad;
   }
@@ -88,8 +93,8 @@ struct PrepareKernel {
     const double of_rows = job.mean ? sums.count : job.divisor.at(0);
     const double of_labels = job.mean ? sums.class_weight : of_rows;
     Denominators result{};
-    result.empty = sums.count == 0 || of_rows == 0 ||
-                   (of_labels == 0 && job.weights.cross_entropy != 0);
+    result.empty =
+        sums.count == 0 || of_rows == 0 || (of_labels == 0 && job.weights.cross_entropy != 0);
     result.silent = result.empty && !job.has_own_upstream;
     if (result.empty) return result;
     result.count = static_cast<std::int64_t>(sums.count);

@@ -13,7 +13,7 @@ struct Pass {
     softmax,      ///< encodes each slice's first round in `words`, as [slice][row][word]
     mixture,      ///< the same for the second round, given the first in `rows`
     gradient,     ///< writes the gradient, given `rows`
-    single_read,  ///< writes `rows` and the gradient; `words` is its scratch
+    single_read,  ///< writes `rows` and the gradient; `words` is its mailbox, and blank
   };
 
   Kind kind;
@@ -34,6 +34,9 @@ class SweepSchedule {
   virtual int slices(const Block& block) const = 0;
 
   virtual bool can_read_once(const Block& block) const = 0;
+
+  /// How many of Pass::words a single read uses.
+  virtual std::int64_t mailbox_words(const Block& block) const = 0;
 
   virtual void run(const Block& block, const Pass& pass) const = 0;
 

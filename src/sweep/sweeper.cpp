@@ -18,6 +18,10 @@ bool Sweeper::reads_once(const Block& block) const {
   return communicator_ == nullptr && schedule_.can_read_once(block);
 }
 
+Mailbox Sweeper::mailbox(const Block& block) const {
+  return {words_, reads_once(block) ? schedule_.mailbox_words(block) : 0};
+}
+
 void Sweeper::round(const Block& block, Pass::Kind kind, const RowMemory& rows,
                     BlockPlace place) const {
   const Pass pass{kind, rows.statistics, words_};

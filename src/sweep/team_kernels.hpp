@@ -78,7 +78,6 @@ struct TeamKernel {
     const RowTask task = block.tasks[row];
     if (task.skipped()) return slice.write_zeros();
     slice.start_loading();
-    if (team.rank() == team.size() - 1) prefetch(block, row + tiling.rows_ahead, index);
     const Terms<float> factors = block.factors(task);
     const bool silent = block.denominators->silent;
     slice.finish_loading();
@@ -86,22 +85,29 @@ struct TeamKernel {
     Statistics<float> statistics = slice.softmax_round(block.label_column(task));
     std::uint32_t* mailbox =
         pass.words + 1 + std::int64_t{row} * tiling.slices * word_count(plan, Fields::all);
-    exchange(team, plan, slice, Fields::softmax, mailbox, index, statistics);
     if (plan.has_mixture()) {
+      exchange(team, plan, slice, Fields::softmax, mailbox, index, statistics);
       slice.tally(Fields::mixture, statistics);
       mailbox += tiling.slices * word_count(plan, Fields::softmax);
+    }
+    // The last thread has nothing to fetch in the exchange.
+    if (team.rank() == team.size() - 1) prefetch(block, row + tiling.rows_ahead, index);
+    if (plan.has_mixture()) {
       exchange(team, plan, slice, Fields::mixture, mailbox, index, statistics);
+    } else {
+      exchange(team, plan, slice, Fields::softmax, mailbox, index, statistics);
     }
     if (index == 0 && team.rank() == 0) copy_fields(plan, Fields::all, pass.rows[row], statistics);
 
     // Every sibling has read its slice by now, so the gradient may overwrite any part of the row.
     if (silent) return slice.write_zeros();
-    slice.write_gradient(RowGradient(plan, task.label, statistics, factors), block.label_column(task));
+    slice.write_gradient(RowGradient(plan, task.label, statistics, factors),
+                         block.label_column(task));
   }
 
   /// Brings a later team's slice into the cache, so that team's scratch waits less for it.
   KLOSS_INLINE void prefetch(const Block& block, int row, int index) const {
-    if (tiling.rows_ahead == 0 || row >= block.rows || block.tasks[row].skipped()) return;
+    if (row >= block.rows || block.tasks[row].skipped()) return;
     const int first = index * tiling.columns;
     const int count = Least{}(tiling.columns, block.columns - first);
     prefetch_range(block.student.at(row, first), count * size_of(block.student.type));
@@ -145,19 +151,14 @@ void launch_pass(const char* label, const Space& space, const Block& block, cons
 
 template <class Space, class Student>
 void run_team_pass(const Space& space, const Block& block, const Pass& pass) {
-#ifdef XP
-  using Choices = Variants<XP>;
-  using TunedVariants = Variants<5,6,9,17,33,feature::common_labels,feature::common_teacher>;
-  if constexpr (is_host<Space>) {} else
-#else
   using Choices = std::conditional_t<is_host<Space>, GeneralVariants, CommonVariants>;
-#endif
   if (pass.kind == Pass::gradient) {
     launch_pass<Student, Choices, Pass::gradient>("kloss::gradient", space, block, pass);
   } else if (pass.kind != Pass::single_read) {
     launch_pass<Student, Choices, Pass::softmax>("kloss::statistics", space, block, pass);
   } else if constexpr (is_cuda<Space>) {
-    launch_pass<Student, TunedVariants, Pass::single_read>("kloss::single_read", space, block, pass);
+    launch_pass<Student, TunedVariants, Pass::single_read>("kloss::single_read", space, block,
+                                                           pass);
   }
 }
 

@@ -36,11 +36,11 @@ class TeamSchedule final : public SweepSchedule {
 
   bool can_read_once(const Block& block) const override { return slices(block) <= most_siblings_; }
 
+  std::int64_t mailbox_words(const Block& block) const override {
+    return slices(block) > 1 ? word_capacity(block) : 0;
+  }
+
   void run(const Block& block, const Pass& pass) const override {
-    if (pass.kind == Pass::single_read && slices(block) > 1) {
-      static_assert(blank_word == 0xffffffffU);
-      fill_bytes(space_, pass.words, word_capacity(block) * sizeof(blank_word), 0xff);
-    }
     with_storage(block.student.type,
                  [&](auto type) { run_team_pass<Space, decltype(type)>(space_, block, pass); });
   }

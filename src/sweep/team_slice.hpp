@@ -1,4 +1,5 @@
-// One team's slice of a row. It is copied to the team's scratch once, and every step reads it there.
+// One team's slice of a row. It is copied to the team's scratch once, and every step reads it
+// there.
 #pragma once
 
 #include "lanes/team.hpp"
@@ -56,7 +57,8 @@ class TeamSlice {
     // A host team is one thread, whose sum is too long for a float.
     Statistics<std::conditional_t<is_host<Space>, double, float>> sums;
     const Tally tally(plan_, round, statistics);
-    for_each_chunk<width, XU>(0, length_, [&](int offset) { tally.add(load(offset), sums); });
+    for_each_chunk<width, chunks_unrolled>(0, length_,
+                                           [&](int offset) { tally.add(load(offset), sums); });
     copy_fields(plan_, sums_of(round), statistics, sums);
     fold(sums_of(round), statistics);
   }
@@ -128,7 +130,8 @@ class TeamSlice {
       KLOSS_UNROLL
       for (int i = 0; i < step; ++i) {
         const int column = begin_ + offset + i;
-        target[offset + i] = column >= 0 && column < block_.columns ? source[offset + i] : T(-infinity);
+        target[offset + i] =
+            column >= 0 && column < block_.columns ? source[offset + i] : T(-infinity);
       }
     };
     // A float32 teacher's chunks are half as long as a 16-bit student's, whose first may start two
@@ -164,7 +167,8 @@ class TeamSlice {
     return chunk;
   }
 
-  /// `inner` gives the values of any whole chunk but the `marked` one, and `any` those of any chunk.
+  /// `inner` gives the values of any whole chunk but the `marked` one, and `any` those of any
+  /// chunk.
   template <class Inner, class Any>
   KLOSS_INLINE void write(int marked, Inner inner, Any any) const {
     char* const target = block_.gradient.at(row_, begin_);
@@ -174,7 +178,7 @@ class TeamSlice {
       });
     };
     const int chunk_bytes = width * size_of(block_.gradient.type);
-    split_chunks<width, XG>(
+    split_chunks<width, chunks_unrolled>(
         (reinterpret_cast<std::uintptr_t>(target) & (chunk_bytes - 1)) == 0, marked,
         [&](int offset) {
           store(offset, inner(offset), [&](auto* first, const Lanes& gradient) {

@@ -9,14 +9,14 @@ namespace kloss::detail {
 
 /// A slice of the student and the teacher together. Six such teams fit in an H100 multiprocessor's
 /// shared memory, enough to keep its loads in flight while some of them compute or wait.
-inline const int slice_bytes = getenv("XS") ? atoi(getenv("XS")) : 32 * 1024;
-inline const int bytes_ahead = getenv("XA") ? atoi(getenv("XA"))<<20 : 0;
-#ifndef XB
-#define XB 6
-#define XU 1
-#define XG 1
-#endif
-inline constexpr int teams_per_multiprocessor = XB;
+inline constexpr int slice_bytes = 32 * 1024;
+inline constexpr int teams_per_multiprocessor = 6;
+/// Halfway through its work, a team requests the slice that lies this far ahead. An H100 runs 25
+/// MiB of slices at once, so a nearer one's team has already started, and a much farther one is
+/// evicted before its team starts.
+inline constexpr int bytes_ahead = 15 << 20;
+/// Two chunks in flight per thread hide the latency of scratch; four gain nothing more.
+inline constexpr int chunks_unrolled = 2;
 /// With fewer bytes per thread, combining the threads' sums costs more than making them.
 inline constexpr int least_bytes_per_thread = 128;
 /// Slices start at multiples of this, so each starts as its row does, relative to 16 bytes.

@@ -51,7 +51,9 @@ template <class StudentType, unsigned kServed>
 struct Variant {
   using Student = StudentType;
 
-  static KLOSS_INLINE constexpr bool serves(unsigned features) { return (features & ~kServed) == 0; }
+  static KLOSS_INLINE constexpr bool serves(unsigned features) {
+    return (features & ~kServed) == 0;
+  }
 
   static KLOSS_INLINE Block narrow(Block block) {
     Plan& plan = block.plan;
@@ -72,7 +74,10 @@ struct Variant {
     }
     if (!serves(feature::smoothing)) plan.smoothed = false;
     if (!serves(feature::entropy)) plan.entropy = false;
-    if (!serves(feature::softening)) plan.softened = false;
+    if (!serves(feature::softening)) {
+      plan.softened = false;
+      plan.soft_bits = plan.student.bits;
+    }
     if (!serves(feature::accumulation)) block.accumulate = false;
     if (!serves(feature::rare)) {
       plan.teacher.curve = Curve::linear;
@@ -108,7 +113,8 @@ using CommonVariants = Variants<feature::common_labels, feature::common_teacher,
 using TunedVariants =
     Variants<feature::linear | feature::no_teacher, feature::capped | feature::no_teacher,
              feature::linear | feature::forward_kl, feature::linear | feature::reverse_kl,
-             feature::linear | feature::jsd, feature::common_labels, feature::common_teacher,
-             feature::any_labels, feature::any_teacher>;
+             feature::linear | feature::jsd,
+             feature::linear | feature::no_teacher | feature::smoothing, feature::common_labels,
+             feature::common_teacher, feature::any_labels, feature::any_teacher>;
 
 }  // namespace kloss::detail

@@ -40,7 +40,8 @@ KLOSS_INLINE Lanes teacher_exp(const Plan& plan, const Measured<Lanes>& measured
   return exp2(measured.teacher_depth * plan.teacher.bits);
 }
 
-/// How far the peaks of a part lie below those of the whole, and what that does to its exponentials.
+/// How far the peaks of a part lie below those of the whole, and what that does to its
+/// exponentials.
 template <class Sum>
 struct Shift {
   Sum student;

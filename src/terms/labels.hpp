@@ -43,7 +43,8 @@ class LabelTerms {
     values.cross_entropy =
         weighted(double{plan.label_share} * label.class_weight, -values.log_prob) + 0 * log_sum;
     if (plan.smoothed) {
-      values.cross_entropy += plan.uniform_share * (row.weight_sum * log_sum - unit * row.depth_sum);
+      values.cross_entropy +=
+          plan.uniform_share * (row.weight_sum * log_sum - unit * row.depth_sum);
     }
   }
 

@@ -132,8 +132,9 @@ KLOSS_INLINE void join_fields(const Plan& plan, Fields fields, Statistics<Sum>& 
                               const Statistics<Other>& part) {
   for_each_field(
       plan, fields,
-      [](auto join, auto& a, const auto& b)
-          KLOSS_LAMBDA_INLINE { a = join(a, static_cast<std::remove_reference_t<decltype(a)>>(b)); },
+      [](auto join, auto& a, const auto& b) KLOSS_LAMBDA_INLINE {
+        a = join(a, static_cast<std::remove_reference_t<decltype(a)>>(b));
+      },
       into, part);
 }
 

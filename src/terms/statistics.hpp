@@ -17,14 +17,14 @@ struct Statistics {
   float teacher_peak = -FLT_MAX;
   int argmax = no_column;  ///< the first column at the student's peak
 
-  Sum student_sum{};    ///< of e
-  Sum label_logit{};    ///< the label's x, or 0 if the label is elsewhere
-  Sum depth_sum{};      ///< of class weight * depth
-  Sum weight_sum{};     ///< of class weight
-  Sum entropy_sum{};    ///< of e * depth
-  Sum soft_sum{};       ///< of e at the divergence's temperature
-  Sum teacher_sum{};    ///< of the teacher's e
-  Sum gap_sum{};        ///< of e * gap, with the e of the model that the divergence averages over
+  Sum student_sum{};     ///< of e
+  Sum label_logit{};     ///< the label's x, or 0 if the label is elsewhere
+  Sum depth_sum{};       ///< of class weight * depth
+  Sum weight_sum{};      ///< of class weight
+  Sum entropy_sum{};     ///< of e * depth
+  Sum soft_sum{};        ///< of e at the divergence's temperature
+  Sum teacher_sum{};     ///< of the teacher's e
+  Sum gap_sum{};         ///< of e * gap, with the e of the model that the divergence averages over
   Sum student_excess{};  ///< of q log2(q / m), times the soft sum
   Sum teacher_excess{};  ///< of p log2(p / m), times the soft sum
 };

@@ -51,7 +51,8 @@ void call_refused(const std::string& text, const std::function<void(StoredProble
 
 TEST(ShardMistakes, InTheRangesAreFoundAtSetUp) {
   const std::string end = std::to_string(4 * world_size() - 4);
-  set_up_refused("no rank holds the columns [" + end, [](Shard& s) { s.start += is_last() ? 1 : 0; });
+  set_up_refused("no rank holds the columns [" + end,
+                 [](Shard& s) { s.start += is_last() ? 1 : 0; });
   set_up_refused(last_rank() + " has shard.start " + end + " and shard.width -1",
                  [](Shard& s) { s.width = is_last() ? -1 : 4; });
   set_up_refused("must lie in [0, 1073741824)", [](Shard& s) { s.width = std::int64_t{1} << 62; });
@@ -78,8 +79,9 @@ TEST(ShardMistakes, InOneRanksArgumentsAreFoundOnRequest) {
   call_refused("objective.label_smoothing is 2",
                [](StoredProblem& c) { c.objective.label_smoothing = 2; });
   if (world_size() == 1) return;
-  call_refused("on rank 0 objective.z_weight is 0, but on " + last_rank() + " objective.z_weight is 0.5",
-               [](StoredProblem& c) { c.objective.z_weight = 0.5; });
+  call_refused(
+      "on rank 0 objective.z_weight is 0, but on " + last_rank() + " objective.z_weight is 0.5",
+      [](StoredProblem& c) { c.objective.z_weight = 0.5; });
   call_refused("the row count of logits is 2", [](StoredProblem& c) {
     std::get<Input>(c.logits).extent[0] = 2;
     std::get<Destination>(c.gradient).array.extent[0] = 2;
@@ -126,7 +128,8 @@ TEST(Mpi, ServesGroupsWhoseLossesAddUpThroughTheDivisor) {
   MpiCommunicator communicator(pair);
   const std::size_t width = 10 / communicator.size();
   const Range range{width * communicator.rank(), width};
-  Problem own{.logits = Matrix(1, width), .labels = Labels{whole.labels->at(group)}, .divisor = groups};
+  Problem own{
+      .logits = Matrix(1, width), .labels = Labels{whole.labels->at(group)}, .divisor = groups};
   for (std::size_t j = 0; j < width; ++j) own.logits(0, j) = whole.logits(group, range.start + j);
 
   const double loss = run(places().back(), own, {}, sharded(&communicator, range)).loss.at(0);

@@ -26,7 +26,8 @@ reference::Result part_of(reference::Result result, const Range& range) {
 Range in_order(const std::vector<std::size_t>& widths) {
   const auto before = [&](int rank) {
     const auto count = static_cast<int>(widths.size());
-    return std::reduce(widths.begin(), widths.begin() + (rank < world_size() ? std::min(rank, count) : count));
+    return std::reduce(widths.begin(),
+                       widths.begin() + (rank < world_size() ? std::min(rank, count) : count));
   };
   return {before(world_rank()), before(world_rank() + 1) - before(world_rank())};
 }

@@ -14,7 +14,8 @@ void expect_loss(const Problem& problem, const Range& range, double loss, Type t
   for (const ShardedPlace& place : sharded_places()) {
     const Observed observed =
         run(place, part_of(problem, range), {.type = type}, sharded(place.communicator, range));
-    expect_close("loss", {printed(loss)}, {std::reduce(observed.loss.begin(), observed.loss.end())});
+    expect_close("loss", {printed(loss)},
+                 {std::reduce(observed.loss.begin(), observed.loss.end())});
   }
   expect_sharded_match(problem, range, main_layouts(type));
 }
@@ -52,7 +53,8 @@ TEST(Shards, MatchTheReferenceForRandomSplits) {
     Random random(seed);
     const bool wide = seed % 10 >= 8;
     const std::size_t rows = wide ? 3 : random.pick({1, 2, 5, 130});
-    const Problem problem = random.problem(rows, 1 + random.below(wide ? 70000 : 200), seed % 2 == 1);
+    const Problem problem =
+        random.problem(rows, 1 + random.below(wide ? 70000 : 200), seed % 2 == 1);
     const Range range = random_split(random, problem.logits.columns);
     expect_sharded_match(problem, range, {random.layout()});
   }
@@ -77,7 +79,8 @@ TEST(Shards, TakeOneCollectiveOfAFewFloatsPerRowAndJsdTwo) {
         const StoredProblem stored(place.memory, part_of(problem, range), {.path = path});
         stored.call(context);
         context.check();
-        EXPECT_EQ(counter.gathered_bytes.size(), divergence == reference::Divergence::jsd ? 2U : 1U);
+        EXPECT_EQ(counter.gathered_bytes.size(),
+                  divergence == reference::Divergence::jsd ? 2U : 1U);
         EXPECT_LE(counter.gathered_bytes.at(0), 32 + rows * 10 * sizeof(float));
         EXPECT_EQ(counter.reductions, 0);
       }

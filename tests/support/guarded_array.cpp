@@ -45,7 +45,8 @@ GuardedArray::GuardedArray(Memory memory, Type type, const std::vector<std::size
                            const std::vector<double>& values, const Placement& placement) {
   const auto rows = static_cast<std::int64_t>(shape.empty() ? 1 : shape[0]);
   const auto columns = static_cast<std::int64_t>(shape.size() < 2 ? 1 : shape[1]);
-  array_ = {nullptr,         type, memory, static_cast<int>(shape.size()),
+  array_ = {nullptr,         type,
+            memory,          static_cast<int>(shape.size()),
             {rows, columns}, {columns + placement.gap, 1}};
   count_ = rows * columns;
   first_ = guard_bytes + placement.offset * size_of(type);

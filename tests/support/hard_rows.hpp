@@ -30,7 +30,8 @@ inline Problem hard_rows(std::size_t width) {
   // Each other column adds just under half a unit in the last place to the peak's 1.
   add(0, spike(0, 16.65, 0));
   add(some, [&](std::size_t j) { return j < width / 2 ? -3.38e38 : random.normal(); });
-  add(some, [&](std::size_t j) { return 4.0 * static_cast<double>(j) / static_cast<double>(width); });
+  add(some,
+      [&](std::size_t j) { return 4.0 * static_cast<double>(j) / static_cast<double>(width); });
   add(some, [&](std::size_t j) { return j == some || j == last ? 1 : 0; });  // a tie for argmax
   add(0, spike(some, nan, 0));
   add(0, spike(last, inf, 0));

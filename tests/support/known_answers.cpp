@@ -73,7 +73,8 @@ Problem distil(const Matrix& student, const Matrix& teacher, Divergence kind, do
 }
 
 Problem from_certainty(const Matrix& student, Divergence kind) {
-  return {.logits = student, .teacher = {{1, 0}}, .teacher_is_probabilities = true, .divergence = kind};
+  return {
+      .logits = student, .teacher = {{1, 0}}, .teacher_is_probabilities = true, .divergence = kind};
 }
 
 std::vector<KnownAnswer> teachers() {

@@ -73,13 +73,15 @@ ToolEvents record_events(const std::function<void()>& action) {
     const std::string_view name = label;
     if (!name.starts_with("Kokkos::Tools")) events.fences.emplace_back(name);
   });
-  tools::set_allocate_data_callback([](Kokkos_Profiling_SpaceHandle, const char*, const void*, std::uint64_t bytes) {
-    live_bytes += static_cast<std::int64_t>(bytes);
-    events.peak_bytes = std::max(static_cast<std::int64_t>(events.peak_bytes), live_bytes);
-  });
-  tools::set_deallocate_data_callback([](Kokkos_Profiling_SpaceHandle, const char*, const void*, std::uint64_t bytes) {
-    live_bytes -= static_cast<std::int64_t>(bytes);
-  });
+  tools::set_allocate_data_callback(
+      [](Kokkos_Profiling_SpaceHandle, const char*, const void*, std::uint64_t bytes) {
+        live_bytes += static_cast<std::int64_t>(bytes);
+        events.peak_bytes = std::max(static_cast<std::int64_t>(events.peak_bytes), live_bytes);
+      });
+  tools::set_deallocate_data_callback(
+      [](Kokkos_Profiling_SpaceHandle, const char*, const void*, std::uint64_t bytes) {
+        live_bytes -= static_cast<std::int64_t>(bytes);
+      });
   action();
   tools::set_callbacks({});
   return events;

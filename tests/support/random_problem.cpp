@@ -127,14 +127,15 @@ Placement Random::placement() {
 }
 
 Layout Random::layout() {
-  Layout result{.type = logit_types[below(3)],
-                .index_type = pick({Type::int32, Type::int64}),
-                .path = pick({Path::fused, Path::fused, Path::forward_then_backward, Path::forward_only}),
-                .write = pick({Write::separate, Write::in_place, Write::accumulate}),
-                .all_outputs = chance(0.5),
-                .scalars_in_memory = chance(0.5),
-                .logits = placement(),
-                .vectors = placement()};
+  Layout result{
+      .type = logit_types[below(3)],
+      .index_type = pick({Type::int32, Type::int64}),
+      .path = pick({Path::fused, Path::fused, Path::forward_then_backward, Path::forward_only}),
+      .write = pick({Write::separate, Write::in_place, Write::accumulate}),
+      .all_outputs = chance(0.5),
+      .scalars_in_memory = chance(0.5),
+      .logits = placement(),
+      .vectors = placement()};
   if (chance(0.35)) result.teacher_type = logit_types[below(3)];
   result.teacher = chance(0.5) ? result.logits : placement();
   result.gradient = chance(0.5) ? result.logits : placement();

@@ -115,7 +115,9 @@ void StoredProblem::store_targets(const Problem& problem) {
 }
 
 void StoredProblem::store_objective(const Problem& problem) {
-  const auto weight = [&](reference::Term term) { return static_cast<float>(problem.weights[term]); };
+  const auto weight = [&](reference::Term term) {
+    return static_cast<float>(problem.weights[term]);
+  };
   objective = {.label_weight = weight(reference::cross_entropy),
                .label_smoothing = static_cast<float>(problem.label_smoothing),
                .z_weight = weight(reference::z_loss),
@@ -131,7 +133,8 @@ void StoredProblem::store_objective(const Problem& problem) {
                .vocab_size = problem.vocab_size,
                .reduction = static_cast<Reduction>(problem.reduction)};
   if (!problem.divisor) return;
-  const Type type = *problem.divisor == std::floor(*problem.divisor) ? layout_.index_type : Type::float32;
+  const Type type =
+      *problem.divisor == std::floor(*problem.divisor) ? layout_.index_type : Type::float32;
   objective.divisor = layout_.scalars_in_memory ? Factor(input(type, {}, {*problem.divisor}, {}))
                                                 : Factor(*problem.divisor);
 }
@@ -143,7 +146,8 @@ void StoredProblem::store_outputs(const Problem& problem) {
   for (int term = 0; term < reference::term_count; ++term) {
     if (!problem.has(static_cast<reference::Term>(term))) continue;
     term_of(outputs.rows, term) = output(observed_->rows[term], Type::float32, {rows_});
-    if (reduces) term_of(outputs.reduced, term) = output(observed_->reduced[term], Type::float32, {});
+    if (reduces)
+      term_of(outputs.reduced, term) = output(observed_->reduced[term], Type::float32, {});
   }
   outputs.argmax = output(observed_->argmax, layout_.index_type, {rows_});
   outputs.count = output(observed_->count, layout_.index_type, {});
@@ -179,9 +183,8 @@ Observed StoredProblem::observe() const {
 }
 
 bool StoredProblem::outputs_untouched() const {
-  return saved_.untouched() && std::all_of(outputs_.begin(), outputs_.end(), [](const auto& each) {
-           return each.first.untouched();
-         });
+  return saved_.untouched() && std::all_of(outputs_.begin(), outputs_.end(),
+                                           [](const auto& each) { return each.first.untouched(); });
 }
 
 }  // namespace kloss::test
