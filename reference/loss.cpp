@@ -2,6 +2,7 @@
 #include <string>
 
 #include "kloss/reference.hpp"
+#include "layer.hpp"
 #include "row.hpp"
 
 namespace kloss::reference {
@@ -41,6 +42,7 @@ class Evaluation {
     for (int term = 0; term < term_count; ++term) {
       if (weight(term) != 0) result_.loss += weight(term) * result_.reduced[term];
     }
+    if (problem_.linear) add_layer(*problem_.linear);
     return std::move(result_);
   }
 
@@ -119,6 +121,8 @@ class Evaluation {
                        [](const auto& values) { return !values.empty(); });
   }
 
+  bool silent() const { return result_.count == 0 && !has_row_upstream(); }
+
   void add_row(std::size_t row) {
     std::vector<double> u(vocab_size_);
     double largest = -infinity;
@@ -148,7 +152,8 @@ class Evaluation {
         factor += upstream * row_weight * weight(term) / denominators_[term];
       }
       // A row without a distribution spoils any gradient that is asked of it, even times 0.
-      if (factor == 0 && (q.valid() || (result_.count == 0 && !has_row_upstream()))) continue;
+      if (factor == 0 && (q.valid() || silent())) continue;
+      note_size(factor, part.value);
       for (std::size_t j = 0; j < vocab_size_; ++j) {
         const double slope = logit_slope(problem_.transform, problem_.logits(row, j));
         result_.gradient(row, j) += factor * slope * part.gradient[j];
@@ -156,10 +161,32 @@ class Evaluation {
     }
   }
 
+  void note_size(double factor, double value) {
+    const double gain = problem_.transform.scale / problem_.transform.temperature /
+                        std::min(1.0, problem_.divergence_temperature);
+    const double size =
+        std::abs(factor) * gain * (1 + (std::isfinite(value) ? std::abs(value) : 0));
+    gradient_size_ = std::max(gradient_size_, size);
+  }
+
+  void add_layer(const Linear& layer) {
+    result_.hidden_gradient = Table<Value>(rows_, layer.hidden.columns);
+    result_.weight_gradient = Table<Value>(layer.weight.rows, layer.hidden.columns);
+    result_.bias_gradient.resize(layer.weight.rows);
+    // However it is scaled, float16 spans only 40 powers of two.
+    const double least_error =
+        1e-30 + (layer.format == Format::float16 ? 0x1p-32 * gradient_size_ : 0);
+    for (std::size_t row = 0; row < rows_; ++row) {
+      if (kept(row) && !silent())
+        add_layer_gradients(layer, row, vocab_size_, least_error, result_);
+    }
+  }
+
   const Problem& problem_;
   std::size_t rows_;
   std::size_t vocab_size_;
   Terms<double> denominators_{};
+  double gradient_size_ = 0;  ///< about the largest that any element of the gradient could be
   Result result_;
 };
 
@@ -170,6 +197,12 @@ bool Problem::has(Term term) const {
   return term != reference::divergence || divergence != Divergence::none;
 }
 
-Result evaluate(const Problem& problem) { return Evaluation(problem).run(); }
+Result evaluate(const Problem& problem) {
+  if (!problem.linear && !problem.teacher_linear) return Evaluation(problem).run();
+  Problem stored = problem;
+  if (problem.linear) stored.logits = logits_of(*problem.linear);
+  if (problem.teacher_linear) stored.teacher = logits_of(*problem.teacher_linear);
+  return Evaluation(stored).run();
+}
 
 }  // namespace kloss::reference

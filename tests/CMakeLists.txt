@@ -17,8 +17,8 @@ target_include_directories(kloss_test_support PUBLIC .)
 target_link_libraries(kloss_test_support PUBLIC kloss::kloss kloss::reference GTest::gtest)
 
 kloss_add_plain_objects(kloss_plain_tests support/main.cpp distillation_test.cpp half_test.cpp
-  hard_rows_test.cpp known_answers_test.cpp random_test.cpp reference_test.cpp refusal_test.cpp
-  repeatability_test.cpp rescale_test.cpp)
+  hard_rows_test.cpp known_answers_test.cpp linear_test.cpp random_test.cpp reference_test.cpp
+  refusal_test.cpp repeatability_test.cpp rescale_test.cpp workspace_test.cpp)
 add_executable(kloss_tests runtime_test.cpp $<TARGET_OBJECTS:kloss_plain_tests>)
 if("CUDA" IN_LIST Kokkos_DEVICES)
   target_sources(kloss_tests PRIVATE cuda_test.cpp)

@@ -55,6 +55,29 @@ TEST_P(Cuda, AGraphOutlivesTheGrowthOfItsContext) {
   }
 }
 
+TEST_P(Cuda, AGraphReplaysALinearCall) {
+  for (int seed = 0; seed < 12; ++seed) {
+    Random random(seed);
+    const Problem problem = random.linear_problem(100, 20000);
+    Layout layout = random.linear_layout();
+    layout.write = Write::separate;
+    layout.skip_dropped_rows = false;
+    Context small(stream.space(), {.schedule = GetParam(), .workspace_budget = 5 << 20});
+    const StoredProblem warm(Memory::device, problem, layout);
+    warm.call(small);
+    StoredProblem stored(Memory::device, problem, layout);
+    const Graph graph(stream, [&] { stored.call(small); });
+    EXPECT_TRUE(stored.outputs_untouched());
+    graph.replay();
+    EXPECT_TRUE(stored.observe() == warm.observe()) << "seed " << seed;
+
+    stored.targets.skip_dropped_rows = true;
+    stored.call(small);
+    const Graph waiting(stream,
+                        [&] { expect_refusal("cannot be captured", [&] { stored.call(small); }); });
+  }
+}
+
 TEST_P(Cuda, ACaptureOfANewShapeIsRefused) {
   const StoredProblem stored(Memory::device, {Matrix(2, 2), Labels{0, 0}});
   const Graph graph(stream, [&] {

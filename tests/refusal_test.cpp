@@ -73,6 +73,49 @@ TEST(Refusal, OfLogits) {
   });
 }
 
+TEST(Refusal, OfALinearSource) {
+  const reference::Linear layer{Matrix(3, 4), Matrix(5, 4), std::vector<double>(5)};
+  const Problem problem{
+      .divergence = reference::Divergence::jsd, .linear = layer, .teacher_linear = layer};
+  const auto check = [&](const std::string& text,
+                         const std::function<void(Linear&, LinearGradient&)>& spoil) {
+    refused(
+        text,
+        [&](Call& c) { spoil(std::get<Linear>(c.logits), std::get<LinearGradient>(c.gradient)); },
+        problem, {.type = Type::bfloat16, .wide_gradients = true});
+  };
+  check("logits.weight is missing", [](auto& l, auto&) { l.weight = {}; });
+  check("logits.weight is float16; it must be bfloat16",
+        [](auto& l, auto&) { l.weight.type = Type::float16; });
+  check("logits.weight has 3 columns; it must have 4, as the hidden states do",
+        [](auto& l, auto&) { l.weight.extent[1] = 3; });
+  check("logits.hidden has 0 columns", [](auto& l, auto&) { l.hidden.extent[1] = 0; });
+  check("logits.hidden has a row stride of 0; it must be at least 4",
+        [](auto& l, auto&) { l.hidden.stride[0] = 0; });
+  check("logits.bias has 4 elements; it must have 5", [](auto& l, auto&) { l.bias.extent[0] = 4; });
+  check("logits.bias is float32; with round_logits it must be bfloat16",
+        [](auto& l, auto&) { l.round_logits = true; });
+  check("gradient.bias needs logits.bias", [](auto& l, auto&) { l.bias = {}; });
+  check("gradient.weight is float16; it must be bfloat16 or float32",
+        [](auto&, auto& g) { g.weight.array.type = Type::float16; });
+  check("gradient.hidden has 2 rows; it must have 3, as logits.hidden does",
+        [](auto&, auto& g) { g.hidden.array.extent[0] = 2; });
+  check("gradient.hidden overlaps logits.hidden",
+        [](auto& l, auto& g) { g.hidden = writable(l.hidden); });
+
+  const auto teacher = [](Call& c) -> Linear& { return std::get<Linear>(c.targets.teacher); };
+  refused(
+      "targets.teacher.hidden has 2 rows", [&](Call& c) { teacher(c).hidden.extent[0] = 2; },
+      problem);
+  refused(
+      "targets.teacher has 4 columns; it must have at least the vocabulary's 5",
+      [&](Call& c) { teacher(c).weight.extent[0] = teacher(c).bias.extent[0] = 4; }, problem);
+  refused(
+      "the gradient of a Linear is a LinearGradient", [](Call& c) { c.gradient = {}; }, problem);
+  refused("the gradient of stored logits is one array",
+          [](Call& c) { c.gradient = LinearGradient(); });
+}
+
 TEST(Refusal, OfTargets) {
   refused("targets.labels has 2 elements; it must have 3, one for each row of the logits",
           [](Call& c) { c.targets.labels.extent[0] = 2; });

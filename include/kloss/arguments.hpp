@@ -9,8 +9,18 @@
 
 namespace kloss {
 
-/// The student's logits: [rows, width] of float32, bfloat16 or float16.
-using Logits = std::variant<Input>;
+/// Logits that are never stored whole: hidden times the weight's transpose, plus the bias.
+struct Linear {
+  Input hidden{};  ///< [rows, features] of float32, bfloat16 or float16
+  Input weight{};  ///< [width, features] of the same type
+  Input bias{};    ///< optional: [width] of that type or float32, adjacent
+  /// Rounds the logits to the weight's type, as a separate layer would. This halves their memory.
+  bool round_logits = false;
+};
+
+/// The student's logits: [rows, width] of float32, bfloat16 or float16, or the layer that makes
+/// them.
+using Logits = std::variant<Input, Linear>;
 
 /// A teacher's distribution, [rows, width]. Each row is divided by its sum.
 struct Probabilities {
@@ -18,7 +28,7 @@ struct Probabilities {
 };
 
 /// A teacher's logits or probabilities, with a type and a padded width of their own.
-using Teacher = std::variant<Input, Probabilities>;
+using Teacher = std::variant<Input, Probabilities, Linear>;
 
 /// What the student is compared with, and which rows count. Every member is optional.
 struct Targets {
@@ -28,6 +38,8 @@ struct Targets {
   Input row_weights{};               ///< [rows] of float32; they enter no denominator
   Input class_weights{};             ///< [vocab_size] of float32, adjacent
   std::int64_t ignore_index = -100;  ///< the label that drops its row
+  /// Leaves dropped rows out of a Linear's GEMMs. The call then waits for the device to count them.
+  bool skip_dropped_rows = false;
 };
 
 /// Where results go. Every member is optional, and float32 unless it says otherwise.
@@ -49,7 +61,7 @@ struct Upstream {
   Terms<Input> rows{};  ///< [rows], for Outputs::rows
 };
 
-/// Where one gradient goes: an array with the shape and type of what it is the gradient of.
+/// Where one gradient goes: an array with the shape of what it is the gradient of.
 struct Destination {
   Output array{};
   bool accumulate = false;
@@ -67,7 +79,16 @@ inline Destination add_to(const Output& array) {
   return destination;
 }
 
-/// The gradient of stored logits. Pass the logits themselves to overwrite them.
-using Gradient = std::variant<Destination>;
+/// Each member is optional, and has the weight's type or float32.
+struct LinearGradient {
+  Destination hidden{};
+  Destination weight{};
+  Destination bias{};
+  /// With a shard, leaves this rank's part of the hidden gradient unsummed.
+  bool partial_hidden = false;
+};
+
+/// For stored logits, an array of their type; pass the logits themselves to overwrite them.
+using Gradient = std::variant<Destination, LinearGradient>;
 
 }  // namespace kloss

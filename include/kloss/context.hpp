@@ -2,6 +2,7 @@
 
 #include <any>
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -24,6 +25,9 @@ struct ContextOptions {
   /// With a shard, making the context and each call on it are collective: all ranks make the same
   /// calls, with the same labels, options and outputs, each on its own columns.
   std::optional<Shard> shard{};
+  /// The most bytes of workspace that a call may use; of several ranks' budgets, the smallest
+  /// counts. The default is 1100 MiB, or twice the least that a call needs if that is more.
+  std::optional<std::size_t> workspace_budget{};
 };
 
 /// Queues calls on one execution space instance, and owns their workspace. Once it has met a shape,
@@ -48,7 +52,15 @@ class Context {
   /// The execution space and the schedule, such as "OpenMP, 8 threads, AVX-512".
   std::string description() const;
 
-  /// The bytes of workspace that the context holds.
+  /// The most workspace that any call on this context within `calls` would use. Those calls are
+  /// checked, but neither run nor shared with other ranks.
+  std::size_t workspace_bytes(const std::function<void()>& calls) const;
+
+  /// Later calls use this memory, of the execution space, and allocate none. It holds nothing from
+  /// one call to the next. Null goes back to allocating.
+  void use_workspace(void* memory, std::size_t bytes);
+
+  /// The bytes of workspace that the context has allocated.
   std::size_t allocated_bytes() const;
 
  private:

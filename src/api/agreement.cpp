@@ -14,6 +14,8 @@ constexpr std::string_view constructor = "Context";
 struct SetUp {
   RankShare share;
   std::int64_t checks_calls;
+  std::int64_t has_budget;
+  std::size_t budget;
 };
 
 struct CallRecord {
@@ -41,12 +43,18 @@ Agreement::Agreement(const Backend& backend, const ContextOptions& options)
           "kloss::agreement",
           ranks_.communicator.size() * (checks_calls_ ? sizeof(CallRecord) : sizeof(SetUp)))) {
   const Shard& shard = *options.shard;
-  const std::vector<SetUp> all = gather(SetUp{{shard.start, shard.width}, checks_calls_});
+  const std::vector<SetUp> all = gather(SetUp{{shard.start, shard.width},
+                                              checks_calls_,
+                                              options.workspace_budget.has_value(),
+                                              options.workspace_budget.value_or(0)});
   for (const SetUp& each : all) {
     if (each.checks_calls != all[0].checks_calls) {
       refuse(constructor, "shard.check_calls differs between rank 0 and rank ", &each - all.data());
     }
     ranks_.shares.push_back(each.share);
+    if (each.has_budget != 0) {
+      ranks_.least_budget = std::min(each.budget, ranks_.least_budget.value_or(each.budget));
+    }
   }
   check_coverage();
 }

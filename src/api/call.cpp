@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "api/checker.hpp"
+#include "api/linear_check.hpp"
 #include "api/objective_check.hpp"
 
 namespace kloss::detail {
@@ -23,9 +24,12 @@ class CallBuilder {
         ranks_(ranks) {}
 
   Call build() {
-    add_gradient(add_student());
+    call_.work.gradient = request_.gradient != nullptr;
+    std::visit([&](const auto& logits) { add_student(logits); }, request_.logits);
     call_.block.plan = make_plan(checker_, objective_, request_.targets, vocab_size_);
-    add_teacher();
+    if (call_.block.plan.has_teacher()) {
+      std::visit([&](const auto& teacher) { add_teacher(teacher); }, request_.targets.teacher);
+    }
     add_row_inputs();
     add_reduction();
     if (request_.outputs != nullptr) add_outputs(*request_.outputs);
@@ -41,20 +45,30 @@ class CallBuilder {
   Extent rows() const { return {call_.block.rows, "one for each row of the logits"}; }
   bool reduces() const { return objective_.reduction != Reduction::none; }
 
-  const Destination* destination() const {
-    return request_.gradient == nullptr ? nullptr : &std::get<Destination>(*request_.gradient);
+  /// Null if the verb makes no gradient.
+  template <class Kind>
+  const Kind* gradient_as(const char* advice) const {
+    const Kind* gradient = std::get_if<Kind>(request_.gradient);
+    if (call_.work.gradient && gradient == nullptr) checker_.refuse(advice);
+    return gradient;
   }
 
-  /// Returns whether the gradient overwrites the logits.
-  bool add_student() {
-    const auto& logits = std::get<Input>(request_.logits);
+  void add_student(const Input& logits) {
+    const auto* gradient = gradient_as<Destination>(
+        "gradient is a LinearGradient; the gradient of stored logits is one array");
     Argument argument("logits", logits);
-    argument.written = destination() != nullptr && same_array(destination()->array, logits);
-    Block& block = call_.block;
-    block.student = checker_.matrix(argument, logit_types);
-
+    argument.written = gradient != nullptr && same_array(gradient->array, logits);
+    call_.block.student = checker_.matrix(argument, logit_types);
     set_shape(logits.extent[0], logits.extent[1]);
-    return argument.written;
+    if (gradient != nullptr) add_gradient(*gradient, argument.written);
+  }
+
+  void add_student(const Linear& linear) {
+    const auto* gradient = gradient_as<LinearGradient>(
+        "gradient is one array; the gradient of a Linear is a LinearGradient");
+    call_.linear.student = check_linear(checker_, "logits", linear);
+    set_shape(linear.hidden.extent[0], linear.weight.extent[0]);
+    if (gradient != nullptr) check_linear_gradient(checker_, linear, *gradient, call_.linear);
   }
 
   void set_shape(std::int64_t count, std::int64_t width) {
@@ -83,37 +97,41 @@ class CallBuilder {
     block.columns = own.columns(vocab_size_);
   }
 
-  void add_gradient(bool in_place) {
-    if (destination() == nullptr) return;
+  void add_gradient(const Destination& destination, bool in_place) {
     Block& block = call_.block;
-    call_.makes_gradient = true;
-    block.accumulate = destination()->accumulate;
+    block.accumulate = destination.accumulate;
     if (in_place) {
       if (block.accumulate)
         checker_.refuse("gradient is added to the logits themselves; give it a buffer of its own");
       block.gradient = block.student;
       return;
     }
-    const Argument argument("gradient", destination()->array);
+    const Argument argument("gradient", destination.array);
     block.gradient = checker_.matrix(argument, {block.student.type});
     checker_.expect_extent(argument, 0, rows());
     checker_.expect_extent(argument, 1, {block.width, "as the logits do"});
   }
 
-  void add_teacher() {
-    Block& block = call_.block;
-    if (!block.plan.has_teacher()) return;
-    const Teacher& teacher = request_.targets.teacher;
-    const auto* probabilities = std::get_if<Probabilities>(&teacher);
-    const Argument argument("targets.teacher",
-                            probabilities ? probabilities->values : std::get<Input>(teacher));
-    block.teacher = checker_.matrix(argument, logit_types);
+  void add_teacher(const Input& values) {
+    const Argument argument("targets.teacher", values);
+    call_.block.teacher = checker_.matrix(argument, logit_types);
     checker_.expect_extent(argument, 0, rows());
-    if (argument.array.extent[1] < block.columns) {
-      checker_.refuse("targets.teacher has ", argument.array.extent[1],
-                      " columns; it must have at least the vocabulary's ", block.columns,
-                      ". If the logits are padded, set objective.vocab_size");
-    }
+    expect_teacher_width(values.extent[1]);
+  }
+
+  void add_teacher(const Probabilities& probabilities) { add_teacher(probabilities.values); }
+
+  void add_teacher(const Linear& linear) {
+    call_.linear.teacher = check_linear(checker_, "targets.teacher", linear);
+    checker_.expect_extent({"targets.teacher.hidden", linear.hidden}, 0, rows());
+    expect_teacher_width(linear.weight.extent[0]);
+  }
+
+  void expect_teacher_width(std::int64_t width) const {
+    if (width >= call_.block.columns) return;
+    checker_.refuse("targets.teacher has ", width,
+                    " columns; it must have at least the vocabulary's ", call_.block.columns,
+                    ". If the logits are padded, set objective.vocab_size");
   }
 
   void add_row_inputs() {
@@ -122,6 +140,7 @@ class CallBuilder {
     job.weights = call_.block.plan.weights;
     job.vocab_size = vocab_size_;
     job.ranks_report = ranks_ != nullptr && request_.outputs != nullptr;
+    call_.linear.skip_dropped_rows = targets.skip_dropped_rows;
     job.ignore_index = targets.ignore_index;
     job.labels = checker_.vector({"targets.labels", targets.labels}, index_types, rows());
     job.mask = checker_.vector({"targets.mask", targets.mask},
@@ -186,7 +205,7 @@ class CallBuilder {
 
   void add_outputs(const Outputs& outputs) {
     FinishJob& job = call_.finish;
-    call_.makes_outputs = true;
+    call_.work.statistics = true;
     const Argument loss("outputs.loss", outputs.loss);
     if (reduces()) {
       job.loss = checker_.scalar(loss, float_type);

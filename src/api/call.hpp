@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "kloss/arguments.hpp"
+#include "linear/linear_call.hpp"
 #include "sweep/ranks.hpp"
 #include "sweep/row_jobs.hpp"
 
@@ -24,11 +25,11 @@ struct Request {
 
 struct Call {
   Block block;
+  LinearCall linear;
   PrepareJob prepare;
   FinishJob finish;
   RowStatistics* saved = nullptr;
-  bool makes_outputs = false;
-  bool makes_gradient = false;
+  Work work;
 };
 
 /// Throws std::invalid_argument for anything that the kernels could not honour. `ranks` is null

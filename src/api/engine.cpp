@@ -1,5 +1,7 @@
 #include "api/engine.hpp"
 
+#include <utility>
+
 #include "api/checker.hpp"
 #include "api/summary.hpp"
 
@@ -13,11 +15,13 @@ namespace {
 
 }  // namespace
 
-Engine::Engine(std::unique_ptr<Backend> backend, const ContextOptions& options)
-    : backend_(std::move(backend)),
+Engine::Engine(const std::any& space, const char* name, const ContextOptions& options)
+    : backend_(make_backend(space, name, options.schedule)),
+      gemm_(make_gemm(space, *backend_)),
       state_(backend_->allocate("kloss::state", sizeof(SharedState))),
-      workspace_(*backend_) {
-  backend_->clear(state(), sizeof(SharedState));
+      workspace_(*backend_),
+      budget_(options.workspace_budget) {
+  backend_->fill(state(), sizeof(SharedState), 0);
   if (options.shard) agreement_.emplace(*backend_, options);
 }
 
@@ -27,31 +31,45 @@ Engine& Engine::of(const Context& context) {
 }
 
 void Engine::run(const Request& request) {
+  if (rehearsed_bytes_) {
+    const Call call = check(request);
+    rehearsed_bytes_ = std::max(*rehearsed_bytes_, lay_out(request.verb, call).bytes());
+    return;
+  }
   const bool together = agreement_ && agreement_->checks_calls();
   Ready ready = together ? prepare_together(request) : prepare(request);
-  if (ready.call.makes_outputs && ready.call.makes_gradient) {
-    ready.call.prepare.mailbox = ready.sweeper.mailbox(ready.call.block);
-  }
-  backend_->run(ready.call.prepare, ready.rows);
-  if (backend_->memory() == Memory::host) report_bad_label(request.verb);
   try {
-    queue(ready);
+    queue(request.verb, ready);
   } catch (const BadLabelFound& found) {
     refuse_label(request.verb, found.label);
   }
 }
 
-Engine::Ready Engine::prepare(const Request& request) {
-  const Call call = check_request(request, backend_->memory(), ranks());
-  const Block& block = call.block;
-  if (block.rows * backend_->schedule().slices(block) > most_rows) {
-    refuse(request.verb, "logits has ", block.rows, " rows of ", block.width,
-           " columns, too many for one launch; split the batch");
+std::size_t Engine::rehearse(const std::function<void()>& calls) {
+  const std::optional<std::size_t> outer = std::exchange(rehearsed_bytes_, 0);
+  try {
+    calls();
+  } catch (...) {
+    rehearsed_bytes_ = outer;
+    throw;
   }
-  Arena measure;
-  lay_out(call, measure);
-  Arena arena(workspace_.reserve(measure.used()));
-  return lay_out(call, arena);
+  return *std::exchange(rehearsed_bytes_, outer);
+}
+
+Call Engine::check(const Request& request) const {
+  return check_request(request, backend_->memory(), ranks());
+}
+
+CallLayout Engine::lay_out(std::string_view verb, const Call& call) const {
+  const Tools tools{*backend_, *gemm_, agreement_ ? &ranks()->communicator : nullptr};
+  return {verb, call, tools, ranks(), budget_};
+}
+
+Engine::Ready Engine::prepare(const Request& request) {
+  const Call call = check(request);
+  const CallLayout layout = lay_out(request.verb, call);
+  if (call.linear) gemm_->start();
+  return {call, layout.place(workspace_.reserve(layout.bytes()), state())};
 }
 
 Engine::Ready Engine::prepare_together(const Request& request) {
@@ -66,28 +84,22 @@ Engine::Ready Engine::prepare_together(const Request& request) {
   return *ready;
 }
 
-Engine::Ready Engine::lay_out(const Call& call, Arena& arena) const {
-  const std::int64_t count = call.block.rows;
-  const RowMemory rows{count, arena.take<RowTask>(count),
-                       call.saved != nullptr ? call.saved : arena.take<RowStatistics>(count),
-                       arena.take<RowSums>(RowMemory::teams(count)), state()};
-  Communicator* communicator = agreement_ ? &ranks()->communicator : nullptr;
-  return {call, rows, Sweeper(*backend_, communicator, call.block, false, arena)};
-}
+void Engine::queue(std::string_view verb, Ready& ready) const {
+  Call& call = ready.call;
+  const RowMemory& rows = ready.parts.rows;
+  const auto* sweeper = std::get_if<Sweeper>(&ready.parts.sweep);
+  call.block.tasks = rows.tasks;
+  call.block.denominators = &state()->denominators;
+  if (sweeper != nullptr) call.prepare.mailbox = sweeper->mailbox(call.block, call.work);
 
-void Engine::queue(Ready& ready) const {
-  auto& [call, rows, sweeper] = ready;
-  Block& block = call.block;
-  block.tasks = rows.tasks;
-  block.denominators = &state()->denominators;
-  if (!call.makes_gradient) {
-    sweeper.statistics(block, rows);
-  } else if (!call.makes_outputs) {
-    sweeper.gradient(block, rows);
+  backend_->run(call.prepare, rows);
+  if (backend_->memory() == Memory::host) report_bad_label(verb);
+  if (sweeper != nullptr) {
+    sweeper->run(call.block, rows, call.work);
   } else {
-    sweeper.both(block, rows);
+    std::get<BlockedSweep>(ready.parts.sweep).run(call.block, rows);
   }
-  if (call.makes_outputs) backend_->run(call.finish, rows);
+  if (call.work.statistics) backend_->run(call.finish, rows);
 }
 
 void Engine::rescale(const Output& gradient, const Factor& factor) const {
@@ -102,16 +114,16 @@ void Engine::rescale(const Output& gradient, const Factor& factor) const {
   if (!factor) checker.refuse("factor is missing");
   const Vector scalar = checker.scalar({"factor", factor.array}, float_type);
   checker.expect_no_overlap();
-  if (factor.number == 1.0) return;
-  backend_->run(
-      RescaleJob{values, matrix.extent[0], matrix.extent[1], {scalar, factor.number.value_or(1)}});
+  if (factor.number == 1.0 || rehearsed_bytes_) return;
+  backend_->run(CopyJob{
+      {values}, {values}, matrix.extent[0], matrix.extent[1], {scalar, factor.number.value_or(1)}});
 }
 
 void Engine::report_bad_label(std::string_view verb) const {
   BadLabel bad{};
   backend_->copy_to_host(&bad, &state()->bad_label, sizeof bad);
   if (!bad.found) return;
-  backend_->clear(&state()->bad_label, sizeof bad);
+  backend_->fill(&state()->bad_label, sizeof bad, 0);
   refuse_label(verb, bad);
 }
 

@@ -55,7 +55,21 @@ class Summary {
     source(name + ".values", given.values);
   }
 
+  void source(const std::string& name, const Linear& given) {
+    source(name + ".hidden", given.hidden);
+    fact("the column count of " + name + ".hidden", given.hidden.extent[1]);
+    presence(name + ".bias", given.bias);
+    fact(name + ".round_logits", given.round_logits);
+  }
+
   void destination(const std::string& name, const Destination& given) { type(name, given.array); }
+
+  void destination(const std::string& name, const LinearGradient& given) {
+    destination(name + ".hidden", given.hidden);
+    destination(name + ".weight", given.weight);
+    destination(name + ".bias", given.bias);
+    fact(name + ".partial_hidden", given.partial_hidden);
+  }
 
   void objective(const Objective& given) {
     fact("objective.label_weight", given.label_weight);
@@ -82,6 +96,7 @@ class Summary {
     presence("targets.row_weights", given.row_weights);
     presence("targets.class_weights", given.class_weights);
     fact("targets.ignore_index", given.ignore_index);
+    fact("targets.skip_dropped_rows", given.skip_dropped_rows);
   }
 
  private:

@@ -9,12 +9,26 @@
 
 namespace kloss::detail {
 
-/// A context's scratch memory. It grows to the largest call so far.
+/// A context's scratch memory. Unless the caller supplies it, it grows to the largest call so far.
 class Workspace {
  public:
   explicit Workspace(const Backend& backend) : backend_(backend) {}
 
+  /// Null goes back to the context's own memory.
+  void borrow(void* memory, std::size_t bytes) {
+    if (memory != nullptr) release();
+    borrowed_ = memory;
+    borrowed_size_ = bytes;
+  }
+
   void* reserve(std::size_t bytes) {
+    if (borrowed_ != nullptr) {
+      if (bytes <= borrowed_size_) return borrowed_;
+      throw std::invalid_argument("kloss: this call needs " + std::to_string(bytes) +
+                                  " bytes of workspace, and use_workspace gave " +
+                                  std::to_string(borrowed_size_) +
+                                  ". Give more, or lower the workspace budget");
+    }
     const bool capturing = backend_.capturing();
     if (bytes > size_) {
       if (capturing) {
@@ -46,6 +60,8 @@ class Workspace {
   }
 
   const Backend& backend_;
+  void* borrowed_ = nullptr;
+  std::size_t borrowed_size_ = 0;
   std::shared_ptr<void> memory_;
   std::size_t size_ = 0;
   bool captured_ = false;

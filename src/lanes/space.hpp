@@ -3,6 +3,7 @@
 
 #include <Kokkos_Core.hpp>
 #include <cstdint>
+#include <cstring>
 #include <stdexcept>
 #include <string>
 #include <type_traits>
@@ -63,8 +64,12 @@ bool is_capturing(const Space& /*space*/) {
 
 template <class Space>
 void fill_bytes(const Space& space, void* target, std::size_t bytes, std::uint8_t value) {
-  Kokkos::deep_copy(space, Span<std::uint8_t, Space>(static_cast<std::uint8_t*>(target), bytes),
-                    value);
+  if constexpr (is_synchronous<Space>) {
+    std::memset(target, value, bytes);
+  } else {
+    Kokkos::deep_copy(space, Span<std::uint8_t, Space>(static_cast<std::uint8_t*>(target), bytes),
+                      value);
+  }
 }
 
 #ifdef KOKKOS_ENABLE_CUDA

@@ -45,6 +45,11 @@ struct Matrix {
   KLOSS_INLINE char* at(std::int64_t row, std::int64_t column = 0) const {
     return static_cast<char*>(data) + (row * pitch + column) * size_of(type);
   }
+
+  /// The part that starts at an element.
+  Matrix from(std::int64_t row, std::int64_t column = 0) const {
+    return {data == nullptr ? nullptr : at(row, column), pitch, type};
+  }
 };
 
 /// Numbers `stride` elements apart: float32, float64, int32, int64 or boolean. Absent if null.

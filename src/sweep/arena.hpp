@@ -12,7 +12,10 @@ class Arena {
   /// Suits 16-byte accesses, and cuBLAS's fastest kernels.
   static constexpr std::size_t alignment = 256;
 
-  explicit Arena(void* memory = nullptr) : memory_(static_cast<char*>(memory)) {}
+  /// `memory` may have any alignment: the count includes room to reach the next boundary.
+  explicit Arena(void* memory = nullptr)
+      : memory_(static_cast<char*>(memory) +
+                -reinterpret_cast<std::uintptr_t>(memory) % alignment) {}
 
   template <class T>
   T* take(std::int64_t count) {
@@ -21,7 +24,7 @@ class Arena {
     return reinterpret_cast<T*>(part);
   }
 
-  std::size_t used() const { return used_; }
+  std::size_t used() const { return used_ + alignment; }
 
  private:
   char* memory_;

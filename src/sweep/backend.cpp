@@ -3,10 +3,11 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "sweep/copy_kernel.hpp"
 #include "sweep/host_schedule.hpp"
 #include "sweep/merge_kernels.hpp"
-#include "sweep/rescale_kernel.hpp"
 #include "sweep/row_kernels.hpp"
+#include "sweep/scale_kernel.hpp"
 #include "sweep/team_schedule.hpp"
 
 namespace kloss::detail {
@@ -48,8 +49,8 @@ class KokkosBackend final : public Backend {
     }
   }
 
-  void clear(void* target, std::size_t bytes) const override {
-    fill_bytes(space_, target, bytes, 0);
+  void fill(void* target, std::size_t bytes, std::uint8_t value) const override {
+    if (bytes > 0) fill_bytes(space_, target, bytes, value);
   }
 
   void* stream() const override { return native_stream(space_); }
@@ -87,11 +88,14 @@ class KokkosBackend final : public Backend {
                  CollectKernel{job});
   }
 
-  void run(const RescaleJob& job) const override {
-    const RescaleKernel<Space> kernel{job};
-    launch_teams("kloss::rescale", space_,
-                 std::min<std::int64_t>(kernel.pieces(), kernel.most_teams), most_team_size, 0,
-                 kernel);
+  void run(const ScaleJob& job) const override {
+    launch_teams("kloss::scale", space_, 1, most_team_size, 0, ScaleKernel<Space>{job});
+  }
+
+  void run(const CopyJob& job) const override {
+    const CopyKernel<Space> kernel{job};
+    launch_teams("kloss::copy", space_, std::min<std::int64_t>(kernel.pieces(), kernel.most_teams),
+                 most_team_size, 0, kernel);
   }
 
  private:

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "kloss/context.hpp"
+#include "sweep/copy_job.hpp"
 #include "sweep/row_jobs.hpp"
 #include "sweep/schedule.hpp"
 
@@ -21,13 +22,14 @@ class Backend : public Queue {
   /// Whether calls are being recorded in a graph, and not run.
   virtual bool capturing() const = 0;
   virtual std::shared_ptr<void> allocate(const std::string& label, std::size_t bytes) const = 0;
-  virtual void clear(void* target, std::size_t bytes) const = 0;
+  virtual void fill(void* target, std::size_t bytes, std::uint8_t value) const = 0;
 
   virtual void run(const PrepareJob& job, const RowMemory& memory) const = 0;
   virtual void run(const FinishJob& job, const RowMemory& memory) const = 0;
   virtual void run(const MergeJob& job) const = 0;
   virtual void run(const CollectJob& job) const = 0;
-  virtual void run(const RescaleJob& job) const = 0;
+  virtual void run(const ScaleJob& job) const = 0;
+  virtual void run(const CopyJob& job) const = 0;
 };
 
 /// Throws if Kokkos is not running, or if the library has no kernels for `space`.

@@ -15,6 +15,16 @@ inline constexpr std::int64_t most_rows = 1 << 30;
 inline constexpr int dropped_row = -1;
 inline constexpr int bad_row = -2;
 
+/// What the sums over rows are multiplied by.
+struct Denominators {
+  Terms<double> inverse;
+  Terms<float> factor;  ///< `inverse`, times the term's weight
+  std::int64_t count;
+  float gradient_scale;  ///< 1, except on the way to a float16 GEMM
+  bool empty;            ///< no rows, or a denominator of 0: the loss is 0 whatever the rows hold
+  bool silent;           ///< so is the gradient
+};
+
 /// What the caller's per-row arrays say about one row.
 struct RowTask {
   Label label;
@@ -23,15 +33,24 @@ struct RowTask {
   Terms<float> own_upstream;  ///< of each term's own output
 
   KLOSS_INLINE bool skipped() const { return label.column < 0; }
+
+  /// How much of each term's gradient the row gets.
+  KLOSS_INLINE Terms<float> factors(const Denominators& denominators, float scale = 1) const {
+    Terms<float> result = own_upstream;
+    for_each_term(
+        [&](float& sum, float factor)
+            KLOSS_LAMBDA_INLINE { sum = (sum + weighted(factor, weight * upstream)) * scale; },
+        result, denominators.factor);
+    return result;
+  }
 };
 
-/// What the sums over rows are multiplied by.
-struct Denominators {
-  Terms<double> inverse;
-  Terms<float> factor;  ///< `inverse`, times the term's weight
-  std::int64_t count;
-  bool empty;   ///< no rows, or a denominator of 0: the loss is 0 whatever the rows hold
-  bool silent;  ///< so is the gradient
+/// What a call makes: `forward` the first, and `backward` the second.
+struct Work {
+  bool statistics = false;
+  bool gradient = false;
+
+  bool both() const { return statistics && gradient; }
 };
 
 struct Block {
@@ -55,14 +74,8 @@ struct Block {
     return column >= 0 && column < columns ? column : no_column;
   }
 
-  /// How much of each term's gradient a row gets.
   KLOSS_INLINE Terms<float> factors(const RowTask& task) const {
-    Terms<float> result = task.own_upstream;
-    const float of_loss = task.weight * task.upstream;
-    for_each_term([&](float& sum, float factor)
-                      KLOSS_LAMBDA_INLINE { sum += weighted(factor, of_loss); },
-                  result, denominators->factor);
-    return result;
+    return task.factors(*denominators, denominators->gradient_scale);
   }
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <vector>
 
 #include "kloss/communicator.hpp"
@@ -23,6 +24,7 @@ struct Ranks {
   Communicator& communicator;
   std::vector<RankShare> shares{};
   std::int64_t total_width = 0;
+  std::optional<std::size_t> least_budget{};
 
   const RankShare& own() const { return shares.at(communicator.rank()); }
 };

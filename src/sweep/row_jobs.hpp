@@ -12,9 +12,18 @@ struct BadLabel {
   std::int64_t vocab_size;
 };
 
+/// The inverse of the gradient's scale, beside the other scalars that a GEMM then reads from
+/// memory.
+struct Unscale {
+  float factor;
+  float zero;
+  float one;
+};
+
 /// What a context keeps where its kernels run. It starts as zeros.
 struct SharedState {
   Denominators denominators;
+  Unscale unscale;
   BadLabel bad_label;         ///< the first since the last check
   BadLabel latest_bad_label;  ///< this rank's first in the latest call
   unsigned arrivals;          ///< teams that have finished their rows; 0 between kernels
@@ -138,11 +147,11 @@ struct FinishJob {
   Vector count;
 };
 
-struct RescaleJob {
-  Matrix values;
-  std::int64_t rows;
-  std::int64_t columns;
-  Number factor;
+/// Sets the gradient's scale to the power of two that brings these rows' largest element near the
+/// top of float16's range. Unscaled, a typical element is below its bottom.
+struct ScaleJob {
+  Plan plan;
+  RowMemory memory;
 };
 
 }  // namespace kloss::detail

@@ -92,7 +92,7 @@ struct PrepareKernel {
   KLOSS_INLINE Denominators denominators(const RowSums& sums) const {
     const double of_rows = job.mean ? sums.count : job.divisor.at(0);
     const double of_labels = job.mean ? sums.class_weight : of_rows;
-    Denominators result{};
+    Denominators result{.gradient_scale = 1};
     result.empty =
         sums.count == 0 || of_rows == 0 || (of_labels == 0 && job.weights.cross_entropy != 0);
     result.silent = result.empty && !job.has_own_upstream;

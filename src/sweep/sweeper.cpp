@@ -18,8 +18,16 @@ bool Sweeper::reads_once(const Block& block) const {
   return communicator_ == nullptr && schedule_.can_read_once(block);
 }
 
-Mailbox Sweeper::mailbox(const Block& block) const {
-  return {words_, reads_once(block) ? schedule_.mailbox_words(block) : 0};
+Mailbox Sweeper::mailbox(const Block& block, Work work) const {
+  return {words_, work.both() && reads_once(block) ? schedule_.mailbox_words(block) : 0};
+}
+
+void Sweeper::run(const Block& block, const RowMemory& rows, Work work) const {
+  if (work.both() && reads_once(block)) {
+    return schedule_.run(block, {Pass::single_read, rows.statistics, words_});
+  }
+  if (work.statistics) statistics(block, rows);
+  if (work.gradient) gradient(block, rows);
 }
 
 void Sweeper::round(const Block& block, Pass::Kind kind, const RowMemory& rows,
@@ -55,15 +63,6 @@ void Sweeper::statistics(const Block& block, const RowMemory& rows) const {
 
 void Sweeper::gradient(const Block& block, const RowMemory& rows) const {
   schedule_.run(block, {Pass::gradient, rows.statistics, words_});
-}
-
-void Sweeper::both(const Block& block, const RowMemory& rows) const {
-  if (reads_once(block)) {
-    schedule_.run(block, {Pass::single_read, rows.statistics, words_});
-  } else {
-    statistics(block, rows);
-    gradient(block, rows);
-  }
 }
 
 }  // namespace kloss::detail

@@ -22,19 +22,17 @@ class Sweeper {
   Sweeper(const Backend& backend, Communicator* communicator, const Block& largest, bool carries,
           Arena& arena);
 
-  /// Whether `both` reads a row's logits before it writes any of that row's gradient, and never
-  /// again.
+  /// Whether `run` reads all of a row's logits before it writes any of that row's gradient.
   bool reads_once(const Block& block) const;
-
-  Mailbox mailbox(const Block& block) const;
+  /// What must be blank before `run`.
+  Mailbox mailbox(const Block& block, Work work) const;
+  void run(const Block& block, const RowMemory& rows, Work work) const;
 
   /// One round of statistics. They are complete, over all ranks, after the last block of columns.
   void round(const Block& block, Pass::Kind kind, const RowMemory& rows,
              BlockPlace place = {}) const;
   void statistics(const Block& block, const RowMemory& rows) const;
   void gradient(const Block& block, const RowMemory& rows) const;
-  /// The mailbox must be blank.
-  void both(const Block& block, const RowMemory& rows) const;
 
  private:
   void collect(Parts parts, const Messages& messages, const RowMemory& rows) const;

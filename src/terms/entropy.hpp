@@ -42,6 +42,11 @@ class EntropyTerm {
     gradient = gradient + measured.exp * factor_ * (at_least(measured.depth, bottom) - mean_depth_);
   }
 
+  /// An exponential times its own logarithm is below 1.
+  KLOSS_INLINE float bound(const Plan& plan) const {
+    return fabsf(factor_) * (1 / plan.student.bits - mean_depth_);
+  }
+
  private:
   float mean_depth_ = 0;
   float factor_ = 0;

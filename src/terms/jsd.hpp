@@ -46,6 +46,12 @@ class JsdTerm {
         gradient + measured.soft_exp * factor_ * (mixture.log_q - mixture.log_m - mean_excess_);
   }
 
+  /// q log2(q / m) lies between -1 and -log2(1 - beta), and so does its sum.
+  KLOSS_INLINE float bound(const Plan& plan, const Statistics<float>& row) const {
+    if (factor_ == 0) return 0;
+    return fabsf(factor_) * soft_sum(plan, row) * (1 - Math<float>::log2(1 - plan.beta));
+  }
+
  private:
   template <class Lanes>
   struct Mixture {

@@ -79,6 +79,13 @@ class KlTerm {
     }
   }
 
+  /// In reverse, one column's share of the mean gap exceeds that mean by the entropy at most.
+  KLOSS_INLINE float bound(const Plan& plan, const Statistics<float>& row) const {
+    if (!reverse(plan)) return fabsf(student_factor_) + fabsf(teacher_factor_);
+    const float most_entropy = 30 / plan.gap_bits;
+    return fabsf(student_factor_) * soft_sum(plan, row) * (2 * fabsf(mean_gap_) + most_entropy);
+  }
+
  private:
   static KLOSS_INLINE bool reverse(const Plan& plan) {
     return plan.divergence == Divergence::reverse_kl;

@@ -71,6 +71,10 @@ class LabelTerms {
     }
   }
 
+  KLOSS_INLINE float bound(const Plan& plan, const Statistics<float>& row) const {
+    return fabsf(at_label_) + (plan.smoothed ? fabsf(everywhere_ * row.weight_sum) : 0);
+  }
+
  private:
   /// 0 in the lanes that are not columns.
   template <class Lanes>

@@ -188,6 +188,12 @@ class RowGradient {
     return gradient;
   }
 
+  /// No element of the gradient is larger.
+  KLOSS_INLINE float bound(const Statistics<float>& row) const {
+    return fabsf(exp_factor_) + labels_.bound(plan_, row) + entropy_.bound(plan_) +
+           kl_.bound(plan_, row) + jsd_.bound(plan_, row);
+  }
+
  private:
   KLOSS_INLINE RowGradient(const Plan& plan, const Label& label, const Statistics<float>& row,
                            const Terms<float>& factors, float softening)

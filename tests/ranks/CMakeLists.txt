@@ -1,4 +1,4 @@
-kloss_add_plain_objects(kloss_plain_rank_tests mistakes_test.cpp split.cpp values_test.cpp world.cpp)
+kloss_add_plain_objects(kloss_plain_rank_tests linear_test.cpp mistakes_test.cpp split.cpp values_test.cpp world.cpp)
 target_link_libraries(kloss_plain_rank_tests PRIVATE MPI::MPI_CXX)
 add_executable(kloss_rank_tests $<TARGET_OBJECTS:kloss_plain_rank_tests>)
 target_link_libraries(kloss_rank_tests PRIVATE kloss_test_support)

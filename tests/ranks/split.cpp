@@ -16,12 +16,28 @@ reference::Table<T> columns_of(const reference::Table<T>& table, const Range& ra
   return part;
 }
 
-reference::Result part_of(reference::Result result, const Range& range) {
-  result.gradient = columns_of(result.gradient, range);
-  return result;
+template <class T>
+std::vector<T> elements_of(const std::vector<T>& values, const Range& range, std::size_t each = 1) {
+  const auto at = [&](std::size_t index) {
+    return values.begin() + static_cast<std::ptrdiff_t>(std::min(index * each, values.size()));
+  };
+  return {at(range.start), at(range.start + range.width)};
+}
+
+template <class T>
+void keep_rows(reference::Table<T>& table, const Range& range) {
+  table.values = elements_of(table.values, range, table.columns);
+  table.rows = table.columns == 0 ? 0 : table.values.size() / table.columns;
 }
 
 }  // namespace
+
+reference::Result part_of(reference::Result result, const Range& range) {
+  result.gradient = columns_of(result.gradient, range);
+  keep_rows(result.weight_gradient, range);
+  result.bias_gradient = elements_of(result.bias_gradient, range);
+  return result;
+}
 
 Range in_order(const std::vector<std::size_t>& widths) {
   const auto before = [&](int rank) {
@@ -50,6 +66,14 @@ Range random_split(Random& random, std::size_t width) {
 Problem part_of(Problem problem, const Range& range) {
   problem.logits = columns_of(problem.logits, range);
   problem.teacher = columns_of(problem.teacher, range);
+  for (auto* layer : {&problem.linear, &problem.teacher_linear}) {
+    if (!*layer) continue;
+    keep_rows((*layer)->weight, range);
+    if ((*layer)->bias.empty()) continue;
+    (*layer)->bias = elements_of((*layer)->bias, range);
+    // One more, so that an empty shard still has a bias.
+    (*layer)->bias.push_back(0);
+  }
   return problem;
 }
 

@@ -21,6 +21,7 @@ Range even_split(std::size_t width);
 Range random_split(Random& random, std::size_t width);
 
 Problem part_of(Problem problem, const Range& range);
+reference::Result part_of(reference::Result result, const Range& range);
 
 ContextOptions sharded(Communicator* communicator, const Range& range, ContextOptions options = {});
 

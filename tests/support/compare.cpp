@@ -3,6 +3,8 @@
 #include <iomanip>
 #include <sstream>
 
+#include "support/budget.hpp"
+
 namespace kloss::test {
 
 Problem rounded(Problem problem, const Layout& layout) {
@@ -11,6 +13,15 @@ Problem rounded(Problem problem, const Layout& layout) {
   };
   round_all(problem.logits.values, layout.type);
   round_all(problem.teacher.values, layout.teacher_type.value_or(layout.type));
+  const auto round_layer = [&](reference::Linear& layer, Type type) {
+    for (auto* values : {&layer.hidden.values, &layer.weight.values, &layer.bias})
+      round_all(*values, type);
+    layer.format = format_of(type);
+    layer.weight_gradient_format = format_of(layout.gradient_type());
+  };
+  if (problem.linear) round_layer(*problem.linear, layout.type);
+  if (problem.teacher_linear)
+    round_layer(*problem.teacher_linear, layout.teacher_type.value_or(layout.type));
   for (auto* values : {&problem.row_weights, &problem.class_weights, &problem.upstream}) {
     round_all(*values, Type::float32);
   }
@@ -54,6 +65,34 @@ void expect_gradient(std::string_view what, std::vector<reference::Value> expect
   expect_close(what, expected, actual, type);
 }
 
+/// The buffer's former value is one more summand of the weight's gradient, and is rounded with it.
+std::vector<reference::Value> with_roundings(std::vector<reference::Value> values,
+                                             const Layout& layout) {
+  const reference::Format format = format_of(layout.gradient_type());
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    if (values[i].tolerance == 0) continue;
+    const double former = layout.write == Write::accumulate ? std::abs(former_gradient(i)) : 0;
+    values[i].tolerance += 3e-5 * former + 4 * reference::unit_in_last_place(format, former);
+  }
+  return values;
+}
+
+void expect_layer_gradients(const Problem& problem, const reference::Result& expected,
+                            const Observed& observed, const Layout& layout) {
+  const Type type = layout.gradient_type();
+  if (layout.hidden_gradient) {
+    expect_gradient("hidden gradient", expected.hidden_gradient.values, observed.hidden_gradient,
+                    layout, type);
+  }
+  if (layout.weight_gradient) {
+    expect_gradient("weight gradient", with_roundings(expected.weight_gradient.values, layout),
+                    observed.weight_gradient, layout, type);
+  }
+  if (!problem.linear->bias.empty()) {
+    expect_gradient("bias gradient", expected.bias_gradient, observed.bias_gradient, layout, type);
+  }
+}
+
 void expect_outputs(const Problem& problem, const reference::Result& expected,
                     const Observed& observed, const Layout& layout) {
   const bool reduces = problem.reduction != reference::Reduction::none;
@@ -75,13 +114,15 @@ void expect_results(const Problem& problem, const reference::Result& expected,
                     const Observed& observed, const Layout& layout) {
   expect_outputs(problem, expected, observed, layout);
   if (layout.path == Path::forward_only) return;
+  if (problem.linear) return expect_layer_gradients(problem, expected, observed, layout);
   expect_gradient("gradient", expected.gradient.values, observed.gradient, layout, layout.type);
 }
 
 Observed run(const Place& place, const Problem& problem, const Layout& layout,
-             const ContextOptions& options) {
-  Context context = make_context(place, options);
+             ContextOptions options) {
   const StoredProblem stored(place.memory, problem, layout);
+  if (layout.budget) options.workspace_budget = budget_for(*layout.budget, place, stored, options);
+  Context context = make_context(place, options);
   stored.call(context);
   context.check();
   return stored.observe();
@@ -92,8 +133,8 @@ void expect_matches_reference(const Problem& problem, const std::vector<Layout>&
   const reference::Result expected = reference::evaluate(stored);
   for (const Layout& layout : layouts) {
     for (const Place& place : places()) {
-      SCOPED_TRACE(testing::Message() << place.name << "; " << problem.logits.rows << " x "
-                                      << problem.logits.columns << "; " << layout);
+      SCOPED_TRACE(testing::Message() << place.name << "; " << rows_of(problem) << " x "
+                                      << width_of(problem) << "; " << layout);
       expect_results(stored, expected, run(place, stored, layout), layout);
     }
   }

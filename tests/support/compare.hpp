@@ -22,7 +22,7 @@ void expect_results(const Problem& problem, const reference::Result& expected,
                     const Observed& observed, const Layout& layout);
 
 Observed run(const Place& place, const Problem& problem, const Layout& layout = {},
-             const ContextOptions& options = {});
+             ContextOptions options = {});
 
 /// Checks the problem in every place and each layout. All layouts have the same types.
 void expect_matches_reference(const Problem& problem, const std::vector<Layout>& layouts);

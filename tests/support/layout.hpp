@@ -14,6 +14,13 @@ inline constexpr double inf = std::numeric_limits<double>::infinity();
 inline constexpr double nan = std::numeric_limits<double>::quiet_NaN();
 inline constexpr Type logit_types[] = {Type::float32, Type::bfloat16, Type::float16};
 
+inline std::size_t rows_of(const Problem& problem) {
+  return problem.linear ? problem.linear->hidden.rows : problem.logits.rows;
+}
+inline std::size_t width_of(const Problem& problem) {
+  return problem.linear ? problem.linear->weight.rows : problem.logits.columns;
+}
+
 enum class Path { fused, forward_then_backward, forward_only };
 enum class Write { separate, in_place, accumulate };
 
@@ -31,13 +38,25 @@ struct Layout {
   Placement teacher{};
   Placement gradient{};
   Placement vectors{};
+
+  // For linear sources.
+  std::optional<double> budget{};  ///< from 0, the least, to 1, for one block
+  bool skip_dropped_rows = false;
+  bool wide_gradients = false;  ///< float32, whatever the type
+  bool hidden_gradient = true;
+  bool weight_gradient = true;
+  bool partial_hidden = false;
+
+  Type gradient_type() const { return wide_gradients ? Type::float32 : type; }
 };
 
 inline std::ostream& operator<<(std::ostream& stream, const Layout& layout) {
   const auto number = [](auto value) { return static_cast<int>(value); };
   return stream << "type " << number(layout.type) << ", path " << number(layout.path) << ", write "
                 << number(layout.write) << ", all outputs " << layout.all_outputs << ", offset "
-                << layout.logits.offset << ", gap " << layout.logits.gap;
+                << layout.logits.offset << ", gap " << layout.logits.gap << ", budget "
+                << layout.budget.value_or(-1) << ", skip " << layout.skip_dropped_rows << ", wide "
+                << layout.wide_gradients;
 }
 
 }  // namespace kloss::test

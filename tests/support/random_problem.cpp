@@ -142,6 +142,45 @@ Layout Random::layout() {
   return result;
 }
 
+reference::Linear Random::layer(std::size_t rows, std::size_t width, std::size_t features) {
+  reference::Linear result{matrix(rows, features, 1),
+                           matrix(width, features, 2 / std::sqrt(features))};
+  for (auto* values : {&result.hidden.values, &result.weight.values}) {
+    for (double& value : *values) value = std::round(16 * value) / 16;
+  }
+  return result;
+}
+
+Problem Random::linear_problem(std::size_t rows, std::size_t vocab_size) {
+  const bool teacher = chance(0.6);
+  Problem result = problem(rows, vocab_size, teacher);
+  const auto replace = [&](Matrix& logits) {
+    reference::Linear made = layer(rows, logits.columns, pick({1, 3, 8, 16, 21}));
+    if (chance(0.4)) made.bias = layer(logits.columns, 0, 1).hidden.values;
+    made.round_logits = chance(0.3);
+    for (std::size_t j = vocab_size; j < logits.columns; ++j) made.weight(j, 0) = nan;
+    for (std::size_t row = 0; row < result.mask.size(); ++row) {
+      if (!result.mask[row]) made.hidden(row, 0) = nan;
+    }
+    logits = {};
+    return made;
+  };
+  if (teacher && !result.teacher_is_probabilities && chance(0.7)) {
+    result.teacher_linear = replace(result.teacher);
+  }
+  if (!result.teacher_linear || chance(0.7)) result.linear = replace(result.logits);
+  return result;
+}
+
+Layout Random::linear_layout() {
+  Layout result = layout();
+  result.skip_dropped_rows = chance(0.4);
+  result.wide_gradients = chance(0.4);
+  result.hidden_gradient = chance(0.85);
+  result.weight_gradient = chance(0.85);
+  return result;
+}
+
 std::vector<std::size_t> boundary_widths() {
   std::vector<std::size_t> widths{2, 50257};
   for (const std::size_t boundary : {4, 8, 16, 32, 64, 256, 512, 1024, 4096, 8192, 16384}) {

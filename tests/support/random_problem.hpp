@@ -31,6 +31,12 @@ class Random {
   Problem problem(std::size_t rows, std::size_t vocab_size, bool teacher);
   Layout layout();
 
+  /// Multiples of 1/16, so that any order of summation gives the same logits.
+  reference::Linear layer(std::size_t rows, std::size_t width, std::size_t features);
+  /// As `problem`, with a linear student, a linear teacher, or both.
+  Problem linear_problem(std::size_t rows, std::size_t vocab_size);
+  Layout linear_layout();
+
  private:
   reference::Transform transform();
   Placement placement();

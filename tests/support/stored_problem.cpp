@@ -32,14 +32,21 @@ bool same(const std::vector<double>& a, const std::vector<double>& b) {
 bool Observed::operator==(const Observed& other) const {
   return same(loss, other.loss) && std::equal(rows.begin(), rows.end(), other.rows.begin(), same) &&
          std::equal(reduced.begin(), reduced.end(), other.reduced.begin(), same) &&
-         argmax == other.argmax && count == other.count && same(gradient, other.gradient);
+         argmax == other.argmax && count == other.count && same(gradient, other.gradient) &&
+         same(hidden_gradient, other.hidden_gradient) &&
+         same(weight_gradient, other.weight_gradient) && same(bias_gradient, other.bias_gradient);
 }
 
 double former_gradient(std::size_t index) { return (static_cast<double>(index % 7) - 3) / 64; }
 
 StoredProblem::StoredProblem(Memory memory, const Problem& problem, const Layout& layout)
-    : memory_(memory), layout_(layout), rows_(problem.logits.rows) {
-  store_logits(problem);
+    : memory_(memory), layout_(layout), rows_(rows_of(problem)) {
+  problem.linear ? store_linear(*problem.linear) : store_logits(problem);
+  if (layout_.path == Path::forward_then_backward) {
+    saved_ = GuardedArray(memory_, Type::float32, {rows_, saved_width}, {},
+                          {.offset = layout_.vectors.offset});
+    saved = saved_.array();
+  }
   store_targets(problem);
   store_objective(problem);
   store_outputs(problem);
@@ -84,11 +91,36 @@ void StoredProblem::store_logits(const Problem& problem) {
     logits = input(layout_.type, shape, problem.logits.values, layout_.logits);
     if (differentiates) gradient = destination(observed_->gradient, layout_.type, shape);
   }
-  if (layout_.path == Path::forward_then_backward) {
-    saved_ = GuardedArray(memory_, Type::float32, {rows_, saved_width}, {},
-                          {.offset = layout_.vectors.offset});
-    saved = saved_.array();
-  }
+}
+
+Linear StoredProblem::store_layer(const reference::Linear& layer, Type type,
+                                  const Placement& placement) {
+  const auto matrix = [&](const Matrix& values) {
+    return input(type, {values.rows, values.columns}, values.values, placement);
+  };
+  Linear linear{matrix(layer.hidden), matrix(layer.weight), {}, layer.round_logits};
+  if (layer.bias.empty()) return linear;
+  const bool wide = layout_.wide_gradients && !layer.round_logits;
+  linear.bias = input(
+      wide ? Type::float32 : type, {layer.weight.rows},
+      {layer.bias.begin(), layer.bias.begin() + static_cast<std::ptrdiff_t>(layer.weight.rows)},
+      {.offset = placement.offset});
+  return linear;
+}
+
+void StoredProblem::store_linear(const reference::Linear& layer) {
+  logits = store_layer(layer, layout_.type, layout_.logits);
+  if (layout_.path == Path::forward_only) return;
+  const Type type = layout_.gradient_type();
+  const std::size_t width = layer.weight.rows;
+  const std::size_t features = layer.weight.columns;
+  LinearGradient each{.partial_hidden = layout_.partial_hidden};
+  if (layout_.hidden_gradient)
+    each.hidden = destination(observed_->hidden_gradient, type, {rows_, features});
+  if (layout_.weight_gradient)
+    each.weight = destination(observed_->weight_gradient, type, {width, features});
+  if (!layer.bias.empty()) each.bias = destination(observed_->bias_gradient, type, {width});
+  gradient = each;
 }
 
 void StoredProblem::store_targets(const Problem& problem) {
@@ -96,7 +128,10 @@ void StoredProblem::store_targets(const Problem& problem) {
     targets.labels = input(layout_.index_type, {rows_},
                            {problem.labels->begin(), problem.labels->end()}, layout_.vectors);
   }
-  if (problem.has(reference::divergence)) {
+  if (problem.teacher_linear) {
+    targets.teacher = store_layer(*problem.teacher_linear,
+                                  layout_.teacher_type.value_or(layout_.type), layout_.teacher);
+  } else if (problem.has(reference::divergence)) {
     const Input teacher =
         input(layout_.teacher_type.value_or(layout_.type), {rows_, problem.teacher.columns},
               problem.teacher.values, layout_.teacher);
@@ -112,6 +147,7 @@ void StoredProblem::store_targets(const Problem& problem) {
               {layout_.vectors.offset, 0, layout_.vectors.guard_end});
   }
   targets.ignore_index = problem.ignore_index;
+  targets.skip_dropped_rows = layout_.skip_dropped_rows;
 }
 
 void StoredProblem::store_objective(const Problem& problem) {

@@ -15,6 +15,9 @@ struct Observed {
   std::vector<double> argmax;
   std::vector<double> count;
   std::vector<double> gradient;
+  std::vector<double> hidden_gradient;
+  std::vector<double> weight_gradient;
+  std::vector<double> bias_gradient;
 
   /// Compares bits, except that all NaN are alike.
   bool operator==(const Observed& other) const;
@@ -46,6 +49,8 @@ class StoredProblem {
   using Shape = std::vector<std::size_t>;
 
   void store_logits(const Problem& problem);
+  Linear store_layer(const reference::Linear& layer, Type type, const Placement& placement);
+  void store_linear(const reference::Linear& layer);
   void store_targets(const Problem& problem);
   void store_objective(const Problem& problem);
   void store_outputs(const Problem& problem);

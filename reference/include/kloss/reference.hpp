@@ -53,6 +53,18 @@ struct Transform {
   double temperature = 1;
 };
 
+enum class Format { float32, bfloat16, float16 };
+
+struct Linear {
+  Matrix hidden;
+  Matrix weight;
+  std::vector<double> bias{};
+  bool round_logits = false;
+  // How the layer and its weight's gradient are stored, on which the tolerances depend.
+  Format format = Format::float32;
+  Format weight_gradient_format = Format::float32;
+};
+
 enum Term { cross_entropy, z_loss, log_sum_exp, log_prob, entropy, divergence, term_count };
 
 template <class T>
@@ -86,6 +98,9 @@ struct Problem {
   std::vector<double> upstream{};  ///< of the loss: one value, or one for each row
   Terms<std::vector<double>> row_upstream{};
 
+  std::optional<Linear> linear{};          ///< in place of `logits`
+  std::optional<Linear> teacher_linear{};  ///< in place of `teacher`
+
   bool has(Term term) const;
 };
 
@@ -97,12 +112,14 @@ struct Result {
   std::vector<std::int64_t> argmax;
   std::int64_t count = 0;
   Table<Value> gradient;
+  // These are empty without Problem::linear.
+  Table<Value> hidden_gradient;
+  Table<Value> weight_gradient;
+  std::vector<Value> bias_gradient;
 };
 
 /// Throws std::out_of_range for a kept row whose label is outside the vocabulary.
 Result evaluate(const Problem& problem);
-
-enum class Format { float32, bfloat16, float16 };
 
 /// The nearest number of the format, ties to even.
 double round_to(Format format, double value);

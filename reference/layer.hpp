@@ -1,0 +1,44 @@
+// A linear layer's logits, and the gradients that flow back through it.
+#pragma once
+
+#include "kloss/reference.hpp"
+
+namespace kloss::reference {
+
+inline Matrix logits_of(const Linear& layer) {
+  Matrix logits(layer.hidden.rows, layer.weight.rows);
+  for (std::size_t row = 0; row < logits.rows; ++row) {
+    for (std::size_t j = 0; j < logits.columns; ++j) {
+      double sum = layer.bias.empty() ? 0 : layer.bias[j];
+      for (std::size_t k = 0; k < layer.hidden.columns; ++k) {
+        sum += layer.hidden(row, k) * layer.weight(j, k);
+      }
+      logits(row, j) = layer.round_logits ? round_to(layer.format, sum) : sum;
+    }
+  }
+  return logits;
+}
+
+/// Adds the part of one `row` that has a gradient. `least_error` is what any element of the logits'
+/// gradient may be off by, however small it is.
+inline void add_layer_gradients(const Linear& layer, std::size_t row, std::size_t vocab_size,
+                                double least_error, Result& result) {
+  // The logits' gradient is rounded to the layer's format, and a 16-bit weight gradient up to 8
+  // times, by half a unit each.
+  const auto epsilon = [](Format format) {
+    return format == Format::float32 ? 0 : unit_in_last_place(format, 1);
+  };
+  for (std::size_t j = 0; j < vocab_size; ++j) {
+    Value gradient = result.gradient(row, j);
+    gradient.tolerance += epsilon(layer.format) * std::abs(gradient.exact) + least_error;
+    Value for_weight = gradient;
+    for_weight.tolerance += 4 * epsilon(layer.weight_gradient_format) * std::abs(gradient.exact);
+    result.bias_gradient[j] += gradient;
+    for (std::size_t k = 0; k < layer.hidden.columns; ++k) {
+      result.hidden_gradient(row, k) += layer.weight(j, k) * gradient;
+      result.weight_gradient(j, k) += layer.hidden(row, k) * for_weight;
+    }
+  }
+}
+
+}  // namespace kloss::reference

@@ -1,0 +1,119 @@
+#include "linear/blocking.hpp"
+
+#include <algorithm>
+#include <limits>
+
+namespace kloss::detail {
+namespace {
+
+/// Blocks are multiples of this, so that each starts on a 16-byte boundary as the first does.
+constexpr std::int64_t granule = 8;
+/// And of this, a GEMM kernel's tile, once they are a few of them.
+constexpr std::int64_t gemm_tile = 128;
+/// Each group of rows rounds a 16-bit weight gradient once.
+constexpr std::int64_t most_roundings = 8;
+
+// The model counts one GEMM over the whole call as 1. These are the rows, or columns, of a block at
+// which another cost comes to as much, from GEMMs timed alone on an H100.
+constexpr double operand_reread = 100;
+constexpr double per_byte_of_sums = 100;
+constexpr double collective = 200;
+/// A CPU does about a tenth of the arithmetic in the time that it moves a byte.
+constexpr double host_share = 0.1;
+
+std::int64_t multiple_for(std::int64_t extent) {
+  return extent < 4 * gemm_tile ? granule : gemm_tile;
+}
+
+}  // namespace
+
+std::int64_t rows_per_group(std::int64_t rows, std::int64_t groups) {
+  const std::int64_t share = divide_up(rows, groups);
+  const std::int64_t rounded = divide_up(share, multiple_for(share)) * multiple_for(share);
+  return std::max<std::int64_t>(1, std::min(rounded, rows));
+}
+
+BlockPlanner::BlockPlanner(const LinearCall& call, const Block& shape, Work work,
+                           const Tools& tools, Bytes bytes)
+    : call_(call),
+      shape_(shape),
+      work_(work),
+      sharded_(tools.communicator != nullptr),
+      on_host_(tools.backend.memory() == Memory::host),
+      bytes_(std::move(bytes)) {}
+
+Blocking BlockPlanner::whole() const { return {rows_per_group(shape_.rows, 1), shape_.columns}; }
+
+void BlockPlanner::for_each_height(const std::function<void(const Blocking&)>& use) const {
+  const bool rounds = call_.weight_gradient && call_.weight_gradient->matrix.type != Type::float32;
+  for (std::int64_t groups = 1;; groups += 1 + groups / 16) {
+    const std::int64_t rows = rows_per_group(shape_.rows, groups);
+    use({rows, std::min<std::int64_t>(granule, shape_.columns),
+         rounds && divide_up(shape_.rows, rows) > most_roundings});
+    if (rows <= granule) return;
+  }
+}
+
+std::size_t BlockPlanner::least_bytes() const {
+  std::size_t least = bytes_(whole());
+  for_each_height([&](Blocking blocking) {
+    least = std::min(least, bytes_(blocking));
+    // Whole rows need no carries, so a few of them can take less.
+    blocking.columns = shape_.columns;
+    least = std::min(least, bytes_(blocking));
+  });
+  return least;
+}
+
+/// The fewest, nearly equal blocks of columns that fit; or no columns, if none does.
+Blocking BlockPlanner::widened(Blocking blocking, std::size_t budget) const {
+  const auto fits = [&](std::int64_t columns) {
+    blocking.columns = columns;
+    return bytes_(blocking) <= budget;
+  };
+  if (fits(shape_.columns)) return blocking;
+  std::int64_t low = 0;
+  for (std::int64_t high = divide_up<std::int64_t>(shape_.columns, granule); high - low > 1;) {
+    const std::int64_t middle = (low + high) / 2;
+    (fits(middle * granule) ? low : high) = middle;
+  }
+  const std::int64_t multiple = multiple_for(low * granule);
+  blocking.columns = low * granule / multiple * multiple;
+  if (low == 0) return blocking;
+  const std::int64_t blocks = divide_up<std::int64_t>(shape_.columns, blocking.columns);
+  blocking.columns = divide_up<std::int64_t>(shape_.columns, blocks * multiple) * multiple;
+  return blocking;
+}
+
+double BlockPlanner::cost(const Blocking& blocking) const {
+  const int rounds = !work_.statistics ? 0 : shape_.plan.has_mixture() ? 2 : 1;
+  const int passes = blocking.columns >= shape_.columns ? 1 : rounds + (work_.gradient ? 1 : 0);
+  const int sources = (call_.student ? 1 : 0) + (call_.teacher ? 1 : 0);
+  double per_group = operand_reread + (sharded_ ? rounds * collective : 0);
+  if (const auto& sink = call_.weight_gradient) {
+    const Type sums = blocking.wide_weight_gradient ? Type::float32 : sink->matrix.type;
+    per_group += per_byte_of_sums * size_of(sums);
+  }
+  const double per_block =
+      operand_reread + (call_.hidden_gradient ? per_byte_of_sums * sizeof(float) : 0);
+  const double traffic = per_group / static_cast<double>(blocking.rows) +
+                         per_block / static_cast<double>(blocking.columns);
+  return passes * sources + traffic * (on_host_ ? host_share : 1);
+}
+
+Blocking BlockPlanner::choose(std::size_t budget) const {
+  Blocking best = whole();
+  if (bytes_(best) <= budget) return best;
+  double lowest = std::numeric_limits<double>::infinity();
+  for_each_height([&](Blocking blocking) {
+    blocking.columns = shape_.columns;
+    if (cost(blocking) >= lowest) return;
+    blocking = widened(blocking, budget);
+    if (blocking.columns == 0 || cost(blocking) >= lowest) return;
+    best = blocking;
+    lowest = cost(blocking);
+  });
+  return best;
+}
+
+}  // namespace kloss::detail

@@ -1,0 +1,56 @@
+// Products by Kokkos Kernels, and the choice between it and cuBLAS.
+#include <KokkosBlas3_gemm.hpp>
+
+#include "lanes/space.hpp"
+#include "linear/staged_gemm.hpp"
+
+namespace kloss::detail {
+namespace {
+
+template <class Space>
+class KokkosGemm final : public StagedGemm {
+ public:
+  KokkosGemm(const Space& space, const Backend& backend) : StagedGemm(backend), space_(space) {}
+
+ private:
+  /// Kokkos Kernels reaches the BLAS only if all three matrices have the same, unstrided layout.
+  template <class T>
+  using View =
+      Kokkos::View<T**, Kokkos::LayoutRight, typename Space::device_type, Kokkos::MemoryUnmanaged>;
+
+  static View<float> view(const Operand& operand, std::int64_t rows, std::int64_t columns) {
+    if (operand.transposed) std::swap(rows, columns);
+    const View<float> padded(static_cast<float*>(operand.matrix.data), rows, operand.matrix.pitch);
+    return Kokkos::subview(padded, Kokkos::ALL, std::pair<std::int64_t, std::int64_t>(0, columns));
+  }
+
+  void multiply_floats(const Product& product) const override {
+    const View<const float> left = view(product.left, product.rows, product.depth);
+    const View<const float> right = view(product.right, product.depth, product.columns);
+    KokkosBlas::gemm(
+#if KOKKOS_VERSION >= 40000
+        space_,
+#endif
+        product.left.transposed ? "T" : "N", product.right.transposed ? "T" : "N", 1.0F, left,
+        right, product.accumulate ? 1.0F : 0.0F,
+        view({product.result}, product.rows, product.columns));
+  }
+
+  [[maybe_unused]] Space space_;
+};
+
+}  // namespace
+
+std::unique_ptr<Gemm> make_gemm(const std::any& space, const Backend& backend) {
+  if (const auto* host = std::any_cast<HostSpace>(&space)) {
+    return std::make_unique<KokkosGemm<HostSpace>>(*host, backend);
+  }
+  const auto& device = std::any_cast<const DefaultSpace&>(space);
+#ifdef KOKKOS_ENABLE_CUDA
+  return make_cublas_gemm(device.cuda_device(), backend);
+#else
+  return std::make_unique<KokkosGemm<DefaultSpace>>(device, backend);
+#endif
+}
+
+}  // namespace kloss::detail

@@ -1,0 +1,61 @@
+#include "linear/source.hpp"
+
+namespace kloss::detail {
+
+Matrix take_tile(Arena& arena, const Blocking& blocking, Type type) {
+  // Whole cache lines, unless that would waste much of a narrow block.
+  const std::int64_t multiple = blocking.columns < 1024 ? 8 : 64;
+  const std::int64_t pitch = divide_up(blocking.columns, multiple) * multiple;
+  return {arena.take<char>(blocking.rows * pitch * size_of(type)), pitch, type};
+}
+
+Source::Source(const Tools& tools, const std::optional<LinearSource>& linear, const Matrix& stored,
+               bool reordered, bool weight_gradient, const Blocking& blocking, Arena& arena)
+    : tools_(tools), linear_(linear), stored_(stored), tile_{nullptr, 1, stored.type} {
+  if (!linear) {
+    // In float32, so that a gradient written over the block is not rounded twice.
+    if (reordered) tile_ = take_tile(arena, blocking, Type::float32);
+    return;
+  }
+  tile_ = take_tile(arena, blocking, linear->logit_type);
+  if (!reordered && !weight_gradient) return;
+  const Type type = linear->hidden.type;
+  hidden_ = {arena.take<char>(blocking.rows * linear->features * size_of(type)), linear->features,
+             type};
+}
+
+CopyJob Source::gather_hidden(const RowGroup& rows) const {
+  return {rows.of(linear_->hidden), {hidden_}, rows.count(), linear_->features};
+}
+
+void Source::start(const RowGroup& rows) const {
+  if (linear_ && rows.order != nullptr) tools_.backend.run(gather_hidden(rows));
+}
+
+Matrix Source::logits(const RowGroup& rows, const Range& columns, std::span<char> scratch) const {
+  const auto copy_to_tile = [&](const Rows& source) {
+    tools_.backend.run(CopyJob{source, {tile_}, rows.count(), columns.count});
+  };
+  if (!linear_) {
+    const Rows block = rows.of(stored_.from(0, columns.first));
+    if (rows.order == nullptr) return block.matrix;
+    copy_to_tile(block);
+    return tile_;
+  }
+  if (linear_->bias) copy_to_tile({linear_->bias->from(0, columns.first)});
+  tools_.gemm.run({.left = {rows.order != nullptr ? hidden_ : rows.of(linear_->hidden).matrix},
+                   .right = {linear_->weight.from(columns.first), true},
+                   .result = tile_,
+                   .rows = rows.count(),
+                   .columns = columns.count,
+                   .depth = linear_->features,
+                   .accumulate = linear_->bias.has_value()},
+                  scratch);
+  return tile_;
+}
+
+void Source::clean_hidden(const RowGroup& rows) const {
+  tools_.backend.run(rows.cleaning(gather_hidden(rows)));
+}
+
+}  // namespace kloss::detail

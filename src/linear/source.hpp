@@ -1,0 +1,40 @@
+#pragma once
+
+#include "linear/linear_call.hpp"
+#include "linear/row_order.hpp"
+
+namespace kloss::detail {
+
+/// Memory for `blocking`'s logits, with rows that start on the boundaries that GEMMs like.
+Matrix take_tile(Arena& arena, const Blocking& blocking, Type type);
+
+/// The student's or the teacher's logits, block by block: made from a linear layer, or stored.
+class Source {
+ public:
+  /// `stored` counts if there is no `linear`.
+  Source(const Tools& tools, const std::optional<LinearSource>& linear, const Matrix& stored,
+         bool reordered, bool weight_gradient, const Blocking& blocking, Arena& arena);
+
+  /// Has the type of every block, and as little alignment as any.
+  const Matrix& tile() const { return tile_; }
+
+  /// Comes before the blocks of each group of rows.
+  void start(const RowGroup& rows) const;
+  /// The block is overwritten by the next.
+  Matrix logits(const RowGroup& rows, const Range& columns, std::span<char> scratch) const;
+  /// Fills `hidden()`, with zeros in the rows that have no gradient: 0 times NaN would spoil the
+  /// weight's. The logits of those rows are meaningless from then on.
+  void clean_hidden(const RowGroup& rows) const;
+  const Matrix& hidden() const { return hidden_; }
+
+ private:
+  CopyJob gather_hidden(const RowGroup& rows) const;
+
+  Tools tools_;
+  std::optional<LinearSource> linear_;
+  Matrix stored_;
+  Matrix tile_;
+  Matrix hidden_;
+};
+
+}  // namespace kloss::detail

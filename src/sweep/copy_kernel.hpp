@@ -1,0 +1,64 @@
+#pragma once
+
+#include "lanes/team.hpp"
+#include "lanes/wide.hpp"
+#include "sweep/copy_job.hpp"
+
+namespace kloss::detail {
+
+/// A fixed number of teams share the pieces of the matrix, so that scaling in place by a factor of
+/// 1, which only the kernel can see, costs one small launch.
+template <class Space>
+struct CopyKernel {
+  static constexpr int most_teams = 2048;
+  static constexpr int piece = 4096;
+  static constexpr int width = 8;
+
+  CopyJob job;
+
+  KLOSS_INLINE std::int64_t pieces_per_row() const { return divide_up(job.columns, piece); }
+  KLOSS_INLINE std::int64_t pieces() const { return job.rows * pieces_per_row(); }
+
+  KLOSS_INLINE void operator()(const typename Team<Space>::Member& member) const {
+    const auto factor = static_cast<float>(job.factor.at(0));
+    if (factor == 1 && job.source.matrix.data == job.target.matrix.data) return;
+    const Team<Space> team(member);
+    for (std::int64_t index = team.number(); index < pieces(); index += team.count()) {
+      const std::int64_t row = index / pieces_per_row();
+      const std::int64_t column = index % pieces_per_row() * piece;
+      const auto count = static_cast<int>(Least{}(std::int64_t{piece}, job.columns - column));
+      const bool zeros =
+          job.tasks != nullptr && (job.tasks[row].skipped() || job.denominators->silent);
+      const char* source =
+          zeros || job.source.matrix.data == nullptr ? nullptr : job.source.at(row, column);
+      with_storage(job.source.matrix.type, [&](auto from) {
+        with_storage(job.target.matrix.type, [&](auto to) {
+          copy(team, reinterpret_cast<const decltype(from)*>(source),
+               reinterpret_cast<decltype(to)*>(job.target.at(row, column)), count,
+               zeros ? 0 : factor);
+        });
+      });
+    }
+  }
+
+  template <class From, class To>
+  KLOSS_INLINE void copy(const Team<Space>& team, const From* source, To* target, int count,
+                         float factor) const {
+    const int wide = is_wide_aligned(source) && is_wide_aligned(target) ? count & -width : 0;
+    for (int i = team.rank() * width; i < wide; i += team.size() * width) {
+      Pack<float, width> values = 1;
+      if (source != nullptr) values = unpack(load_wide<From, width>(source + i));
+      if (factor != 1) values = values * factor;
+      if (job.accumulate) values = values + unpack(load_wide<To, width>(target + i));
+      store_wide(target + i, pack<To>(values));
+    }
+    for (int i = wide + team.rank(); i < count; i += team.size()) {
+      float value = source == nullptr ? 1 : widen(source[i]);
+      if (factor != 1) value *= factor;
+      if (job.accumulate) value += widen(target[i]);
+      target[i] = narrow<To>(value);
+    }
+  }
+};
+
+}  // namespace kloss::detail

@@ -1,0 +1,134 @@
+// The memory and the work of calls with a linear source.
+#include <algorithm>
+
+#include "support/budget.hpp"
+#include "support/compare.hpp"
+#include "support/random_problem.hpp"
+#include "support/refusals.hpp"
+#include "support/tool_events.hpp"
+
+namespace kloss::test {
+namespace {
+
+Problem head_problem(std::size_t rows, std::size_t vocab_size = 4000) {
+  Random random(1);
+  return {.labels = random.labels(rows, vocab_size), .linear = random.layer(rows, vocab_size, 8)};
+}
+
+std::ptrdiff_t sweeps(const ToolEvents& events) {
+  return std::count_if(events.kernels.begin(), events.kernels.end(), [](const std::string& label) {
+    return label == "kloss::host_rows" || label == "kloss::single_read" ||
+           label == "kloss::gradient";
+  });
+}
+
+TEST(Workspace, IsWhatTheQuerySaysAndWithinTheBudgetAtAnyRowCount) {
+  constexpr std::size_t budget = 1 << 20;
+  for (const std::size_t rows : {200, 2000}) {
+    for (const Place& place : places()) {
+      for (const Path path : {Path::fused, Path::forward_then_backward}) {
+        Context context = make_context(place, {.workspace_budget = budget});
+        const StoredProblem stored(place.memory, head_problem(rows),
+                                   {.type = Type::bfloat16, .path = path});
+        const std::size_t asked = context.workspace_bytes([&] { stored.call(context); });
+        EXPECT_TRUE(stored.outputs_untouched());
+        EXPECT_EQ(context.allocated_bytes(), 0U);
+
+        const ToolEvents cold = record_events([&] { stored.call(context); });
+        EXPECT_EQ(context.allocated_bytes(), asked);
+        EXPECT_LE(asked, budget);
+        // Kokkos reports its own header with each allocation.
+        EXPECT_NEAR(cold.peak_bytes, asked, 256);
+        const ToolEvents warm = record_events([&] { stored.call(context); });
+        EXPECT_EQ(warm.peak_bytes, 0U);
+        EXPECT_EQ(warm.fences, std::vector<std::string>{});
+      }
+    }
+  }
+}
+
+TEST(Workspace, ThatIsTooSmallIsRefusedWithTheLeastThatWorks) {
+  for (const Place& place : places()) {
+    for (const Problem& problem : {head_problem(50, 90), Problem{Matrix(50, 90)}}) {
+      const StoredProblem stored(place.memory, problem);
+      const std::size_t least = least_budget(place, stored);
+      Context tight = make_context(place, {.workspace_budget = least - 1});
+      expect_refusal("the workspace budget is " + std::to_string(least - 1) +
+                         " bytes; this call needs at least " + std::to_string(least),
+                     [&] { stored.call(tight); });
+      EXPECT_TRUE(stored.outputs_untouched());
+      EXPECT_EQ(bytes_within(least, place, stored), least);
+    }
+  }
+}
+
+TEST(Workspace, CanBeTheCallersAtAnyAlignment) {
+  const Problem problem = head_problem(40, 300);
+  for (const Place& place : places()) {
+    Context context = make_context(place);
+    const StoredProblem stored(place.memory, problem);
+    const std::size_t bytes = context.workspace_bytes([&] { stored.call(context); });
+    const GuardedArray memory(place.memory, Type::boolean, {bytes}, {}, {.offset = 1});
+    context.use_workspace(memory.array().data, bytes - 1);
+    expect_refusal("and use_workspace gave " + std::to_string(bytes - 1),
+                   [&] { stored.call(context); });
+    EXPECT_TRUE(stored.outputs_untouched());
+
+    context.use_workspace(memory.array().data, bytes);
+    EXPECT_EQ(record_events([&] { stored.call(context); }).peak_bytes, 0U);
+    memory.read();
+    EXPECT_TRUE(stored.observe() == run(place, problem));
+
+    context.use_workspace(nullptr, 0);
+    stored.call(context);
+    EXPECT_EQ(context.allocated_bytes(), bytes);
+  }
+}
+
+TEST(Workspace, QueriesCheckTheirCallsAndLeaveTheContextWorking) {
+  Context context = make_context(places()[0]);
+  StoredProblem stored(Memory::host, head_problem(2, 3));
+  stored.objective.label_smoothing = 2;
+  expect_refusal("label_smoothing",
+                 [&] { context.workspace_bytes([&] { stored.call(context); }); });
+  stored.objective.label_smoothing = 0;
+  stored.call(context);
+  EXPECT_FALSE(stored.outputs_untouched());
+}
+
+TEST(Blocks, AreWholeRowsWhileTheBudgetAllows) {
+  const Place& place = places()[0];
+  const StoredProblem stored(place.memory, head_problem(1000));
+  const auto count = [&](double share) {
+    Context context = make_context(place, {.workspace_budget = budget_for(share, place, stored)});
+    return sweeps(record_events([&] { stored.call(context); }));
+  };
+  EXPECT_EQ(count(1), 1);
+  EXPECT_EQ(count(0.6), 2);
+  EXPECT_EQ(count(0.36), 3);
+}
+
+TEST(Blocks, LeaveOutDroppedRowsOnRequest) {
+  Problem problem = head_problem(1000);
+  for (std::size_t row = 0; row < 1000; ++row) problem.mask.push_back(row % 4 == 0);
+  const Place& place = places()[0];
+  for (const bool skip : {false, true}) {
+    const StoredProblem stored(place.memory, problem, {.skip_dropped_rows = skip});
+    Context context = make_context(place, {.workspace_budget = budget_for(0.28, place, stored)});
+    EXPECT_EQ(sweeps(record_events([&] { stored.call(context); })), skip ? 1 : 4);
+  }
+}
+
+TEST(Blocks, TakeNoMemoryForAFrozenHeadOrTrunk) {
+  const Place& place = places()[0];
+  const auto bytes = [&](bool hidden, bool weight) {
+    const StoredProblem stored(place.memory, head_problem(64),
+                               {.hidden_gradient = hidden, .weight_gradient = weight});
+    return bytes_within(1 << 30, place, stored);
+  };
+  EXPECT_LT(bytes(true, false), bytes(true, true));
+  EXPECT_LT(bytes(false, true), bytes(true, true));
+}
+
+}  // namespace
+}  // namespace kloss::test
