@@ -28,7 +28,8 @@ function(kloss_build_dependency name source prefix)
             -DCMAKE_BUILD_TYPE=Release -DCMAKE_POSITION_INDEPENDENT_CODE=ON
             -DCMAKE_POLICY_VERSION_MINIMUM=3.10 -DCMAKE_INSTALL_LIBDIR=lib
             "-DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}" "-DCMAKE_INSTALL_PREFIX=${prefix}"
-            "-DCMAKE_PREFIX_PATH=${prefix}" ${ARGN} ${KLOSS_KOKKOS_OPTIONS}
+            "-DCMAKE_PREFIX_PATH=${prefix}" -DBUILD_SHARED_LIBS=${BUILD_SHARED_LIBS}
+            -DCMAKE_INSTALL_RPATH=$ORIGIN ${ARGN} ${KLOSS_KOKKOS_OPTIONS}
     OUTPUT_FILE "${log}" ERROR_FILE "${log}" RESULT_VARIABLE failed)
   if(failed)
     file(READ "${log}" output)
@@ -65,7 +66,7 @@ function(kloss_build_kokkos)
   if((kokkos AND NOT kernels) OR (kernels AND NOT kokkos))
     message(FATAL_ERROR "Set both KLOSS_KOKKOS_SOURCE_DIR and KLOSS_KOKKOS_KERNELS_SOURCE_DIR, or neither.")
   endif()
-  string(MD5 key "${kokkos} ${kernels} ${KLOSS_KOKKOS_OPTIONS} ${CMAKE_CXX_COMPILER} ${CMAKE_CXX_COMPILER_VERSION}")
+  string(MD5 key "${kokkos} ${kernels} ${KLOSS_KOKKOS_OPTIONS} ${BUILD_SHARED_LIBS} ${CMAKE_CXX_COMPILER} ${CMAKE_CXX_COMPILER_VERSION}")
   string(SUBSTRING "${key}" 0 12 key)
   set(prefix "${KLOSS_CACHE_DIR}/kokkos-${key}")
   file(LOCK "${KLOSS_CACHE_DIR}" DIRECTORY GUARD FUNCTION)
@@ -80,6 +81,11 @@ function(kloss_build_kokkos)
     kloss_build_dependency(KokkosKernels "${kernels}" "${prefix}" -DKokkosKernels_ENABLE_TPL_BLAS=ON
                            -DKokkosKernels_ADD_DEFAULT_ETI=OFF -DKokkosKernels_ENABLE_TPL_CUSPARSE=OFF
                            -DKokkosKernels_ENABLE_TPL_CUSOLVER=OFF)
+    # Kokkos Kernels records where Kokkos was, but an install of kloss carries both elsewhere.
+    set(config "${prefix}/lib/cmake/KokkosKernels/KokkosKernelsConfig.cmake")
+    file(READ "${config}" text)
+    string(REPLACE "${prefix}" "\${CMAKE_CURRENT_LIST_DIR}/../../.." text "${text}")
+    file(WRITE "${config}" "${text}")
     file(TOUCH "${prefix}/complete")
   endif()
   set(KLOSS_KOKKOS_PREFIX "${prefix}" PARENT_SCOPE)

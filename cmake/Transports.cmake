@@ -1,7 +1,11 @@
-# Sets KLOSS_HAS_MPI and KLOSS_HAS_NCCL. AUTO uses a transport if it is found; ON requires it.
+# Sets KLOSS_HAS_MPI and KLOSS_HAS_NCCL, and lists their targets and definitions in KLOSS_TRANSPORTS
+# and KLOSS_TRANSPORT_DEFINITIONS. AUTO uses a transport if it is found; ON requires it.
 
 set(KLOSS_ENABLE_MPI AUTO CACHE STRING "Build the MPI communicator: ON, OFF or AUTO")
 set(KLOSS_ENABLE_NCCL AUTO CACHE STRING "Build the NCCL communicator: ON, OFF or AUTO")
+
+set(KLOSS_TRANSPORTS "")
+set(KLOSS_TRANSPORT_DEFINITIONS "")
 
 set(KLOSS_HAS_MPI OFF)
 if(KLOSS_ENABLE_MPI)
@@ -13,6 +17,8 @@ if(KLOSS_ENABLE_MPI)
   endif()
   if(MPI_CXX_FOUND)
     set(KLOSS_HAS_MPI ON)
+    list(APPEND KLOSS_TRANSPORTS MPI::MPI_CXX)
+    list(APPEND KLOSS_TRANSPORT_DEFINITIONS KLOSS_HAS_MPI)
   endif()
 endif()
 
@@ -25,6 +31,8 @@ if(KLOSS_ENABLE_NCCL AND KLOSS_HAS_CUDA)
   endif()
   if(NCCL_FOUND)
     set(KLOSS_HAS_NCCL ON)
+    list(APPEND KLOSS_TRANSPORTS NCCL::nccl)
+    list(APPEND KLOSS_TRANSPORT_DEFINITIONS KLOSS_HAS_NCCL)
   endif()
 elseif(KLOSS_ENABLE_NCCL AND NOT KLOSS_ENABLE_NCCL STREQUAL "AUTO")
   message(FATAL_ERROR "KLOSS_ENABLE_NCCL needs a Kokkos with CUDA; this one has ${Kokkos_DEVICES}.")

@@ -1,5 +1,6 @@
 #include "case.hpp"
 
+#include <algorithm>
 #include <charconv>
 #include <map>
 #include <sstream>
@@ -35,35 +36,111 @@ const std::string& choice(const std::string& key, const std::string& text, bool 
   return text;
 }
 
-/// `settings` is "key=value key=value ...".
-Case with(Case base, const std::string& settings) {
-  std::istringstream words(settings);
+const std::string& one_of(const std::string& key, const std::string& text,
+                          std::initializer_list<std::string_view> known) {
+  return choice(key, text, std::find(known.begin(), known.end(), text) != known.end());
+}
+
+struct Standard {
+  const char* settings;  ///< "key=value key=value ..."
+  double target = 0;
+};
+
+const std::vector<Standard> host_cases{
+    {"", 1.5},
+    {"type=bf16"},
+    {"type=f16"},
+    {"verb=forward"},
+    {"loss=ce_z_smooth"},
+    {"loss=ce_softcap"},
+    {"loss=forward_kl", 1.7},
+    {"loss=reverse_kl", 1.7},
+    {"loss=jsd", 3},
+    {"loss=forward_kl type=bf16"},
+    {"loss=jsd type=bf16"},
+    {"schedule=portable"},
+    {"rows=65536 vocab=1024"},
+    {"rows=1024 vocab=32000 hidden=1024", 1.15},
+    {"rows=1024 vocab=32000 hidden=1024 type=bf16"},
+};
+
+const std::vector<Standard> device_cases{
+    {"vocab=32000", 1.1},
+    {"vocab=50257", 1.25},
+    {"", 1.1},
+    {"vocab=262144", 1.1},
+    {"loss=ce_z_smooth", 1.12},
+    {"loss=ce_softcap", 1.3},
+    {"verb=forward", 1.15},
+    {"vocab=16032 transport=self", 1.1},
+    {"vocab=64128 transport=self", 1.1},
+    {"loss=forward_kl", 1.25},
+    {"loss=reverse_kl", 1.25},
+    {"loss=ce_z_kl", 1.3},
+    {"loss=jsd", 1.6},
+    {"loss=ce_kl_t2"},
+    {"verb=split"},
+    {"schedule=portable"},
+    {"type=f16"},
+    {"type=f32"},
+    {"rows=128 launch=graph"},
+    {"vocab=1024"},
+    {"rows=131072 vocab=1024"},
+    {"hidden=4096", 1.15},
+    {"hidden=4096 logits=rounded budget=563", 1.1},
+    {"hidden=4096 dropped=50", 0.62},
+    {"hidden=4096 verb=split budget=307", 1.5},
+    {"hidden=4096 loss=jsd", 1.22},
+    {"hidden=4096 loss=jsd logits=rounded", 1.18},
+    {"hidden=4096 type=f16"},
+    {"hidden=4096 vocab=50257"},
+    {"hidden=4096 rows=1024"},
+    {"hidden=4096 rows=65536"},
+};
+
+const std::vector<Standard> sharded_host_cases{
+    {""}, {"loss=forward_kl"}, {"loss=jsd"}, {"rows=1024 vocab=32000 hidden=1024"}};
+
+const std::vector<Standard> sharded_device_cases{
+    {""}, {"loss=forward_kl"}, {"loss=jsd"}, {"hidden=4096"}, {"hidden=4096 loss=jsd"}};
+
+Case with(Case base, const Standard& standard) {
+  std::istringstream words(standard.settings);
   for (std::string word; words >> word;) {
     base.set(word.substr(0, word.find('=')), word.substr(word.find('=') + 1));
   }
+  base.target = standard.target;
   return base;
 }
 
 }  // namespace
 
-std::int64_t count(const std::string& key, const std::string& text) {
-  std::int64_t value = 0;
+std::int64_t count(const std::string& key, const std::string& text, std::int64_t least,
+                   std::int64_t most) {
+  std::int64_t value = -1;
   const char* end = text.data() + text.size();
-  if (std::from_chars(text.data(), end, value).ptr != end || value < 1) {
-    throw std::invalid_argument("--" + key + " is '" + text + "'; it must be a positive integer");
+  if (std::from_chars(text.data(), end, value).ptr != end || value < least || value > most) {
+    throw std::invalid_argument("--" + key + " is '" + text + "'; it must be an integer from " +
+                                std::to_string(least) + " to " + std::to_string(most));
   }
   return value;
 }
 
 const char* const Case::help =
-    "  --loss=      ce, ce_z_smooth (with log-sum-exp out), ce_softcap, ce_entropy, soft_ce,\n"
-    "               forward_kl, reverse_kl, jsd, ce_z_kl, ce_kl_t2 (teacher at temperature 2)\n"
-    "  --rows=      tokens\n"
-    "  --vocab=     columns\n"
-    "  --type=      f32, bf16, f16\n"
-    "  --verb=      fused (in place), fused_out (into another buffer), forward, split (forward,\n"
-    "               then backward)\n"
-    "  --schedule=  auto, portable\n";
+    "  --loss=       ce, ce_z_smooth (with log-sum-exp out), ce_softcap, ce_entropy, soft_ce,\n"
+    "                forward_kl, reverse_kl, jsd, ce_z_kl, ce_kl_t2 (teacher at temperature 2)\n"
+    "  --rows=       tokens\n"
+    "  --vocab=      columns, over all ranks\n"
+    "  --type=       f32, bf16, f16\n"
+    "  --verb=       fused (in place), fused_out (into another buffer), forward, split (forward,\n"
+    "                then backward)\n"
+    "  --hidden=     the hidden size of a linear student and teacher; 0 for stored logits\n"
+    "  --logits=     f32, or rounded to the type: what a linear source makes\n"
+    "  --budget=     MiB of workspace; 0 for the library's default\n"
+    "  --dropped=    percent of the rows, which a linear source then skips\n"
+    "  --transport=  none, mpi, nccl, or self (one rank's share, with no other rank)\n"
+    "  --schedule=   auto, portable\n"
+    "  --launch=     calls, or graph (the replay of a CUDA graph)\n";
 
 void Case::set(const std::string& key, const std::string& value) {
   if (key == "loss") {
@@ -75,73 +152,61 @@ void Case::set(const std::string& key, const std::string& value) {
   } else if (key == "type") {
     type = choice(key, value, types.contains(value));
   } else if (key == "verb") {
-    verb =
-        choice(key, value,
-               value == "fused" || value == "fused_out" || value == "forward" || value == "split");
+    verb = one_of(key, value, {"fused", "fused_out", "forward", "split"});
+  } else if (key == "hidden") {
+    hidden = count(key, value, 0);
+  } else if (key == "logits") {
+    logits = one_of(key, value, {"f32", "rounded"});
+  } else if (key == "budget") {
+    budget = count(key, value, 0);
+  } else if (key == "dropped") {
+    dropped = count(key, value, 0, 100);
+  } else if (key == "transport") {
+    transport = one_of(key, value, {"none", "self", "mpi", "nccl"});
   } else if (key == "schedule") {
-    schedule = choice(key, value, value == "auto" || value == "portable");
+    schedule = one_of(key, value, {"auto", "portable"});
+  } else if (key == "launch") {
+    launch = one_of(key, value, {"calls", "graph"});
   } else {
     throw std::invalid_argument("there is no flag --" + key);
   }
 }
 
 std::string Case::name() const {
-  std::string text = loss + "/" + verb + "/" + type + "/" + std::to_string(rows) + "x";
-  text += std::to_string(vocab);
-  if (schedule != "auto") text += "/" + schedule;
-  return text;
+  std::ostringstream text;
+  text << loss << '/' << verb << '/' << type << '/' << rows << 'x' << vocab;
+  if (hidden > 0) text << "/hidden=" << hidden << (logits == "rounded" ? "/rounded" : "");
+  if (budget > 0) text << "/budget=" << budget;
+  if (dropped > 0) text << "/dropped=" << dropped;
+  if (transport != "none") text << '/' << transport;
+  if (schedule != "auto") text << '/' << schedule;
+  if (launch != "calls") text << '/' << launch;
+  return text.str();
 }
 
 Objective Case::objective() const { return objectives().at(loss); }
 Type Case::element() const { return types.at(type); }
 bool Case::has_labels() const { return loss.starts_with("ce"); }
+bool Case::has_teacher() const { return objective().divergence != Divergence::none; }
 
-Case default_case(Memory memory) {
-  return with({}, memory == Memory::host ? "rows=512 vocab=128256 type=f32"
-                                         : "rows=8192 vocab=128256 type=bf16");
+Case default_case(Memory memory, int ranks) {
+  const bool host = memory == Memory::host;
+  Case result =
+      with({}, {host ? "rows=512 vocab=128256 type=f32" : "rows=8192 vocab=128256 type=bf16"});
+  if (ranks > 1) result.transport = "mpi";
+#ifdef KLOSS_HAS_NCCL
+  if (ranks > 1 && !host) result.transport = "nccl";
+#endif
+  return result;
 }
 
-std::vector<Case> standard_cases(Memory memory) {
-  std::vector<std::string> list;
-  if (memory == Memory::host) {
-    list = {"",
-            "type=bf16",
-            "type=f16",
-            "verb=fused_out",
-            "verb=forward",
-            "loss=ce_z_smooth",
-            "loss=ce_softcap",
-            "loss=forward_kl",
-            "loss=reverse_kl",
-            "loss=jsd",
-            "loss=forward_kl type=bf16",
-            "loss=jsd type=bf16",
-            "rows=65536 vocab=1024"};
-  } else {
-    list = {"vocab=32000",
-            "vocab=50257",
-            "",
-            "vocab=262144",
-            "loss=ce_z_smooth",
-            "loss=ce_softcap",
-            "verb=forward",
-            "loss=forward_kl",
-            "loss=reverse_kl",
-            "loss=ce_z_kl",
-            "loss=ce_kl_t2",
-            "loss=jsd",
-            "verb=fused_out",
-            "verb=split",
-            "schedule=portable",
-            "type=f16",
-            "type=f32",
-            "rows=128",
-            "vocab=1024",
-            "rows=131072 vocab=1024"};
-  }
+std::vector<Case> standard_cases(Memory memory, int ranks) {
+  const bool host = memory == Memory::host;
+  const auto& list = ranks > 1 ? (host ? sharded_host_cases : sharded_device_cases)
+                               : (host ? host_cases : device_cases);
   std::vector<Case> cases;
   cases.reserve(list.size());
-  for (const std::string& settings : list) cases.push_back(with(default_case(memory), settings));
+  for (const Standard& each : list) cases.push_back(with(default_case(memory, ranks), each));
   return cases;
 }
 

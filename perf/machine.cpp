@@ -1,9 +1,9 @@
 #include "machine.hpp"
 
 #include <Kokkos_Core.hpp>
-#include <chrono>
 #include <cstring>
-#include <sstream>
+
+#include "instruments.hpp"
 
 namespace kloss::perf {
 namespace {
@@ -27,7 +27,7 @@ struct Randomise {
 
   KOKKOS_FUNCTION void operator()(std::int64_t index) const {
     // SplitMix64's finaliser.
-    std::uint64_t bits = (seed << 40) + index * 0x9e3779b97f4a7c15;
+    std::uint64_t bits = seed * 0xd1342543de82ef95 + index * 0x9e3779b97f4a7c15;
     bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
     bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
     bits ^= bits >> 31;
@@ -41,41 +41,25 @@ struct Randomise {
   }
 };
 
-template <class Space>
-std::vector<double> time_steps(const Space& space, const std::vector<Step>& steps) {
-  std::vector<double> seconds;
-  for (const Step& step : steps) {
-    const auto start = std::chrono::steady_clock::now();
-    step();
-    space.fence();
-    seconds.push_back(
-        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
-  }
-  return seconds;
-}
+template <class T>
+struct Transfer {
+  using Plain = std::conditional_t<sizeof(T) == 2, float, T>;
 
-#ifdef KOKKOS_ENABLE_CUDA
-std::vector<double> time_steps(const Kokkos::Cuda& space, const std::vector<Step>& steps) {
-  const auto check = [](cudaError_t status) {
-    if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
-  };
-  std::vector<cudaEvent_t> marks(steps.size() + 1);
-  for (cudaEvent_t& mark : marks) check(cudaEventCreate(&mark));
-  for (std::size_t i = 0; i < marks.size(); ++i) {
-    check(cudaEventRecord(marks[i], space.cuda_stream()));
-    if (i < steps.size()) steps[i]();
+  T* first;
+  std::int64_t columns;
+  std::int64_t pitch;
+  double* values;
+  bool reads;
+
+  KOKKOS_FUNCTION void operator()(std::int64_t index) const {
+    T& element = first[index / columns * pitch + index % columns];
+    if (reads) {
+      values[index] = static_cast<double>(static_cast<Plain>(element));
+    } else {
+      element = T(static_cast<Plain>(values[index]));
+    }
   }
-  check(cudaEventSynchronize(marks.back()));
-  std::vector<double> seconds;
-  for (std::size_t i = 0; i < steps.size(); ++i) {
-    float milliseconds = 0;
-    check(cudaEventElapsedTime(&milliseconds, marks[i], marks[i + 1]));
-    seconds.push_back(milliseconds / 1e3);
-  }
-  for (cudaEvent_t mark : marks) check(cudaEventDestroy(mark));
-  return seconds;
-}
-#endif
+};
 
 template <class Space>
 class KokkosMachine final : public Machine {
@@ -100,9 +84,7 @@ class KokkosMachine final : public Machine {
 
   void randomise(const Buffer& buffer, std::uint64_t seed, float spread) const override {
     with_element(buffer.array.type, [&]<class T>(T) {
-      const Kokkos::RangePolicy<Space, Kokkos::IndexType<std::int64_t>> all(
-          space_, 0, buffer.bytes() / sizeof(T));
-      Kokkos::parallel_for("perf::randomise", all,
+      Kokkos::parallel_for("perf::randomise", range(buffer.bytes() / sizeof(T)),
                            Randomise<T>{static_cast<T*>(buffer.array.data), seed, spread});
     });
   }
@@ -123,33 +105,49 @@ class KokkosMachine final : public Machine {
     }
   }
 
-  std::vector<double> read(const Buffer& buffer, std::int64_t first,
-                           std::int64_t count) const override {
-    return with_element(buffer.array.type, [&]<class T>(T) {
-      std::vector<T> stored(count);
-      const std::size_t bytes = count * sizeof(T);
-      Kokkos::deep_copy(
-          Kokkos::View<char*, Kokkos::HostSpace>(reinterpret_cast<char*>(stored.data()), bytes),
-          Span<char>(static_cast<char*>(buffer.array.data) + first * sizeof(T), bytes));
-      std::vector<double> values(count);
-      for (std::int64_t i = 0; i < count; ++i) {
-        values[i] = static_cast<double>(
-            static_cast<std::conditional_t<sizeof(T) == 2, float, T>>(stored[i]));
-      }
-      return values;
-    });
+  void multiply(const char* transposes, const Buffer& left, const Buffer& right,
+                const Buffer& result) const override {
+    instruments_.multiply(transposes, left.array, right.array, result.array);
   }
 
-  std::vector<double> time(const std::vector<Step>& steps) const override {
-    return time_steps(space_, steps);
+  std::vector<double> read(const Output& part) const override {
+    std::vector<double> values(part.extent[0] * part.extent[1]);
+    transfer(part, values, true);
+    return values;
   }
+
+  void write(const Output& part, const std::vector<double>& values) const override {
+    std::vector<double> copied = values;
+    transfer(part, copied, false);
+  }
+
+  void mark() const override { instruments_.mark(); }
+  std::vector<double> laps() const override { return instruments_.laps(); }
+  Step record(const Step& step) const override { return instruments_.record(step); }
 
  private:
   static constexpr bool on_host = std::is_same_v<Space, Kokkos::DefaultHostExecutionSpace>;
   template <class T>
   using Span = Kokkos::View<T*, typename Space::memory_space>;
 
+  auto range(std::int64_t count) const {
+    return Kokkos::RangePolicy<Space, Kokkos::IndexType<std::int64_t>>(space_, 0, count);
+  }
+
+  void transfer(const Output& part, std::vector<double>& values, bool reads) const {
+    const Kokkos::View<double*, Kokkos::HostSpace> host(values.data(), values.size());
+    const Span<double> staged("perf::staged", values.size());
+    Kokkos::deep_copy(staged, host);
+    with_element(part.type, [&]<class T>(T) {
+      Kokkos::parallel_for("perf::transfer", range(values.size()),
+                           Transfer<T>{static_cast<T*>(part.data), part.extent[1], part.stride[0],
+                                       staged.data(), reads});
+    });
+    Kokkos::deep_copy(host, staged);
+  }
+
   Space space_;
+  mutable Instruments<Space> instruments_{space_};
 };
 
 }  // namespace
@@ -158,13 +156,20 @@ std::size_t Buffer::bytes() const {
   return array.extent[0] * array.extent[1] * size_of(array.type);
 }
 
+Output Buffer::part(std::int64_t row, std::int64_t rows, std::int64_t column,
+                    std::int64_t columns) const {
+  Output result = array;
+  result.data =
+      static_cast<char*>(array.data) + (row * array.stride[0] + column) * size_of(array.type);
+  result.extent = {rows, columns};
+  return result;
+}
+
 int with_machine(bool host, const std::function<int(const Machine&)>& use) {
   int no_arguments = 0;
   const Kokkos::ScopeGuard kokkos(no_arguments, nullptr);
   if (host) return use(KokkosMachine<Kokkos::DefaultHostExecutionSpace>());
   return use(KokkosMachine<Kokkos::DefaultExecutionSpace>());
 }
-
-std::string kokkos_configuration() { return KLOSS_KOKKOS_CONFIGURATION; }
 
 }  // namespace kloss::perf

@@ -15,6 +15,9 @@ struct Buffer {
   std::shared_ptr<void> owner;
 
   std::size_t bytes() const;
+  /// Rows and columns of a matrix, or elements of a vector.
+  Output part(std::int64_t row, std::int64_t rows, std::int64_t column = 0,
+              std::int64_t columns = 1) const;
 };
 
 using Step = std::function<void()>;
@@ -32,17 +35,25 @@ class Machine {
   virtual void randomise(const Buffer& buffer, std::uint64_t seed, float spread) const = 0;
   /// As fast as the machine copies: the floor of a sweep.
   virtual void copy(const Buffer& target, const Buffer& source) const = 0;
-  /// `count` elements from `first`, as doubles.
-  virtual std::vector<double> read(const Buffer& buffer, std::int64_t first,
-                                   std::int64_t count) const = 0;
+  /// result = left * right, unchunked, by the machine's BLAS: the floor of a linear source.
+  /// `transposes` has an N or a T for each operand. The host takes float32 only.
+  virtual void multiply(const char* transposes, const Buffer& left, const Buffer& right,
+                        const Buffer& result) const = 0;
 
-  /// Runs the steps back to back, and returns each one's seconds.
-  virtual std::vector<double> time(const std::vector<Step>& steps) const = 0;
+  /// Both are row-major.
+  virtual std::vector<double> read(const Output& part) const = 0;
+  virtual void write(const Output& part, const std::vector<double>& values) const = 0;
+
+  /// Notes when the work queued so far ends.
+  virtual void mark() const = 0;
+  /// Waits, and returns the seconds between the marks since it was last called.
+  virtual std::vector<double> laps() const = 0;
+  /// Captures `step` in a CUDA graph, and returns its replay.
+  virtual Step record(const Step& step) const = 0;
 };
 
-/// Starts Kokkos, and calls `use` with its default execution space, or its host one.
+/// Starts Kokkos, which gives each rank of a node its own GPU, and calls `use` with the default
+/// execution space, or the host's.
 int with_machine(bool host, const std::function<int(const Machine&)>& use);
-
-std::string kokkos_configuration();
 
 }  // namespace kloss::perf

@@ -9,9 +9,12 @@ namespace kloss::perf {
 /// One short line for each case.
 class TableReporter final : public benchmark::BenchmarkReporter {
  public:
+  explicit TableReporter(bool sharded) : sharded_(sharded) {}
+
   bool ReportContext(const Context& /*context*/) override {
     GetOutputStream() << std::left << std::setw(name_width) << "case" << std::right
-                      << "   time ms  floor ms     ratio extra MiB\n";
+                      << "   time ms  floor ms     ratio extra MiB"
+                      << (sharded_ ? "  compute ms  collective ms\n" : "\n");
     return true;
   }
 
@@ -24,12 +27,17 @@ class TableReporter final : public benchmark::BenchmarkReporter {
       for (const char* name : {"time_ms", "floor_ms", "ratio", "extra_MiB"}) {
         out << std::setw(10) << std::setprecision(3) << run.counters.at(name).value;
       }
+      if (sharded_) {
+        out << std::setw(12) << run.counters.at("compute_ms").value << std::setw(15)
+            << run.counters.at("collective_ms").value;
+      }
       out << ' ' << run.aggregate_name << std::endl;
     }
   }
 
  private:
-  static constexpr int name_width = 56;
+  static constexpr int name_width = 58;
+  bool sharded_;
 };
 
 }  // namespace kloss::perf

@@ -1,98 +1,128 @@
 #include "workload.hpp"
 
+#include <numeric>
+
 #include "expectation.hpp"
 
 namespace kloss::perf {
-namespace {
 
-/// The standard deviation of a trained model's logits is about this.
-constexpr float logit_spread = 3;
-
-}  // namespace
-
-Workload::Workload(const Machine& machine, const Case& shape)
+Workload::Workload(const Machine& machine, World& world, const Case& shape)
     : machine_(machine),
+      world_(world),
       case_(shape),
-      context_(machine.context(
-          {.schedule = shape.schedule == "portable" ? Schedule::portable : Schedule::automatic})),
-      objective_(shape.objective()) {
-  const auto matrix = [&] { return machine.allocate(shape.element(), {shape.rows, shape.vocab}); };
-  original_ = matrix();
-  machine.randomise(original_, 1, logit_spread);
-  logits_ = matrix();
-  gradient_ = shape.verb == "fused_out" || shape.verb == "split" ? matrix() : logits_;
-  if (objective_.divergence != Divergence::none) {
-    teacher_ = matrix();
-    machine.randomise(teacher_, 2, logit_spread);
-    targets_.teacher = teacher_.array;
-  }
+      width_(shape.vocab),
+      checked_rows_{0},
+      context_(machine.context(options())),
+      objective_(shape.objective()),
+      loss_(machine.allocate(Type::float32, {})),
+      row_values_(machine.allocate(Type::float32, {shape.rows})),
+      kept_rows_(shape.rows) {
+  if (shape.rows > 1) checked_rows_.push_back(shape.rows - 1);
   if (shape.has_labels()) {
     labels_ = machine.allocate(Type::int64, {shape.rows});
-    machine.randomise(labels_, 3, static_cast<float>(shape.vocab));
+    machine.randomise(labels_, 0, static_cast<float>(shape.vocab));
     targets_.labels = labels_.array;
   }
+  if (shape.dropped > 0) drop_rows();
   if (shape.verb == "split") saved_ = machine.allocate(Type::float32, {shape.rows, saved_width});
-  loss_ = machine.allocate(Type::float32, {});
-  row_values_ = machine.allocate(Type::float32, {shape.rows});
   outputs_.loss = loss_.array;
   if (shape.loss == "ce_z_smooth") outputs_.rows.log_sum_exp = row_values_.array;
 }
 
-void Workload::restore() const { machine_.copy(logits_, original_); }
+ContextOptions Workload::options() {
+  ContextOptions options;
+  if (case_.schedule == "portable") options.schedule = Schedule::portable;
+  if (case_.budget > 0) options.workspace_budget = case_.budget << 20;
+  Communicator* const transport = world_.communicator(case_.transport);
+  if (transport == nullptr) return options;
+  // As trainers split it: equal shards that keep the rows aligned, and a shorter last one.
+  const std::int64_t share = ((case_.vocab - 1) / transport->size() / 8 + 1) * 8;
+  start_ = std::min(case_.vocab, share * transport->rank());
+  width_ = std::min(share, case_.vocab - start_);
+  options.shard = Shard{&communicator_.emplace(*transport, machine_), start_, width_};
+  return options;
+}
+
+/// As prompts are: the first part of each sequence of 100.
+void Workload::drop_rows() {
+  std::vector<double> kept(case_.rows);
+  for (std::int64_t row = 0; row < case_.rows; ++row) kept[row] = row % 100 < case_.dropped ? 0 : 1;
+  for (const std::int64_t row : checked_rows_) kept[row] = 1;
+  kept_rows_ = static_cast<std::int64_t>(std::reduce(kept.begin(), kept.end()));
+  mask_ = machine_.allocate(Type::int64, {case_.rows});
+  machine_.write(mask_.array, kept);
+  targets_.mask = mask_.array;
+  targets_.skip_dropped_rows = true;
+}
+
+Buffer Workload::random(const std::vector<std::int64_t>& shape, std::uint64_t seed,
+                        float spread) const {
+  Buffer buffer = machine_.allocate(case_.element(), shape);
+  machine_.randomise(buffer, seed, spread);
+  return buffer;
+}
+
+std::vector<double> Workload::from_all_ranks(const Output& part) const {
+  std::vector<double> own = machine_.read(part);
+  if (!communicator_ || communicator_->size() == 1) return own;
+  std::vector<double> whole(case_.vocab);
+  std::copy(own.begin(), own.end(), whole.begin() + start_);
+  return world_.sum(whole);
+}
 
 void Workload::call() {
   if (case_.verb.starts_with("fused")) {
-    return forward_backward(context_, logits_.array, targets_, objective_, outputs_,
-                            gradient_.array);
+    return forward_backward(context_, logits_, targets_, objective_, outputs_, gradient_);
   }
-  forward(context_, logits_.array, targets_, objective_, outputs_, saved_.array);
-  if (case_.verb == "forward") return;
-  backward(context_, logits_.array, targets_, objective_, saved_.array, {}, gradient_.array);
-}
-
-reference::Problem Workload::problem_of(std::int64_t row) const {
-  reference::Problem problem = problem_with(objective_);
-  problem.divisor = static_cast<double>(case_.rows);
-  problem.logits = {machine_.read(original_, row * case_.vocab, case_.vocab)};
-  if (teacher_.array) problem.teacher = {machine_.read(teacher_, row * case_.vocab, case_.vocab)};
-  if (labels_.array) {
-    problem.labels = std::vector{static_cast<std::int64_t>(machine_.read(labels_, row, 1)[0])};
-  }
-  return problem;
+  forward(context_, logits_, targets_, objective_, outputs_, saved_.array);
+  if (case_.verb == "split")
+    backward(context_, logits_, targets_, objective_, saved_.array, {}, gradient_);
 }
 
 void Workload::verify() {
   Objective per_row = objective_;
   per_row.reduction = Reduction::none;
   restore();
-  forward(context_, logits_.array, targets_, per_row, {.loss = row_values_.array});
-  const std::vector<double> losses = machine_.read(row_values_, 0, case_.rows);
+  forward(context_, logits_, targets_, per_row, {.loss = row_values_.array});
+  const std::vector<double> losses = machine_.read(row_values_.array);
   call();
-
-  double mean = 0;
-  for (const double loss : losses) mean += loss / static_cast<double>(case_.rows);
+  const double mean = std::reduce(losses.begin(), losses.end()) / static_cast<double>(kept_rows_);
   const reference::Value expected_mean{mean, 1e-5 * std::abs(mean)};
-  expect("the mean", &expected_mean, machine_.read(loss_, 0, 1));
-  for (const std::int64_t row : {std::int64_t{0}, case_.rows - 1}) {
-    const reference::Result expected = reference::evaluate(problem_of(row));
-    expect("a row's loss", expected.row_loss.data(), {losses[row]});
-    if (case_.verb == "forward") continue;
-    expect("the gradient", expected.gradient.values.data(),
-           machine_.read(gradient_, row * case_.vocab, case_.vocab), case_.element());
-  }
-}
+  expect("the mean", &expected_mean, machine_.read(loss_.array));
 
-/// A copy is one read and one write.
-double Workload::floor_in_copies() const {
-  const int reads = (teacher_.array ? 2 : 1) * (case_.verb == "split" ? 2 : 1);
-  return (reads + (case_.verb == "forward" ? 0 : 1)) / 2.0;
+  reference::Problem problem = problem_with(objective_);
+  problem.divisor = static_cast<double>(kept_rows_);
+  if (labels_.array) problem.labels.emplace();
+  std::vector<double> checked_losses;
+  for (const std::int64_t row : checked_rows_) {
+    checked_losses.push_back(losses[row]);
+    if (labels_.array)
+      problem.labels->push_back(static_cast<std::int64_t>(machine_.read(labels_.part(row, 1))[0]));
+  }
+  describe(problem);
+  const reference::Result expected = reference::evaluate(problem);
+  expect("a row's loss", expected.row_loss.data(), checked_losses);
+  if (case_.verb != "forward") check_gradient(expected);
+  if (case_.launch == "graph") replay_ = machine_.record([&] { call(); });
 }
 
 Sample Workload::sample() {
-  // The first copy only keeps a device busy while the rest is queued.
-  const Step copy = [&] { restore(); };
-  const std::vector<double> seconds = machine_.time({copy, copy, [&] { call(); }});
-  return {seconds[2], seconds[1] * floor_in_copies()};
+  world_.sum({0});  // so that the ranks start together
+  restore();        // also keeps a device busy while the rest is queued
+  machine_.mark();
+  run_floor();
+  machine_.mark();
+  if (communicator_) communicator_->timing = true;
+  replay_ ? replay_() : call();
+  machine_.mark();
+
+  // After the floor, computation and collectives take turns.
+  const std::vector<double> laps = machine_.laps();
+  double parts[2] = {};
+  for (std::size_t i = 1; i < laps.size(); ++i) parts[(i - 1) % 2] += laps[i];
+  const std::vector<double> slowest =
+      world_.largest({parts[0] + parts[1], laps[0] * floor_factor(), parts[0], parts[1]});
+  return {slowest[0], slowest[1], slowest[2], slowest[3]};
 }
 
 std::size_t Workload::extra_bytes() const {

@@ -4,48 +4,78 @@
 
 #include "case.hpp"
 #include "kloss/reference.hpp"
-#include "machine.hpp"
+#include "timed_communicator.hpp"
+#include "world.hpp"
 
 namespace kloss::perf {
 
-/// Seconds.
+/// Seconds, each on the rank where it is longest.
 struct Sample {
   double call;
   double floor;
+  double compute;
+  double collective;  ///< with the wait for slower ranks
 };
 
-/// A case's data and its call.
+/// A case's data and its call. A subclass holds the logits, or what makes them.
 class Workload {
  public:
-  Workload(const Machine& machine, const Case& shape);
+  Workload(const Machine& machine, World& world, const Case& shape);
+  virtual ~Workload() = default;
 
   /// Throws std::runtime_error unless the first and last rows' losses and gradients match the
-  /// reference.
+  /// reference, and the loss is the mean of all rows'.
   void verify();
-  /// Times the floor and then the call, on freshly restored logits.
+  /// Times the floor and then the call.
   Sample sample();
   std::size_t extra_bytes() const;
 
- private:
-  void restore() const;
-  void call();
-  reference::Problem problem_of(std::int64_t row) const;
-  double floor_in_copies() const;
+ protected:
+  /// The standard deviation of a trained model's logits is about this.
+  static constexpr float logit_spread = 3;
+
+  /// Undoes what a call did to its inputs.
+  virtual void restore() const {}
+  virtual void run_floor() const = 0;
+  /// The floor, as a multiple of the time of `run_floor`.
+  virtual double floor_factor() const { return 1; }
+  /// Adds the logits of `checked_rows_`.
+  virtual void describe(reference::Problem& problem) const = 0;
+  virtual void check_gradient(const reference::Result& expected) const = 0;
+
+  /// The whole vocabulary's values, from each rank's `part`.
+  std::vector<double> from_all_ranks(const Output& part) const;
+  Buffer random(const std::vector<std::int64_t>& shape, std::uint64_t seed, float spread) const;
 
   const Machine& machine_;
+  World& world_;
   Case case_;
+  std::int64_t start_ = 0;  ///< this rank's columns
+  std::int64_t width_;
+  std::vector<std::int64_t> checked_rows_;
+  Logits logits_;
+  Gradient gradient_;
+  Targets targets_;
+
+ private:
+  ContextOptions options();
+  void drop_rows();
+  void call();
+
+  std::optional<TimedCommunicator> communicator_;
   Context context_;
-  Buffer original_;
-  Buffer logits_;
-  Buffer teacher_;
-  Buffer gradient_;
+  Objective objective_;
+  Outputs outputs_;
   Buffer labels_;
+  Buffer mask_;
   Buffer loss_;
   Buffer row_values_;
   Buffer saved_;
-  Targets targets_;
-  Objective objective_;
-  Outputs outputs_;
+  std::int64_t kept_rows_;
+  Step replay_;
 };
+
+std::unique_ptr<Workload> stored_workload(const Machine& machine, World& world, const Case& shape);
+std::unique_ptr<Workload> linear_workload(const Machine& machine, World& world, const Case& shape);
 
 }  // namespace kloss::perf

@@ -1,45 +1,31 @@
 # Only the files that launch kernels see Kokkos. In a CUDA build, Kokkos sends those to nvcc, and the
 # rest to the host compiler, which is many times faster.
 
-add_library(kloss api/kloss.cpp)
-add_library(kloss::kloss ALIAS kloss)
-target_compile_features(kloss PUBLIC cxx_std_20)
-target_include_directories(kloss PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE .)
-target_link_libraries(kloss PUBLIC Kokkos::kokkos PRIVATE Kokkos::kokkoskernels)
-
+# Objects of which kloss::kloss, kloss::c and the Python module each hold a copy.
 function(kloss_add_part name)
-  add_library(${name} OBJECT ${ARGN})
-  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/include .)
-  target_sources(kloss PRIVATE $<TARGET_OBJECTS:${name}>)
+  kloss_add_plain_objects(${name} ${ARGN})
+  target_include_directories(${name} PRIVATE .)
+  set_property(GLOBAL APPEND PROPERTY KLOSS_OBJECTS $<TARGET_OBJECTS:${name}>)
 endfunction()
 
 kloss_add_part(kloss_plain
-  api/agreement.cpp api/call.cpp api/call_layout.cpp api/checker.cpp api/engine.cpp
+  api/agreement.cpp api/call.cpp api/call_layout.cpp api/checker.cpp api/engine.cpp api/kloss.cpp
   api/linear_check.cpp api/objective_check.cpp api/summary.cpp
   linear/blocked_sweep.cpp linear/blocking.cpp linear/layer_gradient.cpp linear/row_order.cpp
   linear/source.cpp linear/staged_gemm.cpp
   sweep/sweeper.cpp)
-
 if(KLOSS_HAS_CUDA)
   target_sources(kloss_plain PRIVATE linear/cublas_gemm.cpp)
   target_link_libraries(kloss_plain PRIVATE CUDA::cublas)
-  target_link_libraries(kloss PRIVATE CUDA::cublas CUDA::cudart)
 endif()
 if(KLOSS_HAS_MPI)
   target_sources(kloss_plain PRIVATE comm/mpi.cpp)
-  target_link_libraries(kloss_plain PRIVATE MPI::MPI_CXX)
-  target_compile_definitions(kloss_plain PRIVATE KLOSS_HAS_MPI)
-  target_link_libraries(kloss PUBLIC MPI::MPI_CXX)
-  target_compile_definitions(kloss PUBLIC KLOSS_HAS_MPI)
 endif()
 if(KLOSS_HAS_NCCL)
   target_sources(kloss_plain PRIVATE comm/nccl.cpp)
-  target_link_libraries(kloss_plain PRIVATE NCCL::nccl)
-  target_link_libraries(kloss PUBLIC NCCL::nccl)
-  target_compile_definitions(kloss PUBLIC KLOSS_HAS_NCCL)
 endif()
 
-kloss_add_part(kloss_kernels linear/kokkos_gemm.cpp sweep/backend.cpp)
+kloss_add_part(kloss_kernels api/standalone.cpp linear/kokkos_gemm.cpp sweep/backend.cpp)
 target_link_libraries(kloss_kernels PRIVATE Kokkos::kokkoskernels Kokkos::kokkos)
 
 separate_arguments(host_flags NATIVE_COMMAND "${KLOSS_HOST_FLAGS}")
@@ -54,4 +40,38 @@ foreach(student float bfloat16 float16)
   kloss_add_part(kloss_host_${student} sweep/host_rows.cpp)
   target_compile_definitions(kloss_host_${student} PRIVATE KLOSS_STUDENT=${student} KLOSS_HOST_VECTORS)
   target_compile_options(kloss_host_${student} PRIVATE ${host_flags} -ffp-contract=fast -Wno-psabi)
+endforeach()
+
+# `scope` is that of the dependencies which the public C++ headers expose.
+function(kloss_embed target scope)
+  get_property(objects GLOBAL PROPERTY KLOSS_OBJECTS)
+  target_sources(${target} PRIVATE ${objects})
+  set_target_properties(${target} PROPERTIES LINKER_LANGUAGE CXX)
+  target_link_libraries(${target} PRIVATE Kokkos::kokkoskernels ${scope} Kokkos::kokkos ${KLOSS_TRANSPORTS})
+  if(KLOSS_HAS_CUDA)
+    target_link_libraries(${target} PRIVATE CUDA::cublas)
+  endif()
+endfunction()
+
+add_library(kloss)
+add_library(kloss::kloss ALIAS kloss)
+kloss_embed(kloss PUBLIC)
+target_compile_features(kloss PUBLIC cxx_std_20)
+target_compile_definitions(kloss INTERFACE ${KLOSS_TRANSPORT_DEFINITIONS})
+
+kloss_add_plain_objects(kloss_c_objects api/c_api.cpp api/c_arguments.cpp)
+target_include_directories(kloss_c_objects PRIVATE .)
+add_library(kloss_c SHARED $<TARGET_OBJECTS:kloss_c_objects>)
+add_library(kloss::c ALIAS kloss_c)
+kloss_embed(kloss_c PRIVATE)
+set_target_properties(kloss_c PROPERTIES EXPORT_NAME c)
+if(NOT APPLE)
+  # It registers a function to run at exit, so it must stay loaded.
+  target_link_options(kloss_c PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/c_api.map
+                      LINKER:-z,nodelete)
+endif()
+
+foreach(target kloss kloss_c)
+  target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+  set_target_properties(${target} PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 endforeach()

@@ -3,20 +3,20 @@ include(GoogleTest)
 
 # Most tests reach the back ends through support/machine.hpp. They are compiled without Kokkos, and
 # so never by nvcc.
-function(kloss_add_plain_objects name)
-  add_library(${name} OBJECT ${ARGN})
-  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests ${PROJECT_SOURCE_DIR}/include)
+function(kloss_add_test_objects name)
+  kloss_add_plain_objects(${name} ${ARGN})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_link_libraries(${name} PRIVATE kloss::reference GTest::gtest)
   target_compile_options(${name} PRIVATE $<$<CONFIG:Release>:-O1>)
 endfunction()
 
-kloss_add_plain_objects(kloss_test_helpers support/compare.cpp support/guarded_array.cpp
+kloss_add_test_objects(kloss_test_helpers support/compare.cpp support/guarded_array.cpp
   support/known_answers.cpp support/random_problem.cpp support/stored_problem.cpp)
 add_library(kloss_test_support STATIC support/machine.cpp $<TARGET_OBJECTS:kloss_test_helpers>)
 target_include_directories(kloss_test_support PUBLIC .)
 target_link_libraries(kloss_test_support PUBLIC kloss::kloss kloss::reference GTest::gtest)
 
-kloss_add_plain_objects(kloss_plain_tests support/main.cpp distillation_test.cpp half_test.cpp
+kloss_add_test_objects(kloss_plain_tests support/main.cpp distillation_test.cpp half_test.cpp
   hard_rows_test.cpp known_answers_test.cpp linear_test.cpp random_test.cpp reference_test.cpp
   refusal_test.cpp repeatability_test.cpp rescale_test.cpp workspace_test.cpp)
 add_executable(kloss_tests runtime_test.cpp $<TARGET_OBJECTS:kloss_plain_tests>)
@@ -31,6 +31,22 @@ gtest_discover_tests(kloss_tests NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60 PROPERTIE
 add_test(NAME Repeatability.AnyThreadCountGivesTheSameBits
          COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:kloss_tests>
                  -P ${CMAKE_CURRENT_SOURCE_DIR}/thread_counts.cmake)
+
+# A program of its own, in which nothing else has started Kokkos.
+add_executable(kloss_c_tests c_api_test.cpp)
+target_link_libraries(kloss_c_tests PRIVATE kloss::c kloss::reference GTest::gtest_main)
+gtest_discover_tests(kloss_c_tests DISCOVERY_TIMEOUT 60)
+
+# Each public header compiles alone.
+file(GLOB headers RELATIVE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/include/kloss/*)
+foreach(header ${headers})
+  if((header MATCHES "mpi" AND NOT KLOSS_HAS_MPI) OR (header MATCHES "nccl" AND NOT KLOSS_HAS_NCCL))
+    continue()
+  endif()
+  file(CONFIGURE OUTPUT alone/${header}.cpp CONTENT "#include <${header}>\n")
+  list(APPEND alone ${CMAKE_CURRENT_BINARY_DIR}/alone/${header}.cpp)
+endforeach()
+kloss_add_plain_objects(kloss_headers_alone ${alone})
 
 if(KLOSS_HAS_MPI)
   add_subdirectory(ranks)

@@ -30,6 +30,13 @@ TEST(Workspace, IsWhatTheQuerySaysAndWithinTheBudgetAtAnyRowCount) {
         Context context = make_context(place, {.workspace_budget = budget});
         const StoredProblem stored(place.memory, head_problem(rows),
                                    {.type = Type::bfloat16, .path = path});
+        // Kokkos keeps scratch of its own for the host's teams, which the first call grows.
+        Context other = make_context(place, {.workspace_budget = budget});
+        const StoredProblem first(place.memory, head_problem(rows),
+                                  {.type = Type::bfloat16, .path = path});
+        first.call(other);
+        other.check();
+
         const std::size_t asked = context.workspace_bytes([&] { stored.call(context); });
         EXPECT_TRUE(stored.outputs_untouched());
         EXPECT_EQ(context.allocated_bytes(), 0U);
@@ -65,6 +72,7 @@ TEST(Workspace, ThatIsTooSmallIsRefusedWithTheLeastThatWorks) {
 TEST(Workspace, CanBeTheCallersAtAnyAlignment) {
   const Problem problem = head_problem(40, 300);
   for (const Place& place : places()) {
+    const Observed expected = run(place, problem);
     Context context = make_context(place);
     const StoredProblem stored(place.memory, problem);
     const std::size_t bytes = context.workspace_bytes([&] { stored.call(context); });
@@ -77,7 +85,7 @@ TEST(Workspace, CanBeTheCallersAtAnyAlignment) {
     context.use_workspace(memory.array().data, bytes);
     EXPECT_EQ(record_events([&] { stored.call(context); }).peak_bytes, 0U);
     memory.read();
-    EXPECT_TRUE(stored.observe() == run(place, problem));
+    EXPECT_TRUE(stored.observe() == expected);
 
     context.use_workspace(nullptr, 0);
     stored.call(context);

@@ -2,9 +2,9 @@
 // hidden state to the vocabulary.
 #pragma once
 
-#include <KokkosBlas3_gemm.hpp>
 #include <Kokkos_Core.hpp>
 #include <cmath>
+#include <kloss/kloss.hpp>
 #include <random>
 
 #include "text.hpp"
@@ -39,20 +39,25 @@ class Batch {
   std::mt19937_64 random_{1};
 };
 
-/// A matrix that learns by Adagrad.
+/// The starting value of an element, which does not depend on the rank that holds it.
+inline float initial_value(std::int64_t index, unsigned seed) {
+  const std::uint64_t bits = (index + seed * 1000003) * 0x9e3779b97f4a7c15;
+  return static_cast<float>((bits ^ (bits >> 31)) * 0xbf58476d1ce4e5b9 % 2001) * 2e-4F - 0.2F;
+}
+
+/// Rows of a matrix, from `first_row`, that learn by Adagrad.
 struct Parameter {
   Matrix value;
   Matrix gradient;
   Matrix squares;
 
-  Parameter(int rows, int columns, unsigned seed)
+  Parameter(std::int64_t first_row, std::int64_t rows, int columns, unsigned seed)
       : value("value", rows, columns),
         gradient("gradient", rows, columns),
         squares("squares", rows, columns) {
-    std::mt19937 random(seed);
     const auto host = Kokkos::create_mirror_view(value);
-    for (std::size_t i = 0; i < host.size(); ++i) {
-      host.data()[i] = static_cast<float>(random() % 2001) * 2e-4F - 0.2F;
+    for (std::int64_t i = 0; i < rows * columns; ++i) {
+      host.data()[i] = initial_value(first_row * columns + i, seed);
     }
     Kokkos::deep_copy(value, host);
   }
@@ -77,17 +82,19 @@ struct Model {
   Parameter head;
   Matrix hidden;
   Matrix hidden_gradient;
-  Matrix logits;
 
-  Model(int words, int width)
+  /// The head holds only the words of `share`.
+  Model(int words, int width, const kloss::Shard& share)
       : vocab_size(words),
-        embedding(2 * words, width, 1),
-        head(words, width, 2),
+        embedding(0, 2 * words, width, 1),
+        head(share.start, share.width, width, 2),
         hidden("hidden", batch_size, width),
-        hidden_gradient("hidden_gradient", batch_size, width),
-        logits("logits", batch_size, words) {}
+        hidden_gradient("hidden_gradient", batch_size, width) {}
 
-  void predict(const Batch& batch) const {
+  kloss::Linear logits() const { return {hidden, head.value}; }
+  kloss::LinearGradient gradient() const { return {hidden_gradient, head.gradient}; }
+
+  void embed(const Batch& batch) const {
     const auto table = embedding.value;
     const auto state = hidden;
     const Words last = batch.last;
@@ -99,13 +106,9 @@ struct Model {
             state(row, k) = table(last(row), k) + table(second_table + second_last(row), k);
           }
         });
-    KokkosBlas::gemm("N", "T", 1.0F, hidden, head.value, 0.0F, logits);
   }
 
-  /// `logits` holds their gradient by now.
   void learn(const Batch& batch) const {
-    KokkosBlas::gemm("N", "N", 1.0F, logits, head.value, 0.0F, hidden_gradient);
-    KokkosBlas::gemm("T", "N", 1.0F, logits, hidden, 0.0F, head.gradient);
     const auto table = embedding.gradient;
     const auto state = hidden_gradient;
     const Words last = batch.last;

@@ -38,6 +38,19 @@ inline constexpr bool is_synchronous<Kokkos::Serial> = true;
 template <class T, class Space>
 using Span = Kokkos::View<T*, typename Space::memory_space, Kokkos::MemoryUnmanaged>;
 
+inline void initialize_quietly(int device) {
+#if KOKKOS_VERSION >= 30700
+  if (Kokkos::is_finalized()) throw std::invalid_argument("kloss: Kokkos has been finalized");
+  Kokkos::initialize(
+      Kokkos::InitializationSettings().set_device_id(device).set_disable_warnings(true));
+#else
+  Kokkos::InitArguments settings;
+  settings.device_id = device;
+  settings.disable_warnings = true;
+  Kokkos::initialize(settings);
+#endif
+}
+
 template <class Space>
 void fence(const Space& space, [[maybe_unused]] const std::string& reason) {
 #if KOKKOS_VERSION >= 30500

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "lanes/solo_team.hpp"
 #include "sweep/copy_kernel.hpp"
 #include "sweep/host_schedule.hpp"
 #include "sweep/merge_kernels.hpp"
@@ -69,13 +70,13 @@ class KokkosBackend final : public Backend {
   }
 
   void run(const PrepareJob& job, const RowMemory& memory) const override {
-    launch_teams("kloss::prepare", space_, RowMemory::teams(memory.rows), most_team_size, 0,
-                 PrepareKernel<Space>{job, memory});
+    launch_small_teams<PrepareKernel>("kloss::prepare", space_, RowMemory::teams(memory.rows), job,
+                                      memory);
   }
 
   void run(const FinishJob& job, const RowMemory& memory) const override {
-    launch_teams("kloss::finish", space_, RowMemory::teams(memory.rows), most_team_size, 0,
-                 FinishKernel<Space>{job, memory});
+    launch_small_teams<FinishKernel>("kloss::finish", space_, RowMemory::teams(memory.rows), job,
+                                     memory);
   }
 
   void run(const MergeJob& job) const override {
@@ -89,13 +90,11 @@ class KokkosBackend final : public Backend {
   }
 
   void run(const ScaleJob& job) const override {
-    launch_teams("kloss::scale", space_, 1, most_team_size, 0, ScaleKernel<Space>{job});
+    launch_small_teams<ScaleKernel>("kloss::scale", space_, 1, job);
   }
 
   void run(const CopyJob& job) const override {
-    const CopyKernel<Space> kernel{job};
-    launch_teams("kloss::copy", space_, std::min<std::int64_t>(kernel.pieces(), kernel.most_teams),
-                 most_team_size, 0, kernel);
+    launch_small_teams<CopyKernel>("kloss::copy", space_, CopyKernel<Space>{job}.teams(), job);
   }
 
  private:

@@ -18,6 +18,7 @@ struct CopyKernel {
 
   KLOSS_INLINE std::int64_t pieces_per_row() const { return divide_up(job.columns, piece); }
   KLOSS_INLINE std::int64_t pieces() const { return job.rows * pieces_per_row(); }
+  std::int64_t teams() const { return Least{}(pieces(), std::int64_t{most_teams}); }
 
   KLOSS_INLINE void operator()(const typename Team<Space>::Member& member) const {
     const auto factor = static_cast<float>(job.factor.at(0));

@@ -1,10 +1,8 @@
-kloss_add_plain_objects(kloss_plain_rank_tests linear_test.cpp mistakes_test.cpp split.cpp values_test.cpp world.cpp)
-target_link_libraries(kloss_plain_rank_tests PRIVATE MPI::MPI_CXX)
+kloss_add_test_objects(kloss_plain_rank_tests c_api_test.cpp linear_test.cpp mistakes_test.cpp split.cpp
+                       values_test.cpp world.cpp)
 add_executable(kloss_rank_tests $<TARGET_OBJECTS:kloss_plain_rank_tests>)
-target_link_libraries(kloss_rank_tests PRIVATE kloss_test_support)
+target_link_libraries(kloss_rank_tests PRIVATE kloss_test_support kloss::c)
 if(KLOSS_HAS_NCCL)
-  target_compile_definitions(kloss_plain_rank_tests PRIVATE KLOSS_HAS_MPI KLOSS_HAS_NCCL)
-  target_link_libraries(kloss_plain_rank_tests PRIVATE NCCL::nccl)
   target_sources(kloss_rank_tests PRIVATE nccl_test.cpp)
 endif()
 

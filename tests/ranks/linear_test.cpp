@@ -48,8 +48,8 @@ TEST(LinearShards, MatchTheReferenceForRandomSplitsAndBudgets) {
 }
 
 TEST(LinearShards, AgreeOnTheBlocksDespiteUnevenWidthsAndBudgets) {
-  const Problem whole = distillation(64, 900);
-  const Range range = in_order({10, 880, 10});
+  const Problem whole = distillation(2000, 200);
+  const Range range = in_order({10, 180, 10});
   const Problem part = part_of(whole, range);
   const reference::Result expected = part_of(reference::evaluate(whole), range);
   for (const ShardedPlace& place : sharded_places()) {

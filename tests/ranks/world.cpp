@@ -81,6 +81,13 @@ Communicator* nccl_communicator() {
   return nullptr;
 }
 
+void* nccl_handle() {
+#ifdef KLOSS_HAS_NCCL
+  if (nccl) return nccl->handle.get();
+#endif
+  return nullptr;
+}
+
 const std::vector<ShardedPlace>& sharded_places() {
   static const std::vector<ShardedPlace> all = [] {
     std::vector<ShardedPlace> list;

@@ -47,7 +47,8 @@ struct ShardedPlace : Place {
 /// Each of `places()` with MPI, and the device with NCCL if the run has it.
 const std::vector<ShardedPlace>& sharded_places();
 
-/// Null without NCCL.
+/// Both are null without NCCL.
 Communicator* nccl_communicator();
+void* nccl_handle();
 
 }  // namespace kloss::test

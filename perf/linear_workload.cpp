@@ -1,0 +1,120 @@
+// A linear source, against its bare GEMMs.
+//
+// The reference cannot multiply matrices of this size. So the checked rows hold nothing but feature
+// 0, which all other rows lack: their logits, and that feature's gradients, then depend on one
+// column of the weight alone.
+#include <cmath>
+
+#include "expectation.hpp"
+#include "workload.hpp"
+
+namespace kloss::perf {
+namespace {
+
+struct Layer {
+  Buffer hidden;
+  Buffer weight;
+};
+
+class LinearWorkload final : public Workload {
+ public:
+  LinearWorkload(const Machine& machine, World& world, const Case& shape)
+      : Workload(machine, world, shape),
+        student_(random_layer(1)),
+        result_{machine.allocate(shape.element(), {shape.rows, shape.hidden}),
+                machine.allocate(shape.element(), {width_, shape.hidden})} {
+    logits_ = linear(student_);
+    gradient_ = LinearGradient{result_.hidden.array, result_.weight.array};
+    if (shape.has_teacher()) {
+      teacher_ = random_layer(3);
+      targets_.teacher = linear(teacher_);
+    }
+
+    // The floor gets the BLAS at its best: a padded vocabulary, and on the host float32.
+    const Type type = machine.memory() == Memory::host ? Type::float32 : shape.element();
+    const std::int64_t padded = (width_ + 63) / 64 * 64;
+    for (Layer* layer : {&bare_, &bare_result_}) {
+      *layer = {machine.allocate(type, {shape.rows, shape.hidden}),
+                machine.allocate(type, {padded, shape.hidden})};
+    }
+    machine.randomise(bare_.hidden, 1, 1);
+    machine.randomise(bare_.weight, 2, weight_spread());
+    bare_logits_ = machine.allocate(type, {shape.rows, padded});
+  }
+
+ private:
+  float weight_spread() const { return logit_spread / std::sqrt(static_cast<float>(case_.hidden)); }
+
+  /// A power of two, so that the products are exact, which gives the logits their usual spread.
+  double checked_feature(std::size_t index) const {
+    return std::exp2(std::round(std::log2(case_.hidden) / 2)) * (index == 0 ? 1 : -0.5);
+  }
+
+  Layer random_layer(std::uint64_t seed) const {
+    Layer layer{random({case_.rows, case_.hidden}, seed, 1),
+                random({width_, case_.hidden}, seed + 1 + 4 * start_, weight_spread())};
+    machine_.write(layer.hidden.part(0, case_.rows), std::vector<double>(case_.rows));
+    for (std::size_t i = 0; i < checked_rows_.size(); ++i) {
+      std::vector<double> row(case_.hidden);
+      row[0] = checked_feature(i);
+      machine_.write(layer.hidden.part(checked_rows_[i], 1, 0, case_.hidden), row);
+    }
+    return layer;
+  }
+
+  Linear linear(const Layer& layer) const {
+    return {layer.hidden.array, layer.weight.array, {}, case_.logits == "rounded"};
+  }
+
+  void run_floor() const override {
+    if (width_ == 0) return;
+    for (int model = case_.has_teacher() ? 2 : 1; model > 0; --model) {
+      machine_.multiply("NT", bare_.hidden, bare_.weight, bare_logits_);
+    }
+    if (case_.verb == "forward") return;
+    machine_.multiply("NN", bare_logits_, bare_.weight, bare_result_.hidden);
+    machine_.multiply("TN", bare_logits_, bare_.hidden, bare_result_.weight);
+  }
+
+  reference::Linear first_feature(const Layer& layer) const {
+    const reference::Format format = format_of(case_.element());
+    reference::Linear part{{checked_rows_.size(), 1},
+                           {static_cast<std::size_t>(case_.vocab), 1},
+                           {},
+                           case_.logits == "rounded",
+                           format,
+                           format};
+    for (std::size_t i = 0; i < checked_rows_.size(); ++i) part.hidden(i, 0) = checked_feature(i);
+    part.weight.values = from_all_ranks(layer.weight.part(0, width_));
+    return part;
+  }
+
+  void describe(reference::Problem& problem) const override {
+    problem.linear = first_feature(student_);
+    if (case_.has_teacher()) problem.teacher_linear = first_feature(teacher_);
+  }
+
+  void check_gradient(const reference::Result& expected) const override {
+    expect("the weight's gradient", expected.weight_gradient.values.data(),
+           from_all_ranks(result_.weight.part(0, width_)), case_.element());
+    for (std::size_t i = 0; i < checked_rows_.size(); ++i) {
+      expect("the hidden gradient", &expected.hidden_gradient(i, 0),
+             machine_.read(result_.hidden.part(checked_rows_[i], 1)), case_.element());
+    }
+  }
+
+  Layer student_;
+  Layer teacher_;
+  Layer result_;
+  Layer bare_;
+  Layer bare_result_;
+  Buffer bare_logits_;
+};
+
+}  // namespace
+
+std::unique_ptr<Workload> linear_workload(const Machine& machine, World& world, const Case& shape) {
+  return std::make_unique<LinearWorkload>(machine, world, shape);
+}
+
+}  // namespace kloss::perf

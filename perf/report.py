@@ -1,0 +1,155 @@
+#!/usr/bin/env python3
+"""Turns the JSON of kloss_perf or peers.py into a table or a chart, or compares two runs."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from dataclasses import dataclass
+from html import escape
+from pathlib import Path
+from typing import Any
+
+COLOURS = ["#0b6e4f", "#7cc4a8", "#d1495b", "#edae49", "#30638e", "#8d6a9f", "#7a7a7a"]
+# A bar this many floors long fills the chart; a longer one is cut, and keeps its number.
+LONGEST_BAR = 5.0
+
+
+@dataclass
+class Run:
+    """One file's results. A case has one entry for each implementation that ran it."""
+
+    facts: dict[str, Any]
+    cases: dict[str, dict[str, dict[str, Any]]]
+
+    @staticmethod
+    def read(path: Path) -> Run:
+        try:
+            data = json.loads(path.read_text(encoding="utf-8"))
+            cases: dict[str, dict[str, dict[str, Any]]] = {}
+            for entry in data["benchmarks"]:
+                if "ratio" in entry and entry.get("run_type") != "aggregate":
+                    name = entry["name"].split("/iterations:")[0]
+                    cases.setdefault(name, {})[entry.get("implementation", "kloss")] = entry
+            run = Run(data["context"], cases)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            sys.exit(f"{path} cannot be read as a benchmark's JSON: {error!r}")
+        if not cases:
+            sys.exit(f"{path} holds no case with a ratio")
+        return run
+
+    @property
+    def implementations(self) -> list[str]:
+        return list(dict.fromkeys(name for case in self.cases.values() for name in case))
+
+    def caption(self) -> str:
+        keys = ["backend", "processor", "kokkos", "compiler", "versions"]
+        facts = [str(self.facts[key]) for key in keys if key in self.facts]
+        if int(self.facts.get("ranks", 1)) > 1:
+            facts.append(f"{self.facts['ranks']} ranks")
+        return "; ".join([*facts, f"commit {self.facts.get('commit', 'unknown')}"]) + "."
+
+
+def markdown(header: list[str], rows: list[list[str]]) -> str:
+    rule = ["---"] + ["---:"] * (len(header) - 1)
+    return "\n".join("| " + " | ".join(row) + " |" for row in [header, rule, *rows])
+
+
+def target_of(entry: dict[str, Any]) -> str:
+    target = entry.get("target", 0)
+    if not target:
+        return ""
+    return f"{target:.2f}" + (", missed" if round(entry["ratio"], 2) > target else "")
+
+
+def own_table(run: Run) -> str:
+    sharded = int(run.facts.get("ranks", 1)) > 1
+    times = ["time_ms", "floor_ms"] + (["compute_ms", "collective_ms"] if sharded else [])
+    rows = []
+    for name, case in run.cases.items():
+        entry = case["kloss"]
+        figures = [f"{entry[key]:.3f}" for key in times]
+        figures += [f"{entry['ratio']:.2f}", target_of(entry), f"{entry['extra_MiB']:.1f}"]
+        rows.append([f"`{name}`", *figures])
+    header = ["case", *(key.replace("_", " ") for key in times), "ratio", "target", "extra MiB"]
+    return markdown(header, rows)
+
+
+def peer_table(run: Run) -> str:
+    def cell(entry: dict[str, Any] | None, best: float) -> str:
+        if entry is None:
+            return ""
+        ratio = f"{entry['ratio']:.2f}"
+        memory = entry.get("extra_MiB", 0) / 1024
+        return (f"**{ratio}**" if entry["ratio"] == best else ratio) + (
+            f" ({memory:.1f} GiB)" if memory >= 0.05 else ""
+        )
+
+    rows = []
+    for name, case in run.cases.items():
+        best = min(entry["ratio"] for entry in case.values())
+        rows.append([name, *(cell(case.get(each), best) for each in run.implementations)])
+    return markdown(["case", *run.implementations], rows)
+
+
+def table(run: Run) -> str:
+    body = own_table(run) if run.implementations == ["kloss"] else peer_table(run)
+    return f"{body}\n\n{run.caption()}"
+
+
+def chart(run: Run) -> str:
+    left, unit, bar = 340, 90, 13
+    parts = ['<text x="10" y="20" font-weight="bold">Time over its floor; shorter is faster</text>']
+    y = 36
+    for name, case in run.cases.items():
+        parts.append(f'<text x="{left - 8}" y="{y + 10}" text-anchor="end">{escape(name)}</text>')
+        for implementation, entry in case.items():
+            colour = COLOURS[run.implementations.index(implementation) % len(COLOURS)]
+            width = unit * min(entry["ratio"], LONGEST_BAR)
+            label = f"{entry['ratio']:.2f} {escape(implementation)}"
+            parts += [
+                f'<rect x="{left}" y="{y}" width="{width:.0f}" height="11" fill="{colour}"/>',
+                f'<text x="{left + width + 4:.0f}" y="{y + 10}">{label}</text>',
+            ]
+            y += bar
+        y += 8
+    parts.append(f'<path d="M{left + unit} 30V{y}" stroke="black" stroke-dasharray="3"/>')
+    size = f'width="{left + unit * LONGEST_BAR + 170:.0f}" height="{y + 6}"'
+    start = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="11">'
+    return "\n".join([start, f'<rect {size} fill="white"/>', *parts, "</svg>"])
+
+
+def compare(old: Run, new: Run) -> str:
+    """Ratios are compared too, since they cancel much of a difference between the machines."""
+    rows = []
+    for name in {**old.cases, **new.cases}:
+        before, after = (run.cases.get(name, {}).get("kloss") for run in (old, new))
+        cells = [
+            "" if entry is None else f"{entry[key]:.3f}"
+            for key in ("time_ms", "ratio")
+            for entry in (before, after)
+        ]
+        change = f"{after['ratio'] / before['ratio'] - 1:+.1%}" if before and after else ""
+        rows.append([f"`{name}`", *cells, change])
+    header = ["case", "old ms", "new ms", "old ratio", "new ratio", "change of ratio"]
+    return f"{markdown(header, rows)}\n\nOld: {old.caption()}\nNew: {new.caption()}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(required=True, metavar="command")
+    for function, files, summary in [
+        (table, 1, "print a Markdown table"),
+        (chart, 1, "print an SVG chart"),
+        (compare, 2, "print an old and a new run side by side"),
+    ]:
+        command = commands.add_parser(function.__name__, help=summary)
+        command.add_argument("files", type=Path, nargs=files, metavar="JSON")
+        command.set_defaults(function=function)
+    arguments = parser.parse_args()
+    print(arguments.function(*map(Run.read, arguments.files)))
+
+
+if __name__ == "__main__":
+    main()
