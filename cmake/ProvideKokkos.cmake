@@ -81,11 +81,13 @@ function(kloss_build_kokkos)
     kloss_build_dependency(KokkosKernels "${kernels}" "${prefix}" -DKokkosKernels_ENABLE_TPL_BLAS=ON
                            -DKokkosKernels_ADD_DEFAULT_ETI=OFF -DKokkosKernels_ENABLE_TPL_CUSPARSE=OFF
                            -DKokkosKernels_ENABLE_TPL_CUSOLVER=OFF)
-    # Kokkos Kernels records where Kokkos was, but an install of kloss carries both elsewhere.
-    set(config "${prefix}/lib/cmake/KokkosKernels/KokkosKernelsConfig.cmake")
-    file(READ "${config}" text)
-    string(REPLACE "${prefix}" "\${CMAKE_CURRENT_LIST_DIR}/../../.." text "${text}")
-    file(WRITE "${config}" "${text}")
+    # These files record the prefix, but an install of kloss carries them elsewhere.
+    file(GLOB configs "${prefix}/lib/cmake/*/*.cmake")
+    foreach(config IN LISTS configs)
+      file(READ "${config}" text)
+      string(REPLACE "${prefix}" "\${CMAKE_CURRENT_LIST_DIR}/../../.." text "${text}")
+      file(WRITE "${config}" "${text}")
+    endforeach()
     file(TOUCH "${prefix}/complete")
   endif()
   set(KLOSS_KOKKOS_PREFIX "${prefix}" PARENT_SCOPE)

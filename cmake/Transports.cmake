@@ -40,7 +40,9 @@ endif()
 message(STATUS "kloss transports: MPI ${KLOSS_HAS_MPI}, NCCL ${KLOSS_HAS_NCCL}")
 
 # Runs `target` on `ranks` ranks of one thread each, even as root and on fewer cores than that.
-set(KLOSS_MPI_TEST_ENVIRONMENT OMP_NUM_THREADS=1 OMP_PROC_BIND=false OMPI_ALLOW_RUN_AS_ROOT=1
+set(KLOSS_MPI_TEST_ENVIRONMENT OMP_NUM_THREADS=1 OMP_PROC_BIND=false
+    LSAN_OPTIONS=detect_leaks=0 # MPI itself leaks
+    OMPI_ALLOW_RUN_AS_ROOT=1
     OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1
     PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe)
 function(kloss_add_mpi_test name ranks target)

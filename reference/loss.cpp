@@ -166,7 +166,7 @@ class Evaluation {
                         std::min(1.0, problem_.divergence_temperature);
     const double size =
         std::abs(factor) * gain * (1 + (std::isfinite(value) ? std::abs(value) : 0));
-    gradient_size_ = std::max(gradient_size_, size);
+    if (std::isfinite(size)) gradient_size_ = std::max(gradient_size_, size);
   }
 
   void add_layer(const Linear& layer) {

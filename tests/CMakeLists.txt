@@ -16,9 +16,10 @@ add_library(kloss_test_support STATIC support/machine.cpp $<TARGET_OBJECTS:kloss
 target_include_directories(kloss_test_support PUBLIC .)
 target_link_libraries(kloss_test_support PUBLIC kloss::kloss kloss::reference GTest::gtest)
 
-kloss_add_test_objects(kloss_plain_tests support/main.cpp distillation_test.cpp half_test.cpp
-  hard_rows_test.cpp known_answers_test.cpp linear_test.cpp random_test.cpp reference_test.cpp
-  refusal_test.cpp repeatability_test.cpp rescale_test.cpp workspace_test.cpp)
+kloss_add_test_objects(kloss_plain_tests support/main.cpp context_test.cpp distillation_test.cpp
+  half_test.cpp hard_rows_test.cpp hostile_test.cpp known_answers_test.cpp linear_test.cpp
+  random_test.cpp reference_test.cpp refusal_test.cpp repeatability_test.cpp rescale_test.cpp
+  workspace_test.cpp)
 add_executable(kloss_tests runtime_test.cpp $<TARGET_OBJECTS:kloss_plain_tests>)
 if("CUDA" IN_LIST Kokkos_DEVICES)
   target_sources(kloss_tests PRIVATE cuda_test.cpp)
@@ -26,7 +27,9 @@ endif()
 target_link_libraries(kloss_tests PRIVATE kloss_test_support)
 
 set(CMAKE_GTEST_DISCOVER_TESTS_DISCOVERY_MODE PRE_TEST)
-gtest_discover_tests(kloss_tests NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 600)
+# Threads that spin while they wait would make `ctest -j` a hundred times slower.
+gtest_discover_tests(kloss_tests NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60
+                     PROPERTIES TIMEOUT 600 ENVIRONMENT OMP_WAIT_POLICY=passive)
 
 add_test(NAME Repeatability.AnyThreadCountGivesTheSameBits
          COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:kloss_tests>
@@ -47,6 +50,19 @@ foreach(header ${headers})
   list(APPEND alone ${CMAKE_CURRENT_BINARY_DIR}/alone/${header}.cpp)
 endforeach()
 kloss_add_plain_objects(kloss_headers_alone ${alone})
+
+if(KLOSS_BUILD_EXAMPLES)
+  set(launcher "")
+  if(KLOSS_HAS_MPI)
+    set(launcher ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} 3 ${MPIEXEC_PREFLAGS})
+  endif()
+  add_test(NAME Example.next_word COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/demo_test.sh $<TARGET_FILE:next_word> ${launcher})
+  set_tests_properties(Example.next_word PROPERTIES TIMEOUT 300 ENVIRONMENT "${KLOSS_MPI_TEST_ENVIRONMENT}")
+
+  add_test(NAME Package.ServesTheExamplesAfterAMove
+           COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package_test.sh ${PROJECT_BINARY_DIR} -G ${CMAKE_GENERATOR})
+  set_tests_properties(Package.ServesTheExamplesAfterAMove PROPERTIES ENVIRONMENT CXX=${CMAKE_CXX_COMPILER})
+endif()
 
 if(KLOSS_HAS_MPI)
   add_subdirectory(ranks)

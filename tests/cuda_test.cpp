@@ -125,6 +125,33 @@ TEST_P(Cuda, TwoStreamsShareTheDevice) {
   expect_close("gradient", expected.gradient.values, observed.gradient);
 }
 
+/// Holds most of each multiprocessor's shared memory, for a tenth of a second or so.
+__global__ void hog() {
+  for (const long long start = clock64(); clock64() - start < 200'000'000;) {
+  }
+}
+
+// The row's teams cannot all be resident until the other kernel ends.
+TEST_P(Cuda, TeamsThatWaitSurviveABusyDevice) {
+  Random random(1);
+  const Problem problem{random.matrix(3, 1'000'000), random.labels(3, 1'000'000)};
+  const StoredProblem alone(Memory::device, problem);
+  alone.call(context);
+  const Observed expected = alone.observe();
+  const Stream other;
+  const cudaDeviceProp& device = other.space().cuda_device_prop();
+  const int bytes = static_cast<int>(device.sharedMemPerBlockOptin);
+  ASSERT_EQ(cudaFuncSetAttribute(hog, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+            cudaSuccess);
+  for (const int spared : {0, 1, 8}) {
+    const StoredProblem stored(Memory::device, problem);
+    hog<<<device.multiProcessorCount - spared, 128, bytes, other.space().cuda_stream()>>>();
+    ASSERT_EQ(cudaGetLastError(), cudaSuccess);
+    stored.call(context);
+    EXPECT_TRUE(stored.observe() == expected);
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(All, Cuda, testing::Values(Schedule::automatic, Schedule::portable),
                          [](const auto& each) {
                            return each.index == 0 ? "Automatic" : "Portable";

@@ -9,6 +9,9 @@ namespace {
 /// Holds 2048 rows of float32 logits at a vocabulary of 128K, where row blocks reach full speed.
 constexpr std::size_t default_budget = std::size_t{1100} << 20;
 
+/// A block of logits within this has few enough slices for one launch.
+constexpr std::size_t most_useful_budget = std::size_t{1} << 43;
+
 /// The call's block, made as wide and as ill aligned as any rank's can be.
 Block largest_of_any_rank(const Call& call, const Ranks* ranks) {
   Block shape = call.block;
@@ -45,6 +48,7 @@ CallLayout::CallLayout(std::string_view verb, const Call& call, const Tools& too
   const BlockPlanner planner(call.linear, shape_, call.work, tools,
                              [&](const Blocking& blocking) { return bytes(blocking); });
   blocking_ = planner.whole();
+  if (budget) budget = std::min(*budget, most_useful_budget);
   if (bytes() <= budget.value_or(default_budget)) return;
   const std::size_t least = planner.least_bytes();
   if (!budget) budget = std::max(default_budget, 2 * least);

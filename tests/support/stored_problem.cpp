@@ -170,7 +170,9 @@ void StoredProblem::store_objective(const Problem& problem) {
                .reduction = static_cast<Reduction>(problem.reduction)};
   if (!problem.divisor) return;
   const Type type =
-      *problem.divisor == std::floor(*problem.divisor) ? layout_.index_type : Type::float32;
+      *problem.divisor == std::floor(*problem.divisor) && std::abs(*problem.divisor) < 1e9
+          ? layout_.index_type
+          : Type::float32;
   objective.divisor = layout_.scalars_in_memory ? Factor(input(type, {}, {*problem.divisor}, {}))
                                                 : Factor(*problem.divisor);
 }

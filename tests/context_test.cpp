@@ -1,0 +1,122 @@
+// A context's life: many shapes, errors, threads and the limits of memory.
+#include <thread>
+
+#include "support/compare.hpp"
+#include "support/random_problem.hpp"
+#include "support/refusals.hpp"
+
+namespace kloss::test {
+namespace {
+
+struct Case {
+  Problem problem;
+  Layout layout;
+};
+
+Case random_case(int seed) {
+  Random random(seed);
+  const std::size_t rows = random.pick({0, 1, 7, 150});
+  const std::size_t width = 1 + random.below(rows > 100 ? 100 : 30000);
+  if (seed % 3 == 0) return {random.linear_problem(rows, width), random.linear_layout()};
+  return {random.problem(rows, width, seed % 2 == 0), random.layout()};
+}
+
+TEST(Context, ServesAnyShapeAfterAnyOtherAndAfterAnError) {
+  for (const Place& place : places()) {
+    Context context = make_context(place);
+    const StoredProblem bad(place.memory, {Matrix(2, 3), std::vector<std::int64_t>{0, 3}});
+    for (int seed = 0; seed < 24; ++seed) {
+      const auto [problem, layout] = random_case(seed);
+      const StoredProblem stored(place.memory, problem, layout);
+      stored.call(context);
+      context.check();
+      EXPECT_TRUE(stored.observe() == run(place, problem, layout))
+          << place.name << ", seed " << seed;
+      if (seed % 2 == 0) continue;
+      expect_refusal("holds 3 in row 1", [&] {
+        bad.call(context);
+        context.check();
+      });
+    }
+  }
+}
+
+TEST(Context, AndAnotherServeTwoThreads) {
+  for (const Place& place : places()) {
+    // Kokkos 3 launches teams only from the thread that started it.
+    if (place.memory == Memory::host && place.schedule == Schedule::portable) continue;
+    std::vector<Case> cases;
+    std::vector<StoredProblem> stored;
+    for (int seed = 0; seed < 24; ++seed) {
+      cases.push_back(random_case(seed));
+      cases.back().problem = rounded(cases.back().problem, cases.back().layout);
+      stored.emplace_back(place.memory, cases.back().problem, cases.back().layout);
+    }
+    const auto work = [&](std::size_t first) {
+      Context context = make_context(place);
+      for (std::size_t i = first; i < stored.size(); i += 2) stored[i].call(context);
+      context.check();
+    };
+    std::thread other(work, 1);
+    work(0);
+    other.join();
+    for (std::size_t i = 0; i < cases.size(); ++i) {
+      const auto& [problem, layout] = cases[i];
+      expect_results(problem, reference::evaluate(problem), stored[i].observe(), layout);
+    }
+  }
+}
+
+/// A layer that claims these sizes. Its memory is never reached.
+Linear vast_layer(const GuardedArray& element, std::int64_t rows, std::int64_t width) {
+  Input hidden = element.array();
+  Input weight = element.array();
+  hidden.extent[0] = rows;
+  weight.extent[0] = width;
+  return {hidden, weight};
+}
+
+TEST(Context, ReportsAFailedAllocationAndGoesOn) {
+  for (const Place& place : places()) {
+    Context context = make_context(place, {.workspace_budget = std::size_t{1} << 62});
+    const GuardedArray element(place.memory, Type::float32, {1, 1}, {0});
+    try {
+      forward(context, vast_layer(element, 1 << 20, 1 << 27), {}, {}, {});
+      ADD_FAILURE() << "8 TiB were allocated";
+    } catch (const std::runtime_error& error) {
+      EXPECT_NE(std::string(error.what()).find("bytes for kloss::workspace"), std::string::npos)
+          << error.what();
+    }
+    EXPECT_EQ(context.allocated_bytes(), 0U);
+    const auto [problem, layout] = random_case(1);
+    const StoredProblem stored(place.memory, problem, layout);
+    stored.call(context);
+    EXPECT_TRUE(stored.observe() == run(place, problem, layout));
+  }
+}
+
+TEST(Context, PlansCallsAtTheLimitsAndRefusesThosePast) {
+  constexpr std::int64_t most = 1 << 30;
+  for (const Place& place : places()) {
+    const GuardedArray element(place.memory, Type::float32, {1, 1}, {0});
+    const auto bytes = [&](std::int64_t rows, std::int64_t width, ContextOptions options = {}) {
+      Context context = make_context(place, options);
+      return context.workspace_bytes(
+          [&] { forward(context, vast_layer(element, rows, width), {}, {}, {}); });
+    };
+    EXPECT_LE(bytes(1, most), std::size_t{1100} << 20);
+    EXPECT_LE(bytes(most, most), std::size_t{256} * most);
+    EXPECT_LE(bytes(most, most, {.workspace_budget = SIZE_MAX}), std::size_t{1} << 46);
+    expect_refusal("1073741825 rows", [&] { bytes(most + 1, 1); });
+    expect_refusal("1073741825 columns", [&] { bytes(1, most + 1); });
+  }
+}
+
+TEST(Context, RefusesUseAfterAMove) {
+  Context context = make_context(places()[0]);
+  const Context other = std::move(context);
+  expect_refusal("has been moved from", [&] { context.check(); });  // NOLINT(*-use-after-move)
+}
+
+}  // namespace
+}  // namespace kloss::test
