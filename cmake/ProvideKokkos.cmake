@@ -66,7 +66,12 @@ function(kloss_build_kokkos)
   if((kokkos AND NOT kernels) OR (kernels AND NOT kokkos))
     message(FATAL_ERROR "Set both KLOSS_KOKKOS_SOURCE_DIR and KLOSS_KOKKOS_KERNELS_SOURCE_DIR, or neither.")
   endif()
-  string(MD5 key "${kokkos} ${kernels} ${KLOSS_KOKKOS_OPTIONS} ${BUILD_SHARED_LIBS} ${CMAKE_CXX_COMPILER} ${CMAKE_CXX_COMPILER_VERSION}")
+  find_package(BLAS QUIET)
+  if(NOT BLAS_FOUND)
+    message(WARNING "No BLAS was found, so a linear source will be slow on the host. "
+                    "On Debian or Ubuntu, install libopenblas-openmp-dev.")
+  endif()
+  string(MD5 key "${BLAS_FOUND} ${kokkos} ${kernels} ${KLOSS_KOKKOS_OPTIONS} ${BUILD_SHARED_LIBS} ${CMAKE_CXX_COMPILER} ${CMAKE_CXX_COMPILER_VERSION}")
   string(SUBSTRING "${key}" 0 12 key)
   set(prefix "${KLOSS_CACHE_DIR}/kokkos-${key}")
   file(LOCK "${KLOSS_CACHE_DIR}" DIRECTORY GUARD FUNCTION)
@@ -78,7 +83,7 @@ function(kloss_build_kokkos)
     endif()
     kloss_build_dependency(Kokkos "${kokkos}" "${prefix}" -DCMAKE_CXX_STANDARD=17
                            -DKokkos_ENABLE_OPENMP=ON)
-    kloss_build_dependency(KokkosKernels "${kernels}" "${prefix}" -DKokkosKernels_ENABLE_TPL_BLAS=ON
+    kloss_build_dependency(KokkosKernels "${kernels}" "${prefix}" -DKokkosKernels_ENABLE_TPL_BLAS=${BLAS_FOUND}
                            -DKokkosKernels_ADD_DEFAULT_ETI=OFF -DKokkosKernels_ENABLE_TPL_CUSPARSE=OFF
                            -DKokkosKernels_ENABLE_TPL_CUSOLVER=OFF)
     # These files record the prefix, but an install of kloss carries them elsewhere.

@@ -53,7 +53,7 @@ class Context {
   std::string description() const;
 
   /// The most workspace that any call on this context within `calls` would use. Those calls are
-  /// checked, but neither run nor shared with other ranks.
+  /// checked, and start the BLAS if they need it, but are neither run nor shared with other ranks.
   std::size_t workspace_bytes(const std::function<void()>& calls) const;
 
   /// Later calls use this memory, of the execution space, and allocate none. It holds nothing from

@@ -33,6 +33,7 @@ Engine& Engine::of(const Context& context) {
 void Engine::run(const Request& request) {
   if (rehearsed_bytes_) {
     const Call call = check(request);
+    if (call.linear) gemm_->start();
     rehearsed_bytes_ = std::max(*rehearsed_bytes_, lay_out(request.verb, call).bytes());
     return;
   }

@@ -1,0 +1,98 @@
+"""When the gradient is made, and where it goes, in eager mode."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.autograd.graph import increment_version
+
+from ._engine import empty_aligned_like, empty_result, rescale, run
+from ._settings import (
+    DTYPES,
+    INPUTS,
+    Settings,
+    Tensors,
+    differentiable_outputs,
+    gradient_names,
+    leading,
+    named,
+    output_names,
+)
+
+
+def makes_gradient_early(tensors: Tensors, settings: Settings) -> bool:
+    """A gradient made in forward can only be multiplied by one number later.
+
+    float16 waits for the loss scale, without which nearly all of its gradient underflows.
+    """
+    if not settings.gradients or not settings.reduction or len(differentiable_outputs(settings)) > 1:
+        return False
+    linear = "hidden" in tensors
+    dtype = DTYPES[settings.autocast] if linear and settings.autocast >= 0 else leading(tensors).dtype
+    return dtype != torch.float16 and (linear or bool(settings.inplace))
+
+
+def _gradients(tensors: Tensors, settings: Settings) -> Tensors:
+    if "logits" not in tensors:
+        return {name: empty_result(name, tensors, settings) for name in gradient_names(settings)}
+    logits = tensors["logits"]
+    return {"gradient.logits": logits.detach() if settings.inplace else empty_aligned_like(logits)}
+
+
+class EagerLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, settings: Settings, keep_alive: object, *inputs: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        tensors = named(inputs)
+        outputs = {name: empty_result(name, tensors, settings) for name in output_names(settings)}
+        ctx.early = makes_gradient_early(tensors, settings)
+        ctx.gradients = _gradients(tensors, settings) if ctx.early else {}
+        saved = {}
+        if settings.gradients and not ctx.early:
+            saved["saved"] = empty_result("saved", tensors, settings)
+        verb = "forward_backward" if ctx.early else "forward"
+        run(verb, tensors | outputs | saved | ctx.gradients, settings)
+        if ctx.early and settings.inplace:
+            increment_version(tensors["logits"])
+
+        ctx.settings, ctx.keep_alive, ctx.spent = settings, keep_alive, False
+        ctx.save_for_backward(*inputs, saved.get("saved"))
+        ctx.set_materialize_grads(False)
+        results = tuple(outputs.values())
+        ctx.mark_non_differentiable(*results[len(differentiable_outputs(settings)) :])
+        return results
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        settings: Settings = ctx.settings
+        if ctx.spent:
+            raise RuntimeError(
+                "kloss: inplace=True has overwritten the logits, so there is no second backward"
+            )
+        *inputs, saved = ctx.saved_tensors
+        tensors = named(inputs)
+        given = {
+            "upstream." + name: value
+            for name, value in zip(differentiable_outputs(settings), upstream, strict=False)
+            if value is not None
+        } or {"upstream.loss": leading(tensors).new_zeros((), dtype=torch.float32)}
+
+        # Autograd takes over a gradient without copying it only if nothing else refers to it.
+        gradients, ctx.gradients = ctx.gradients, {}
+        if gradients:
+            rescale(list(gradients.values()), given["upstream.loss"])
+        else:
+            gradients = _gradients(tensors, settings)
+            if ctx.early:
+                run("forward_backward", tensors | given | gradients, settings)
+            else:
+                run("backward", tensors | given | gradients | {"saved": saved}, settings)
+        if settings.inplace:
+            ctx.spent = True
+            increment_version(tensors["logits"])
+        return (None, None, *(gradients.get("gradient." + name) for name in INPUTS))

@@ -1,0 +1,100 @@
+"""Runs the library's verbs on flat tensors, with no thought of autograd."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from . import _core
+from ._contexts import family_for
+from ._settings import DTYPES, Settings, Tensors, leading
+
+_TYPE_NUMBERS = {dtype: number for number, dtype in enumerate(DTYPES)}
+_LAYER_PARTS = frozenset(p + n for p in ("", "teacher_") for n in ("hidden", "weight", "bias"))
+_ADJACENT = _LAYER_PARTS | {"logits", "teacher", "class_weights"}
+
+
+def describe(name: str, tensor: Tensor) -> tuple[int, ...]:
+    number = _TYPE_NUMBERS.get(tensor.dtype)
+    if number is None:
+        raise ValueError(f"kloss: {name} is {tensor.dtype}, which no argument may be")
+    extents = (*tensor.shape, 1, 1)[:2]
+    strides = (*tensor.stride(), 0, 0)[:2]
+    return (tensor.data_ptr(), number, tensor.dim(), *extents, *strides)
+
+
+def has_separate_rows(matrix: Tensor) -> bool:
+    """Whether each row's elements are adjacent, and no two rows overlap."""
+    return matrix.is_contiguous() or (
+        matrix.dim() == 2 and matrix.stride(1) == 1 and matrix.stride(0) >= matrix.shape[1]
+    )
+
+
+def _readable(name: str, tensor: Tensor, settings: Settings) -> Tensor:
+    if settings.autocast >= 0 and name in _LAYER_PARTS and tensor.dtype in DTYPES[:3]:
+        tensor = tensor.to(DTYPES[settings.autocast])
+    return tensor.contiguous() if name in _ADJACENT and not has_separate_rows(tensor) else tensor
+
+
+def empty_result(name: str, tensors: Tensors, settings: Settings) -> Tensor:
+    """Packed memory for an output, a gradient or the saved statistics."""
+    first = leading(tensors)
+    rows = first.shape[0]
+    if name.startswith("gradient."):
+        source = tensors[name.removeprefix("gradient.")]
+        dtype = source.dtype
+        if name != "gradient.logits" and settings.autocast >= 0:
+            dtype = dtype if dtype == DTYPES[settings.autocast] else torch.float32
+        if name == "gradient.weight" and settings.wide_weight_gradient:
+            dtype = torch.float32
+        return first.new_empty(source.shape, dtype=dtype)
+    if name == "saved":
+        return first.new_empty((rows, _core.SAVED_WIDTH), dtype=torch.float32)
+    scalar = name == "count" or name.startswith("reduced.") or (name == "loss" and settings.reduction)
+    dtype = torch.int64 if name in ("argmax", "count") else torch.float32
+    return first.new_empty(() if scalar else (rows,), dtype=dtype)
+
+
+def empty_aligned_like(logits: Tensor) -> Tensor:
+    """A GPU stores 16 bytes at once only where a gradient's rows start as the logits' do."""
+    rows, width = logits.shape
+    step = 16 // logits.element_size()
+    offset = logits.data_ptr() % 16 // logits.element_size()
+    pitch = width + (logits.stride(0) - width) % step
+    if not logits.is_cuda or not has_separate_rows(logits) or (offset == 0 and pitch == width):
+        return logits.new_empty(logits.shape)
+    return logits.new_empty(offset + rows * pitch).as_strided((rows, width), (pitch, 1), offset)
+
+
+def _width(tensors: Tensors) -> int:
+    return tensors["logits"].shape[1] if "logits" in tensors else tensors["weight"].shape[0]
+
+
+def run(verb: str, tensors: Tensors, settings: Settings) -> None:
+    """`tensors` holds the inputs, and what is to be written."""
+    device = leading(tensors).device
+    for name, tensor in tensors.items():
+        if tensor.device != device:
+            raise ValueError(f"kloss: {name} is on {tensor.device}, but the logits are on {device}")
+    family = family_for(device, settings, _width(tensors))
+    readable = {name: _readable(name, tensor, settings) for name, tensor in tensors.items()}
+    arrays = {name: describe(name, tensor) for name, tensor in readable.items()}
+    call = _core.Call(verb, device.type == "cuda", arrays, settings)
+    with family.current() as context:
+        try:
+            size = context.workspace_bytes(call)
+        except ValueError:
+            if not settings.check_calls:
+                raise
+            size = 1  # the call fails again below, where the other ranks hear of it
+        workspace = torch.empty(size, dtype=torch.uint8, device=device)
+        context.run(call, workspace.data_ptr(), size)
+        if "hidden" in tensors or "teacher_hidden" in tensors:
+            family.prepare_spare(call)
+
+
+def rescale(gradients: list[Tensor], factor: Tensor) -> None:
+    """Multiplies in place, unless the factor turns out to be 1."""
+    with family_for(factor.device, Settings(), 0).current() as context:
+        for gradient in gradients:
+            context.rescale(describe("gradient", gradient), describe("factor", factor))

@@ -1,0 +1,165 @@
+"""The public functions. docs/losses.md has their formulas, and docs/pytorch.md their options."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypedDict
+
+from torch import Tensor
+
+from ._arguments import Linear, Probabilities, Shard, Transform
+from ._request import Request
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Kind = Literal["cross_entropy", "forward_kl", "reverse_kl", "jsd"]
+
+
+class Options(TypedDict, total=False):
+    """What every function takes."""
+
+    scale: float
+    softcap: float | None
+    temperature: float
+    vocab_size: int | None
+    shard: Shard | None
+    mask: Tensor | None
+    skip_dropped_rows: bool
+    workspace_budget: int | None
+
+
+class LossOptions(Options, total=False):
+    """What every function that returns a loss takes."""
+
+    reduction: Literal["none", "sum", "mean"]
+    divisor: float | Tensor | None
+    row_weights: Tensor | None
+    inplace: bool
+
+
+class TokenTerms(NamedTuple):
+    log_prob: Tensor
+    log_sum_exp: Tensor
+    entropy: Tensor
+    argmax: Tensor
+
+
+class Result(NamedTuple):
+    """`loss` and `rows` are differentiable."""
+
+    loss: Tensor
+    rows: dict[str, Tensor]
+    reduced: dict[str, Tensor]
+    argmax: Tensor | None
+    kept_rows: Tensor
+
+
+def cross_entropy(
+    logits: Tensor | Linear,
+    labels: Tensor,
+    *,
+    class_weights: Tensor | None = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    **options: Unpack[LossOptions],
+) -> Tensor:
+    """Cross-entropy with the labels, plus `z_loss` times the squared log-sum-exp."""
+    request = Request(logits, **options)
+    request.add_labels(labels, ignore_index, class_weights)
+    request.fields.update(label_smoothing=label_smoothing, z_weight=z_loss)
+    return request.evaluate()["loss"]
+
+
+def divergence(
+    logits: Tensor | Linear,
+    teacher: Tensor | Linear | Probabilities,
+    kind: Kind,
+    *,
+    beta: float = 0.5,
+    teacher_transform: Transform | None = None,
+    **options: Unpack[LossOptions],
+) -> Tensor:
+    """How far the student is from the teacher, whose logits take the student's transform by default."""
+    request = Request(logits, **options)
+    request.add_teacher(teacher, kind, teacher_transform)
+    request.fields["beta"] = beta
+    return request.evaluate()["loss"]
+
+
+def token_terms(
+    logits: Tensor | Linear, labels: Tensor, *, ignore_index: int = -100, **options: Unpack[Options]
+) -> TokenTerms:
+    """Each token's terms, of which all but the argmax are differentiable."""
+    for name in ("reduction", "divisor", "row_weights", "inplace"):
+        if name in options:
+            raise TypeError(f"kloss.token_terms returns no loss, so it takes no {name}")
+    request = Request(logits, reduction="none", **options)
+    request.add_labels(labels, ignore_index)
+    request.ask_for(rows=("log_prob", "log_sum_exp", "entropy"))
+    request.fields.update(label_weight=0.0, argmax=1)
+    found = request.evaluate()
+    return TokenTerms(
+        found["rows.log_prob"], found["rows.log_sum_exp"], found["rows.entropy"], found["argmax"]
+    )
+
+
+def objective(
+    logits: Tensor | Linear,
+    labels: Tensor | None = None,
+    teacher: Tensor | Linear | Probabilities | None = None,
+    kind: Kind | None = None,
+    *,
+    label_weight: float = 1.0,
+    class_weights: Tensor | None = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    log_sum_exp_weight: float = 0.0,
+    log_prob_weight: float = 0.0,
+    entropy_weight: float = 0.0,
+    divergence_weight: float = 1.0,
+    divergence_temperature: float = 1.0,
+    beta: float = 0.5,
+    teacher_transform: Transform | None = None,
+    rows: Sequence[str] = (),
+    reduced: Sequence[str] = (),
+    argmax: bool = False,
+    **options: Unpack[LossOptions],
+) -> Result:
+    """Any weighted sum of terms, in one sweep.
+
+    `rows` and `reduced` name the terms to report, without their weights, out of "cross_entropy",
+    "z_loss", "log_sum_exp", "log_prob", "entropy" and "divergence".
+    """
+    request = Request(logits, **options)
+    request.add_class_weights(class_weights)
+    if labels is not None:
+        request.add_labels(labels, ignore_index)
+    if teacher is not None:
+        request.add_teacher(teacher, kind, teacher_transform)
+    elif kind is not None or teacher_transform is not None:
+        raise ValueError("kloss: kind and teacher_transform need a teacher")
+    request.ask_for(rows, reduced)
+    request.fields.update(
+        label_weight=label_weight,
+        label_smoothing=label_smoothing,
+        z_weight=z_loss,
+        log_sum_exp_weight=log_sum_exp_weight,
+        log_prob_weight=log_prob_weight,
+        entropy_weight=entropy_weight,
+        divergence_weight=divergence_weight,
+        divergence_temperature=divergence_temperature,
+        beta=beta,
+        argmax=int(argmax),
+        row_count=1,
+    )
+    found = request.evaluate()
+    return Result(
+        found["loss"],
+        {term: found["rows." + term] for term in rows},
+        {term: found["reduced." + term] for term in reduced},
+        found.get("argmax"),
+        found["count"],
+    )

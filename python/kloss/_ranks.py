@@ -1,0 +1,39 @@
+"""A torch.distributed group as the library's communicator."""
+
+from __future__ import annotations
+
+import weakref
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.distributed_c10d import _resolve_process_group
+
+from ._settings import Settings
+
+# Later versions of PyTorch rename it.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+
+def group_of(settings: Settings) -> dist.ProcessGroup:
+    return _resolve_process_group(settings.group_name)  # type: ignore[arg-type, unused-ignore]
+
+
+class Ranks:
+    """Collectives go on the current stream. This does not keep the group alive."""
+
+    def __init__(self, settings: Settings, width: int) -> None:
+        group = group_of(settings)
+        self.group = weakref.ref(group)
+        self.rank = group.rank()
+        self.size = group.size()
+        self.start = settings.shard_start
+        self.width = width
+        self.check_calls = bool(settings.check_calls)
+
+    def all_gather(self, parts: Tensor) -> None:
+        own = parts.view(self.size, -1)[self.rank]
+        # NCCL gathers in place; other back ends do not promise to.
+        _all_gather(parts, own if parts.is_cuda else own.clone(), group=self.group())
+
+    def all_reduce(self, values: Tensor) -> None:
+        dist.all_reduce(values, group=self.group())

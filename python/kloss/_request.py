@@ -1,0 +1,232 @@
+"""From a caller's arguments, of any leading shape, to flat tensors and settings."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._arguments import Linear, Probabilities, Shard, Transform
+from ._autograd import EagerLoss
+from ._engine import has_separate_rows
+from ._settings import (
+    DIFFERENTIABLE,
+    DIVERGENCES,
+    DTYPES,
+    INPUTS,
+    REDUCTIONS,
+    TERMS,
+    Settings,
+    Tensors,
+    leading,
+    output_names,
+)
+from ._traced import TracedLoss
+
+
+def _tensor(name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"kloss: {name} is a {type(value).__name__}; it must be a tensor")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"kloss: {name} is sparse or nested; it must be a dense tensor")
+    return value
+
+
+def _index(name: str, value: object, choices: Sequence[object]) -> int:
+    if value not in choices:
+        allowed = ", ".join([repr(choice) for choice in choices if choice is not None])
+        raise ValueError(f"kloss: {name} is {value!r}; it must be one of {allowed}")
+    return choices.index(value)
+
+
+def _as_float32(name: str, value: Tensor) -> Tensor:
+    if value.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"kloss: {name} requires a gradient, but gets none; detach it")
+    return value.float()
+
+
+class Request:
+    """Gathers one call's arguments. The library checks all that is not particular to PyTorch."""
+
+    def __init__(
+        self,
+        logits: Tensor | Linear,
+        *,
+        scale: float = 1.0,
+        softcap: float | None = None,
+        temperature: float = 1.0,
+        vocab_size: int | None = None,
+        shard: Shard | None = None,
+        mask: Tensor | None = None,
+        skip_dropped_rows: bool = False,
+        workspace_budget: int | None = None,
+        reduction: str = "mean",
+        divisor: float | Tensor | None = None,
+        row_weights: Tensor | None = None,
+        inplace: bool = False,
+    ) -> None:
+        first = _tensor("logits", logits.hidden if isinstance(logits, Linear) else logits)
+        self.shape = first.shape[:-1]
+        self.tensors: Tensors = {}
+        self.fields: dict[str, Any] = {"skip_dropped_rows": int(skip_dropped_rows)}
+        self.shard = shard
+        self.transform = Transform(scale, softcap, temperature)
+        self.add_source("", "logits", logits)
+        self.add_transform("", self.transform)
+        self.add_reduction(reduction, divisor)
+        if vocab_size is not None:
+            self.fields.update(has_vocab_size=1, vocab_size=vocab_size)
+        if shard is not None:
+            self.add_shard(shard)
+        if mask is not None:
+            mask = self.per_row("mask", mask)
+            self.tensors["mask"] = mask if mask.dtype in DTYPES[4:] else mask != 0
+        if row_weights is not None:
+            row_weights = self.per_row("row_weights", row_weights)
+            self.tensors["row_weights"] = _as_float32("row_weights", row_weights)
+        if workspace_budget is not None:
+            if workspace_budget < 0:
+                raise ValueError(f"kloss: workspace_budget is {workspace_budget}; it counts bytes")
+            self.fields["workspace_budget"] = int(workspace_budget)
+        if inplace:
+            self.allow_overwriting(logits)
+
+    def expect_leading(self, name: str, shape: Sequence[int]) -> None:
+        if tuple(shape) != tuple(self.shape):
+            raise ValueError(
+                f"kloss: {name} has the leading shape {tuple(shape)}; it must have that of the "
+                f"logits, {tuple(self.shape)}"
+            )
+
+    def per_row(self, name: str, value: object) -> Tensor:
+        tensor = _tensor(name, value)
+        self.expect_leading(name, tensor.shape)
+        return tensor if tensor.dim() == 1 else tensor.reshape(-1)
+
+    def matrix(self, name: str, value: object) -> Tensor:
+        tensor = _tensor(name, value)
+        if tensor.dim() == 0:
+            raise ValueError(f"kloss: {name} is a scalar; it needs at least one dimension")
+        self.expect_leading(name, tensor.shape[:-1])
+        if tensor.dim() == 2:
+            return tensor
+        return tensor.reshape(math.prod(self.shape), tensor.shape[-1])
+
+    def add_source(self, prefix: str, name: str, source: Tensor | Linear) -> None:
+        if not isinstance(source, Linear):
+            self.tensors[name] = self.matrix(name, source)
+            return
+        weight = _tensor(name + ".weight", source.weight)
+        if weight.dim() != 2:
+            raise ValueError(f"kloss: {name}.weight has rank {weight.dim()}; it must have rank 2")
+        self.tensors[prefix + "hidden"] = self.matrix(name + ".hidden", source.hidden)
+        self.tensors[prefix + "weight"] = weight
+        if source.bias is not None:
+            self.tensors[prefix + "bias"] = _tensor(name + ".bias", source.bias)
+        self.fields[prefix + "round_logits"] = int(source.round_logits)
+        if weight.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(weight.device.type):
+            self.fields["autocast"] = DTYPES.index(torch.get_autocast_dtype(weight.device.type))
+
+    def add_transform(self, prefix: str, transform: Transform) -> None:
+        self.fields[prefix + "scale"] = float(transform.scale)
+        self.fields[prefix + "temperature"] = float(transform.temperature)
+        if transform.softcap is not None:
+            self.fields[prefix + "softcap"] = float(transform.softcap)
+
+    def add_reduction(self, reduction: str, divisor: float | Tensor | None) -> None:
+        self.fields["reduction"] = _index("reduction", reduction, REDUCTIONS)
+        if divisor is None:
+            return
+        device = leading(self.tensors).device
+        if isinstance(divisor, Tensor):
+            wide = divisor.dtype in DTYPES[3:6] and not divisor.requires_grad
+            self.tensors["divisor"] = (divisor if wide else _as_float32("divisor", divisor)).to(device)
+        elif torch.compiler.is_compiling():
+            # As a constant, each new value would be compiled anew.
+            self.tensors["divisor"] = torch.full((), divisor, dtype=torch.float64, device=device)
+        else:
+            self.fields.update(has_divisor=1, divisor=float(divisor))
+
+    def add_shard(self, shard: Shard) -> None:
+        if "vocab_size" not in self.fields:
+            raise ValueError("kloss: a shard needs vocab_size, the size over all ranks")
+        self.fields.update(
+            group_name=shard._group_name,
+            shard_number=0 if torch.compiler.is_compiling() else shard._number,
+            shard_start=shard.start,
+            partial_hidden=int(shard.partial_hidden),
+            check_calls=int(shard.check_calls),
+        )
+
+    def allow_overwriting(self, logits: Tensor | Linear) -> None:
+        if isinstance(logits, Linear):
+            raise ValueError("kloss: inplace=True needs stored logits; a Linear has none")
+        if not torch.compiler.is_compiling() and not can_overwrite(logits):
+            raise ValueError(
+                f"kloss: inplace=True cannot overwrite logits of shape {tuple(logits.shape)} and "
+                f"strides {logits.stride()}; make them contiguous, or leave inplace out"
+            )
+        self.fields["inplace"] = 1
+
+    def add_labels(
+        self, labels: Tensor, ignore_index: int, class_weights: Tensor | None = None
+    ) -> None:
+        self.tensors["labels"] = self.per_row("labels", labels)
+        self.fields["ignore_index"] = ignore_index
+        self.add_class_weights(class_weights)
+
+    def add_class_weights(self, weights: Tensor | None) -> None:
+        if weights is not None:
+            weights = _tensor("class_weights", weights)
+            self.tensors["class_weights"] = _as_float32("class_weights", weights)
+
+    def add_teacher(
+        self, teacher: Tensor | Linear | Probabilities, kind: str | None, transform: Transform | None
+    ) -> None:
+        self.fields["divergence"] = _index("kind", kind, DIVERGENCES)
+        if isinstance(teacher, Probabilities):
+            self.fields["probabilities"] = 1
+            self.add_source("teacher_", "teacher", teacher.values)
+            self.add_transform("teacher_", Transform() if transform is None else transform)
+        else:
+            self.add_source("teacher_", "teacher", teacher)
+            self.add_transform("teacher_", self.transform if transform is None else transform)
+        for name in INPUTS:
+            if name.startswith("teacher") and name in self.tensors:
+                self.tensors[name] = self.tensors[name].detach()
+
+    def ask_for(self, rows: Sequence[str] = (), reduced: Sequence[str] = ()) -> None:
+        for field, terms in (("row_terms", rows), ("reduced_terms", reduced)):
+            self.fields[field] = 0
+            for term in terms:
+                self.fields[field] |= 1 << _index("a term", term, TERMS)
+
+    def evaluate(self) -> Tensors:
+        """The outputs by name, with the caller's leading shape."""
+        gradients = 0
+        for index, name in enumerate(DIFFERENTIABLE):
+            if torch.is_grad_enabled() and name in self.tensors and self.tensors[name].requires_grad:
+                gradients |= 1 << index
+        settings = Settings(**self.fields, gradients=gradients)
+        inputs = [self.tensors.get(name) for name in INPUTS]
+        if torch.compiler.is_compiling():
+            values = TracedLoss.apply(settings, *inputs)
+        else:
+            values = EagerLoss.apply(settings, self.shard, *inputs)
+        return {
+            name: value.view(self.shape) if value.dim() == 1 and len(self.shape) != 1 else value
+            for name, value in zip(output_names(settings), values, strict=True)
+        }
+
+
+def can_overwrite(logits: Tensor) -> bool:
+    """Whether the logits are a matrix with separate rows as they lie, with no copy."""
+    if logits.is_contiguous():
+        return True
+    try:
+        return has_separate_rows(logits.detach().view(math.prod(logits.shape[:-1]), logits.shape[-1]))
+    except RuntimeError:
+        return False

@@ -1,0 +1,92 @@
+"""The same under torch.compile, which sees the library as an operator that changes no input."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._autograd import makes_gradient_early
+from ._engine import empty_result, run
+from ._settings import (
+    INPUTS,
+    REAL_COUNT,
+    Settings,
+    Tensors,
+    differentiable_outputs,
+    gradient_names,
+    named,
+    output_names,
+)
+
+
+def _unpack(
+    names: str, values: list[Tensor], wanted: str, reals: list[float], integers: list[int], group: str
+) -> tuple[Tensors, Tensors, Settings]:
+    settings = Settings._make([*reals, *integers, group])
+    tensors = dict(zip(names.split(), values, strict=True))
+    return tensors, {name: empty_result(name, tensors, settings) for name in wanted.split()}, settings
+
+
+@torch.library.custom_op("kloss::run", mutates_args=())
+def _operator(
+    verb: str,
+    names: str,
+    values: list[Tensor],
+    wanted: str,
+    reals: list[float],
+    integers: list[int],
+    group: str,
+) -> list[Tensor]:
+    tensors, results, settings = _unpack(names, values, wanted, reals, integers, group)
+    run(verb, tensors | results, settings)
+    return list(results.values())
+
+
+@_operator.register_fake
+def _shapes(verb: str, *arguments: Any) -> list[Tensor]:
+    return list(_unpack(*arguments)[1].values())
+
+
+def _run(verb: str, tensors: Tensors, wanted: list[str], settings: Settings) -> list[Tensor]:
+    fields: list[Any] = list(settings)
+    results: list[Tensor] = _operator(
+        verb,
+        " ".join(tensors),
+        list(tensors.values()),
+        " ".join(wanted),
+        [float(value) for value in fields[:REAL_COUNT]],
+        [int(value) for value in fields[REAL_COUNT:-1]],
+        settings.group_name,
+    )
+    return results
+
+
+class TracedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, settings: Settings, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+        tensors = named(inputs)
+        outputs = output_names(settings)
+        early = makes_gradient_early(tensors, settings)
+        kept = gradient_names(settings) if early else ["saved"] if settings.gradients else []
+        results = _run("forward_backward" if early else "forward", tensors, outputs + kept, settings)
+        ctx.settings, ctx.early = settings, early
+        ctx.names = [] if early else [*tensors, *kept]
+        ctx.save_for_backward(*([] if early else tensors.values()), *results[len(outputs) :])
+        ctx.mark_non_differentiable(*results[len(differentiable_outputs(settings)) : len(outputs)])
+        return tuple(results[: len(outputs)])
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        settings: Settings = ctx.settings
+        wanted = gradient_names(settings)
+        if ctx.early:
+            values = [(each.float() * upstream[0]).to(each.dtype) for each in ctx.saved_tensors]
+        else:
+            tensors = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+            for index, name in enumerate(differentiable_outputs(settings)):
+                tensors["upstream." + name] = upstream[index]
+            values = _run("backward", tensors, wanted, settings)
+        gradients = dict(zip(wanted, values, strict=True))
+        return (None, *[gradients.get("gradient." + name) for name in INPUTS])

@@ -1,0 +1,1 @@
+"""Drop-ins with other libraries' signatures and conventions. docs/migration.md compares them."""

@@ -1,0 +1,115 @@
+"""Replaces Fast-LLM's Triton losses, which return their gradient and bypass autograd.
+
+`block_size` and `num_warps` tune Triton's kernels, and change nothing here.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._arguments import Probabilities, Transform
+from .._engine import empty_result, run
+from .._request import Request, can_overwrite
+from .._settings import Settings, Tensors, output_names
+from ._shards import equal_shards
+
+__all__ = ["triton_entropy_loss_forward_backward", "triton_z_loss_forward_backward"]
+
+
+def _request(
+    logits: Tensor,
+    mask: Tensor | None,
+    group: dist.ProcessGroup | None,
+    scale: float,
+    divisor: float | Tensor | None,
+) -> Request:
+    options = equal_shards(logits, group)
+    options["mask"] = mask
+    options["scale"] = scale
+    divisor = math.prod(logits.shape[:-1]) if divisor is None else divisor
+    return Request(logits.detach(), divisor=divisor, **options)
+
+
+def _run(
+    request: Request, logits: Tensor, gradient: Tensor | None, differentiates: bool
+) -> tuple[Tensors, Tensor | None]:
+    settings = Settings(**request.fields, accumulate=int(gradient is not None))
+    tensors = request.tensors
+    found = {name: empty_result(name, tensors, settings) for name in output_names(settings)}
+    if not differentiates:
+        run("forward", tensors | found, settings)
+        return found, gradient
+    if gradient is None:
+        gradient = torch.empty(logits.shape, dtype=logits.dtype, device=logits.device)
+    if not can_overwrite(gradient):
+        raise ValueError(f"grad_logits has the strides {gradient.stride()}; it must be contiguous")
+    flat = request.matrix("grad_logits", gradient.detach())
+    run("forward_backward", tensors | found | {"gradient.logits": flat}, settings)
+    return found, gradient
+
+
+def triton_entropy_loss_forward_backward(
+    logits: Tensor,
+    target: Tensor,
+    loss_mask: Tensor | None,
+    grad_logits: Tensor | None = None,
+    grad_output: float | None = None,
+    group: dist.ProcessGroup | None = None,
+    logits_scale_factor: float = 1.0,
+    temperature: float = 1.0,
+    target_format: str = "labels",
+    entropy_loss_type: str = "cross_entropy",
+    z: tuple[float | None] | None = None,
+    block_size: int | None = None,
+    num_warps: int | None = None,
+    divisor: float | Tensor | None = None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The loss, the z-loss if `z` holds its upstream gradient, and the gradient."""
+    if entropy_loss_type not in ("cross_entropy", "forward_kl", "reverse_kl"):
+        raise ValueError(f"entropy_loss_type is {entropy_loss_type!r}, which Fast-LLM has not")
+    term = "cross_entropy" if target_format == "labels" else "divergence"
+    if target_format == "labels":
+        if entropy_loss_type == "reverse_kl":
+            raise ValueError("the reverse KL needs a teacher, not labels")
+        loss_mask = target >= 0 if loss_mask is None else (target >= 0) & (loss_mask != 0)
+    request = _request(logits, loss_mask, group, logits_scale_factor, divisor)
+    if target_format == "labels":
+        request.add_labels(target, -100)
+    elif target_format == "logits":
+        transform = Transform(logits_scale_factor, temperature=temperature)
+        request.add_teacher(target, entropy_loss_type, transform)
+    elif target_format == "probabilities":
+        request.add_teacher(Probabilities(target), entropy_loss_type, None)
+    else:
+        raise ValueError(f"target_format is {target_format!r}, not labels, logits or probabilities")
+
+    # Each upstream gradient is its term's weight, and the terms are reported without it.
+    z_output = None if z is None else z[0]
+    weight = grad_output or 0.0
+    request.fields.update(label_weight=weight, divergence_weight=weight, z_weight=z_output or 0.0)
+    request.ask_for(reduced=[term] if z is None else [term, "z_loss"])
+    found, gradient = _run(request, logits, grad_logits, (grad_output, z_output) != (None, None))
+    return found["reduced." + term], found.get("reduced.z_loss"), gradient
+
+
+def triton_z_loss_forward_backward(
+    logits: Tensor,
+    loss_mask: Tensor | None,
+    grad_logits: Tensor | None = None,
+    grad_output: float | None = None,
+    group: dist.ProcessGroup | None = None,
+    logits_scale_factor: float = 1.0,
+    block_size: int | None = None,
+    num_warps: int | None = None,
+    divisor: float | Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """The z-loss and its gradient."""
+    request = _request(logits, loss_mask, group, logits_scale_factor, divisor)
+    request.fields["z_weight"] = grad_output or 0.0
+    request.ask_for(reduced=["z_loss"])
+    found, gradient = _run(request, logits, grad_logits, grad_output is not None)
+    return found["reduced.z_loss"], gradient

@@ -1,0 +1,38 @@
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._arguments import Linear
+from ..._request import Request
+
+
+def head(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Linear:
+    """Liger rounds its logits to the weight's type."""
+    if bias is not None and not torch.is_autocast_enabled(bias.device.type):
+        bias = bias.to(weight.dtype)
+    return Linear(hidden, weight, bias, round_logits=True)
+
+
+def linear_request(student: Linear, accum_dtype: torch.dtype | None, **options: Any) -> Request:
+    """Liger waits to count the kept rows, so it loses nothing if the dropped ones are skipped."""
+    recorded = torch.compiler.is_compiling() or (
+        student.weight.is_cuda and torch.cuda.is_current_stream_capturing()
+    )
+    request = Request(student, skip_dropped_rows=not recorded, **options)
+    request.fields["wide_weight_gradient"] = int(accum_dtype == torch.float32)
+    return request
+
+
+class ModuleWithOptions(torch.nn.Module):
+    """Keeps its constructor's arguments as attributes, which a program may change later."""
+
+    def keep(self, arguments: dict[str, Any]) -> None:
+        self._option_names = [name for name in arguments if name not in ("self", "__class__")]
+        for name in self._option_names:
+            setattr(self, name, arguments[name])
+
+    def options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._option_names}

@@ -1,0 +1,129 @@
+"""Replaces the losses of `liger_kernel.transformers.functional`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..._request import Request, can_overwrite
+from ._shared import head, linear_request
+
+
+@dataclass
+class CrossEntropyOutput:
+    loss: Tensor
+    z_loss: Tensor | None = None
+    token_accuracy: Tensor | None = None
+    predicted_tokens: Tensor | None = None
+
+
+def _cross_entropy(
+    request: Request,
+    target: Tensor,
+    smoothing: float,
+    z_weight: float,
+    dtypes: tuple[torch.dtype, torch.dtype],
+    extras: tuple[bool, bool, bool],
+) -> Tensor | CrossEntropyOutput:
+    """`dtypes` are those of the loss and the z-loss; `extras` the three `return_` flags."""
+    with_z, with_accuracy, with_tokens = extras
+    reduces = request.fields["reduction"] != 0
+    terms = ["z_loss"] if with_z else []
+    request.ask_for(rows=[] if reduces else terms, reduced=terms if reduces else [])
+    request.fields.update(label_smoothing=smoothing, z_weight=z_weight, detached_rows=1)
+    request.fields.update(argmax=int(with_accuracy or with_tokens), row_count=int(with_accuracy))
+    found = request.evaluate()
+    loss = found["loss"].to(dtypes[0])
+    if not any(extras):
+        return loss
+    output = CrossEntropyOutput(loss, predicted_tokens=found["argmax"] if with_tokens else None)
+    if with_z:
+        z_loss = found["reduced.z_loss"] if reduces else found["rows.z_loss"]
+        if not reduces and "row_weights" in request.tensors:
+            z_loss = z_loss * request.tensors["row_weights"].view(z_loss.shape)
+        output.z_loss = (z_weight * z_loss).to(dtypes[1])
+    if with_accuracy:
+        right = ((found["argmax"] == target) & (found["argmax"] >= 0)).float()
+        output.token_accuracy = right.sum() / found["count"].clamp(min=1) if reduces else right
+    return output
+
+
+def liger_cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    lse_square_scale: float = 0.0,
+    softcap: float | None = None,
+    return_z_loss: bool = False,
+    return_token_accuracy: bool = False,
+    return_predicted_tokens: bool = False,
+) -> Tensor | CrossEntropyOutput:
+    """As Liger does, this writes the gradient over `input` if it can."""
+    if size_average is not None or reduce is not None:
+        raise ValueError("size_average and reduce have no effect in Liger; use reduction")
+    inplace = torch.compiler.is_compiling() or can_overwrite(input)
+    request = Request(input, softcap=softcap, reduction=reduction, inplace=inplace)
+    request.add_labels(target, ignore_index, weight)
+    extras = (return_z_loss, return_token_accuracy, return_predicted_tokens)
+    dtypes = (input.dtype, input.dtype)
+    return _cross_entropy(request, target, label_smoothing, lse_square_scale, dtypes, extras)
+
+
+def liger_fused_linear_cross_entropy(
+    input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    ce_weight: Tensor | None = None,
+    ignore_index: int = -100,
+    lse_square_scale: float = 0.0,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+    softcap: float | None = None,
+    return_z_loss: bool = False,
+    accum_dtype: torch.dtype | None = None,
+    use_token_scaling: bool = False,
+    return_token_accuracy: bool = False,
+    return_predicted_tokens: bool = False,
+) -> Tensor | CrossEntropyOutput:
+    student = head(input, weight, bias)
+    scaling = None
+    if use_token_scaling:
+        # Each token weighs as much as its label is likely, which takes a pass of its own.
+        with torch.no_grad():
+            request = linear_request(student, None, softcap=softcap, reduction="none")
+            request.add_labels(target, ignore_index)
+            scaling = (-request.evaluate()["loss"]).exp()
+    request = linear_request(
+        student, accum_dtype, softcap=softcap, reduction=reduction, row_weights=scaling
+    )
+    request.add_labels(target, ignore_index, ce_weight)
+    extras = (return_z_loss, return_token_accuracy, return_predicted_tokens)
+    dtypes = (torch.float32, input.dtype)
+    return _cross_entropy(request, target, label_smoothing, lse_square_scale, dtypes, extras)
+
+
+def liger_fused_linear_jsd(
+    student_input: Tensor,
+    student_weight: Tensor,
+    teacher_input: Tensor,
+    teacher_weight: Tensor,
+    shift_labels: Tensor | None = None,
+    jsd_beta: float = 0.5,
+    ignore_index: int = -100,
+    temperature: float = 1.0,
+    accum_dtype: torch.dtype | None = None,
+) -> Tensor:
+    mask = None if shift_labels is None else shift_labels != ignore_index
+    student = head(student_input, student_weight)
+    request = linear_request(student, accum_dtype, temperature=temperature, mask=mask)
+    request.add_teacher(head(teacher_input, teacher_weight), "jsd", None)
+    request.fields["beta"] = jsd_beta
+    return request.evaluate()["loss"]

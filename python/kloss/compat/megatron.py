@@ -1,0 +1,37 @@
+"""Replaces `megatron.core.tensor_parallel.vocab_parallel_cross_entropy`."""
+
+from __future__ import annotations
+
+import sys
+
+import torch.distributed as dist
+from torch import Tensor
+
+from .._losses import cross_entropy
+from ._shards import equal_shards
+
+__all__ = ["vocab_parallel_cross_entropy"]
+
+
+def vocab_parallel_cross_entropy(
+    vocab_parallel_logits: Tensor,
+    target: Tensor,
+    label_smoothing: float = 0.0,
+    tp_group: dist.ProcessGroup | None = None,
+) -> Tensor:
+    """Each token's loss. The default group is Megatron's, if the program has imported it."""
+    state = sys.modules.get("megatron.core.parallel_state")
+    if tp_group is None and state is not None:
+        tp_group = state.get_tensor_model_parallel_group()
+    size = vocab_parallel_logits.shape[-1] * (1 if tp_group is None else tp_group.size())
+    # Spreading a share over the V - 1 other classes is spreading V / (V - 1) times it over all.
+    smoothing = label_smoothing * size / max(size - 1, 1)
+    if not 0 <= smoothing <= 1:
+        raise ValueError(f"label_smoothing is {label_smoothing}; it must lie in [0, 1 - 1/{size}]")
+    return cross_entropy(
+        vocab_parallel_logits,
+        target,
+        label_smoothing=smoothing,
+        reduction="none",
+        **equal_shards(vocab_parallel_logits, tp_group),
+    )

@@ -1,0 +1,49 @@
+"""Replaces `transformer_engine.pytorch.parallel_cross_entropy`."""
+
+from __future__ import annotations
+
+import math
+import warnings
+
+import torch.distributed as dist
+from torch import Tensor
+
+from .._request import Request
+from ._shards import equal_shards
+
+__all__ = ["parallel_cross_entropy"]
+
+
+def parallel_cross_entropy(
+    inp: Tensor,
+    target: Tensor,
+    label_smoothing: float = 0.0,
+    reduce_loss: bool = False,
+    dist_process_group: dist.ProcessGroup | None = None,
+    ignore_idx: int = -100,
+    is_cg_capturable: bool = False,
+    z_loss_weight: float = 0.0,
+    *,
+    return_log_sum_exp: bool = False,
+    overwrite_input: bool = False,
+    _input: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Every call can be captured, whatever `is_cg_capturable` says."""
+    if _input is not None:
+        warnings.warn("The '_input' parameter is deprecated; use 'inp'", FutureWarning, stacklevel=2)
+        inp = _input
+    if not 0 <= z_loss_weight < math.inf:
+        raise ValueError(f"z_loss_weight is {z_loss_weight}; it must be finite and non-negative")
+    if target.numel() == math.prod(inp.shape[:-1]):
+        target = target.reshape(inp.shape[:-1])
+    request = Request(
+        inp,
+        reduction="mean" if reduce_loss else "none",
+        inplace=overwrite_input,
+        **equal_shards(inp, dist_process_group),
+    )
+    request.add_labels(target, ignore_idx)
+    request.fields.update(label_smoothing=label_smoothing, z_weight=z_loss_weight, detached_rows=1)
+    request.ask_for(rows=["log_sum_exp"] if return_log_sum_exp else [])
+    found = request.evaluate()
+    return (found["loss"], found["rows.log_sum_exp"]) if return_log_sum_exp else found["loss"]

@@ -1,0 +1,106 @@
+// kloss._core. It sees tensors as addresses, so it links nothing of PyTorch.
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
+#include "api/standalone.hpp"
+#include "call.hpp"
+
+namespace kloss::python {
+namespace {
+
+namespace nb = nanobind;
+
+/// Hands each collective, as a tensor, to a kloss._ranks.Ranks.
+class GroupCommunicator final : public Communicator {
+ public:
+  GroupCommunicator(nb::object ranks, int device)
+      : ranks_(std::move(ranks)), device_(device), rank_(nb::cast<int>(ranks_.attr("rank"))), size_(nb::cast<int>(ranks_.attr("size"))) {}
+
+  int rank() const override { return rank_; }
+  int size() const override { return size_; }
+
+  void all_gather(const Queue& /*queue*/, void* parts, std::size_t bytes) override {
+    hand_over("all_gather", static_cast<std::uint8_t*>(parts), bytes * size_);
+  }
+
+  void all_reduce(const Queue& /*queue*/, float* values, std::size_t count) override {
+    if (count > 0) hand_over("all_reduce", values, count);
+  }
+
+ private:
+  template <class T>
+  void hand_over(const char* collective, T* values, std::size_t count) const {
+    const nb::gil_scoped_acquire python;
+    nb::ndarray<nb::pytorch, T> tensor(values, {count}, nb::handle(), {}, nb::dtype<T>(),
+                                       device_ < 0 ? nb::device::cpu::value : nb::device::cuda::value, std::max(device_, 0));
+    ranks_.attr(collective)(tensor.cast(nb::rv_policy::reference));
+  }
+
+  nb::object ranks_;
+  int device_;
+  int rank_;
+  int size_;
+};
+
+class BoundContext {
+ public:
+  /// A negative `device` is the host.
+  BoundContext(int device, std::uintptr_t stream, std::optional<std::size_t> budget, nb::object ranks)
+      : memory_(device < 0 ? Memory::host : Memory::device) {
+    ContextOptions options{.workspace_budget = budget};
+    if (!ranks.is_none()) {
+      options.shard = {&communicator_.emplace(ranks, device), nb::cast<std::int64_t>(ranks.attr("start")),
+                       nb::cast<std::int64_t>(ranks.attr("width")), nb::cast<bool>(ranks.attr("check_calls"))};
+    }
+    const nb::gil_scoped_release others;
+    context_ = detail::make_standalone_context(memory_, pointer(stream), options);
+  }
+
+  std::size_t workspace_bytes(const Call& call) const {
+    return context_->workspace_bytes([&] { call.run(*context_); });
+  }
+
+  void run(const Call& call, std::uintptr_t workspace, std::size_t bytes) const {
+    context_->use_workspace(pointer(workspace), bytes);
+    call.run(*context_);
+  }
+
+  void rescale(nb::handle gradient, nb::handle factor) const {
+    kloss::rescale(*context_, array_of(gradient, memory_), array_of(factor, memory_));
+  }
+
+  void check() const { context_->check(); }
+  std::string description() const { return context_->description(); }
+
+ private:
+  static void* pointer(std::uintptr_t address) {
+    return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+  }
+
+  Memory memory_;
+  std::optional<GroupCommunicator> communicator_;
+  std::shared_ptr<Context> context_;
+};
+
+}  // namespace
+}  // namespace kloss::python
+
+NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
+  namespace nb = nanobind;
+  using kloss::python::BoundContext;
+  using kloss::python::Call;
+  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+  // Contexts that a CUDA graph has captured are kept until the process ends.
+  nb::set_leak_warnings(false);
+  module.attr("SAVED_WIDTH") = kloss::saved_width;
+  nb::class_<Call>(module, "Call").def(nb::init<std::string, bool, const nb::dict&, nb::handle>());
+  nb::class_<BoundContext>(module, "Context")
+      .def(nb::init<int, std::uintptr_t, std::optional<std::size_t>, nb::object>(), nb::arg("device"), nb::arg("stream"), nb::arg("budget").none(), nb::arg("ranks").none())
+      .def("workspace_bytes", &BoundContext::workspace_bytes)
+      .def("run", &BoundContext::run, Unlocked())
+      .def("rescale", &BoundContext::rescale)
+      .def("check", &BoundContext::check, Unlocked())
+      .def("description", &BoundContext::description);
+}
