@@ -116,7 +116,9 @@ def chart(run: Run) -> str:
         y += 8
     parts.append(f'<path d="M{left + unit} 30V{y}" stroke="black" stroke-dasharray="3"/>')
     size = f'width="{left + unit * LONGEST_BAR + 170:.0f}" height="{y + 6}"'
-    start = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="11">'
+    start = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="11">'
+    )
     return "\n".join([start, f'<rect {size} fill="white"/>', *parts, "</svg>"])
 
 

@@ -69,6 +69,10 @@ if(NOT APPLE)
   # It registers a function to run at exit, so it must stay loaded.
   target_link_options(kloss_c PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/c_api.map
                       LINKER:-z,nodelete)
+  if(KLOSS_HAS_CUDA)
+    # A program must link on a machine without the GPU's driver, such as a login node.
+    target_link_options(kloss_c INTERFACE LINKER:--allow-shlib-undefined)
+  endif()
 endif()
 
 foreach(target kloss kloss_c)

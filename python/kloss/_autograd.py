@@ -28,10 +28,16 @@ def makes_gradient_early(tensors: Tensors, settings: Settings) -> bool:
 
     float16 waits for the loss scale, without which nearly all of its gradient underflows.
     """
-    if not settings.gradients or not settings.reduction or len(differentiable_outputs(settings)) > 1:
+    if (
+        not settings.gradients
+        or not settings.reduction
+        or len(differentiable_outputs(settings)) > 1
+    ):
         return False
     linear = "hidden" in tensors
-    dtype = DTYPES[settings.autocast] if linear and settings.autocast >= 0 else leading(tensors).dtype
+    dtype = (
+        DTYPES[settings.autocast] if linear and settings.autocast >= 0 else leading(tensors).dtype
+    )
     return dtype != torch.float16 and (linear or bool(settings.inplace))
 
 

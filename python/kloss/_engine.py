@@ -50,7 +50,9 @@ def empty_result(name: str, tensors: Tensors, settings: Settings) -> Tensor:
         return first.new_empty(source.shape, dtype=dtype)
     if name == "saved":
         return first.new_empty((rows, _core.SAVED_WIDTH), dtype=torch.float32)
-    scalar = name == "count" or name.startswith("reduced.") or (name == "loss" and settings.reduction)
+    scalar = (
+        name == "count" or name.startswith("reduced.") or (name == "loss" and settings.reduction)
+    )
     dtype = torch.int64 if name in ("argmax", "count") else torch.float32
     return first.new_empty(() if scalar else (rows,), dtype=dtype)
 

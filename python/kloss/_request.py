@@ -143,7 +143,9 @@ class Request:
         device = leading(self.tensors).device
         if isinstance(divisor, Tensor):
             wide = divisor.dtype in DTYPES[3:6] and not divisor.requires_grad
-            self.tensors["divisor"] = (divisor if wide else _as_float32("divisor", divisor)).to(device)
+            self.tensors["divisor"] = (divisor if wide else _as_float32("divisor", divisor)).to(
+                device
+            )
         elif torch.compiler.is_compiling():
             # As a constant, each new value would be compiled anew.
             self.tensors["divisor"] = torch.full((), divisor, dtype=torch.float64, device=device)
@@ -184,7 +186,10 @@ class Request:
             self.tensors["class_weights"] = _as_float32("class_weights", weights)
 
     def add_teacher(
-        self, teacher: Tensor | Linear | Probabilities, kind: str | None, transform: Transform | None
+        self,
+        teacher: Tensor | Linear | Probabilities,
+        kind: str | None,
+        transform: Transform | None,
     ) -> None:
         self.fields["divergence"] = _index("kind", kind, DIVERGENCES)
         if isinstance(teacher, Probabilities):
@@ -208,7 +213,11 @@ class Request:
         """The outputs by name, with the caller's leading shape."""
         gradients = 0
         for index, name in enumerate(DIFFERENTIABLE):
-            if torch.is_grad_enabled() and name in self.tensors and self.tensors[name].requires_grad:
+            if (
+                torch.is_grad_enabled()
+                and name in self.tensors
+                and self.tensors[name].requires_grad
+            ):
                 gradients |= 1 << index
         settings = Settings(**self.fields, gradients=gradients)
         inputs = [self.tensors.get(name) for name in INPUTS]
@@ -227,6 +236,8 @@ def can_overwrite(logits: Tensor) -> bool:
     if logits.is_contiguous():
         return True
     try:
-        return has_separate_rows(logits.detach().view(math.prod(logits.shape[:-1]), logits.shape[-1]))
+        return has_separate_rows(
+            logits.detach().view(math.prod(logits.shape[:-1]), logits.shape[-1])
+        )
     except RuntimeError:
         return False

@@ -22,11 +22,20 @@ from ._settings import (
 
 
 def _unpack(
-    names: str, values: list[Tensor], wanted: str, reals: list[float], integers: list[int], group: str
+    names: str,
+    values: list[Tensor],
+    wanted: str,
+    reals: list[float],
+    integers: list[int],
+    group: str,
 ) -> tuple[Tensors, Tensors, Settings]:
     settings = Settings._make([*reals, *integers, group])
     tensors = dict(zip(names.split(), values, strict=True))
-    return tensors, {name: empty_result(name, tensors, settings) for name in wanted.split()}, settings
+    return (
+        tensors,
+        {name: empty_result(name, tensors, settings) for name in wanted.split()},
+        settings,
+    )
 
 
 @torch.library.custom_op("kloss::run", mutates_args=())
@@ -70,7 +79,9 @@ class TracedLoss(torch.autograd.Function):
         outputs = output_names(settings)
         early = makes_gradient_early(tensors, settings)
         kept = gradient_names(settings) if early else ["saved"] if settings.gradients else []
-        results = _run("forward_backward" if early else "forward", tensors, outputs + kept, settings)
+        results = _run(
+            "forward_backward" if early else "forward", tensors, outputs + kept, settings
+        )
         ctx.settings, ctx.early = settings, early
         ctx.names = [] if early else [*tensors, *kept]
         ctx.save_for_backward(*([] if early else tensors.values()), *results[len(outputs) :])

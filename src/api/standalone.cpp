@@ -33,10 +33,9 @@ void start_kokkos() {
 
 Context on_stream([[maybe_unused]] void* stream, [[maybe_unused]] const ContextOptions& options) {
 #ifdef KOKKOS_ENABLE_CUDA
-  // Kokkos asks the driver which device a stream is on, and 0 has no answer to that.
-  return Context(
-      Kokkos::Cuda(stream != nullptr ? static_cast<cudaStream_t>(stream) : cudaStreamLegacy),
-      options);
+  // Kokkos asks the driver for the stream's device, which needs this thread to have one.
+  check_cuda(cudaSetDevice(current_device()), "cudaSetDevice");
+  return Context(Kokkos::Cuda(static_cast<cudaStream_t>(stream)), options);
 #else
   throw std::invalid_argument(
       "kloss: this build has no CUDA, because the Kokkos that it was built with has none. Install "

@@ -30,7 +30,9 @@ def parallel_cross_entropy(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Every call can be captured, whatever `is_cg_capturable` says."""
     if _input is not None:
-        warnings.warn("The '_input' parameter is deprecated; use 'inp'", FutureWarning, stacklevel=2)
+        warnings.warn(
+            "The '_input' parameter is deprecated; use 'inp'", FutureWarning, stacklevel=2
+        )
         inp = _input
     if not 0 <= z_loss_weight < math.inf:
         raise ValueError(f"z_loss_weight is {z_loss_weight}; it must be finite and non-negative")

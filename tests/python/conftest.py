@@ -1,0 +1,13 @@
+import pytest
+import torch
+from oracle import DEVICES
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

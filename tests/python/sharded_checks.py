@@ -1,0 +1,126 @@
+"""What each rank runs for test_shards.py: python sharded_checks.py BACKEND FILE RANK SIZE."""
+
+import datetime
+import sys
+
+import kloss
+import oracle
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from kloss.compat import fast_llm, megatron, transformer_engine
+from oracle import KINDS, assert_gradient, assert_loss, double, labels_for, leaf
+
+
+def own(cuts):
+    return slice(cuts[dist.get_rank()], cuts[dist.get_rank() + 1])
+
+
+def splits(width):
+    """Uneven ones with an empty shard, in which the last rank's columns stay the same."""
+    if dist.get_world_size() == 2:
+        return [[0, 7, width], [0, width, width]]
+    return [[0, 7, width, width], [0, 30, width, width]]
+
+
+def check_stored(device):
+    x, teacher = leaf(6, 50, device=device), leaf(6, 50, device=device)
+    labels = labels_for((6,), 45, device)
+    for columns in map(own, splits(50)):
+        shard = kloss.Shard(columns.start)
+        for kind, inplace in zip(KINDS, [False, True] * 2, strict=True):
+            exact, part = double(x), x[:, columns].detach().requires_grad_()
+            soft = oracle.divergence(exact[:, :45], teacher[:, :45].double(), kind)[labels >= 0]
+            expected = F.cross_entropy(exact[:, :45], labels, label_smoothing=0.25) + soft.mean()
+            options = {
+                "shard": shard,
+                "vocab_size": 45,
+                "inplace": inplace,
+                "label_smoothing": 0.25,
+            }
+            loss = kloss.objective(part.clone(), labels, teacher[:, columns], kind, **options).loss
+            assert_loss(loss, expected)
+            (3 * (loss + expected)).backward()
+            assert_gradient(part.grad, exact.grad[:, columns])
+
+
+def check_linear(device):
+    hidden, weight = leaf(40, 8, device=device, spread=1), leaf(50, 8, device=device, spread=1)
+    labels, columns = labels_for((40,), 50, device), own(splits(50)[0])
+    exact = [double(hidden), double(weight)]
+    expected = F.cross_entropy(F.linear(*exact), labels, reduction="sum")
+    answers = torch.autograd.grad(expected, exact)
+    for partial, reduction, compiled in [(0, "sum", 0), (1, "none", 0), (0, "sum", 1)]:
+        shard = kloss.Shard(columns.start, dist.group.WORLD, partial_hidden=bool(partial))
+        part = weight[columns].detach().requires_grad_()
+
+        def total(hidden, part, shard=shard, reduction=reduction):
+            options = {"shard": shard, "vocab_size": 50, "workspace_budget": 28_000}
+            layer = kloss.Linear(hidden, part)
+            return kloss.cross_entropy(layer, labels, reduction=reduction, **options).sum()
+
+        step = torch.compile(total, fullgraph=True, backend="aot_eager") if compiled else total
+        loss = step(hidden, part)
+        assert_loss(loss, expected)
+        d_hidden, d_part = torch.autograd.grad(loss, [hidden, part])
+        if partial:
+            dist.all_reduce(d_hidden)
+        assert_gradient(d_hidden, answers[0])
+        assert_gradient(d_part, answers[1][columns])
+
+
+def check_mistakes(device):
+    x, labels = leaf(2, 4, device=device), labels_for((2,), 4, device)
+    rank, size = dist.get_rank(), 4 * dist.get_world_size()
+    with pytest.raises(ValueError, match="both hold column 0"):
+        kloss.cross_entropy(x, labels, shard=kloss.Shard(0), vocab_size=4)
+    shard = kloss.Shard(4 * rank, check_calls=True)
+    with pytest.raises(ValueError, match="needs vocab_size"):
+        kloss.cross_entropy(x, labels, shard=shard)
+    with pytest.raises(ValueError, match=r"label_smoothing is 2.*on rank 1"):
+        kloss.cross_entropy(x, labels, shard=shard, vocab_size=size, label_smoothing=2 * rank)
+    with pytest.raises(ValueError, match="holds 99 in row 0"):
+        kloss.cross_entropy(x, labels * 0 + 99 * (rank == 1), shard=shard, vocab_size=size)
+        kloss.check()
+
+
+def check_drop_ins(device):
+    group, size = dist.group.WORLD, 8 * dist.get_world_size()
+    x, labels = leaf(2, 3, size, device=device), torch.randint(size, (2, 3), device=device)
+    exact = double(x)
+    expected = oracle.cross_entropy(exact, labels, reduction="none")
+    expected.mean().backward()
+    part = x.detach().chunk(group.size(), -1)[group.rank()].contiguous()
+    assert_loss(transformer_engine.parallel_cross_entropy(part, labels, 0, False, group), expected)
+    assert_loss(megatron.vocab_parallel_cross_entropy(part, labels, tp_group=group), expected)
+    loss, _, gradient = fast_llm.triton_entropy_loss_forward_backward(
+        part, labels, None, None, 1.0, group
+    )
+    assert_loss(loss, expected.mean())
+    assert_gradient(gradient, exact.grad.chunk(group.size(), -1)[group.rank()])
+
+
+def check_graph():
+    x, labels = leaf(4, 8, device="cuda"), labels_for((4,), 16, "cuda")
+    options = {"shard": kloss.Shard(8 * dist.get_rank()), "vocab_size": 16}
+    expected = kloss.cross_entropy(x, labels, **options).detach()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        loss = kloss.cross_entropy(x, labels, **options)
+    graph.replay()
+    assert loss == expected
+
+
+if __name__ == "__main__":
+    backend, store, rank, size = sys.argv[1:]
+    if backend == "nccl":
+        torch.cuda.set_device(int(rank) % torch.cuda.device_count())
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group(backend, f"file://{store}", timeout, int(size), int(rank))
+    torch.manual_seed(0)
+    for check in (check_stored, check_linear, check_mistakes, check_drop_ins):
+        check("cuda" if backend == "nccl" else "cpu")
+    if backend == "nccl":
+        check_graph()
+    dist.destroy_process_group()

@@ -1,0 +1,188 @@
+"""How the functions live with autograd, autocast and torch.compile."""
+
+import threading
+
+import kloss
+import oracle
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import assert_gradient, assert_loss, assert_same_training, double, labels_for, leaf
+
+
+def layer(device, dtype=torch.float32, rows=12):
+    shapes = [(rows, 8), (500, 8), (500,)]
+    return [leaf(*shape, device=device, dtype=dtype, spread=1) for shape in shapes]
+
+
+@pytest.mark.parametrize("linear", [False, True])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_second_backward_is_right_and_leaves_the_first_alone(device, linear, reduction):
+    inputs = layer(device)
+    logits = kloss.Linear(*inputs) if linear else F.linear(*inputs)
+    loss = kloss.cross_entropy(logits, labels_for((12,), 500, device), reduction=reduction).sum()
+    first = torch.autograd.grad(2 * loss, inputs, retain_graph=True)
+    copies = [each.clone() for each in first]
+    second = torch.autograd.grad(-8 * loss, inputs)
+    for one, copy, other in zip(first, copies, second, strict=True):
+        assert torch.equal(one, copy)
+        assert_gradient(other, -4 * copy.double())
+
+
+def test_second_derivatives_are_refused(device):
+    x = leaf(2, 5, device=device)
+    loss = kloss.cross_entropy(x, labels_for((2,), 5, device)) ** 2
+    (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
+    with pytest.raises(RuntimeError, match="once_differentiable"):
+        gradient.sum().backward()
+
+
+@pytest.mark.parametrize("dtype", oracle.DTYPES)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_inplace_overwrites_the_logits_once(device, dtype, reduction):
+    x = leaf(4, 50, device=device, dtype=dtype)
+    logits = x.clone()
+    loss = kloss.cross_entropy(
+        logits, labels_for((4,), 50, device), inplace=True, reduction=reduction
+    )
+    loss.sum().backward(retain_graph=True)
+    assert torch.equal(logits, x.grad)
+    with pytest.raises(RuntimeError, match="no second backward"):
+        loss.sum().backward()
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_autograd_learns_of_the_overwriting(device, reduction):
+    logits = leaf(2, 2, 50, device=device).tanh()  # whose backward reads its result
+    labels = labels_for((2, 2), 50, device)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        kloss.cross_entropy(logits, labels, inplace=True, reduction=reduction).sum().backward()
+
+
+def test_logits_stay_intact_by_default_and_without_a_gradient(device):
+    x, labels = leaf(4, 50, device=device), labels_for((4,), 50, device)
+    copy = x.detach().clone()
+    kloss.cross_entropy(x, labels).backward()
+    with torch.no_grad():
+        assert not kloss.cross_entropy(x, labels, inplace=True).requires_grad
+    with torch.inference_mode():
+        loss = kloss.cross_entropy(x.clone(), labels, inplace=True)
+    assert torch.equal(x, copy)
+    assert_loss(loss, F.cross_entropy(copy.double(), labels))
+
+
+@pytest.mark.parametrize("form", ["stored", "inplace", "linear"])
+def test_a_loss_scale_rescues_a_float16_gradient(device, form):
+    labels = labels_for((12,), 500, device)
+    scale = torch.tensor(2.0**24, device=device)
+    linear = form == "linear"
+
+    def ours(*inputs):
+        logits = kloss.Linear(*inputs) if linear else inputs[0].clone()
+        return kloss.cross_entropy(logits, labels, divisor=2**24, inplace=form == "inplace")
+
+    def theirs(*inputs):
+        logits = F.linear(*inputs) if linear else inputs[0]
+        return F.cross_entropy(logits, labels, reduction="sum") / 2**24
+
+    inputs = layer(device, torch.float16) if linear else [leaf(12, 500, device=device).half()]
+    assert_same_training(inputs, ours, theirs, scale, summed=torch.float16 if linear else None)
+
+
+@pytest.mark.parametrize("rows", [0, 3])
+@pytest.mark.parametrize("linear", [False, True])
+def test_an_empty_batch_gives_zero_gradients(device, rows, linear):
+    inputs = layer(device, rows=rows)
+    logits = kloss.Linear(*inputs) if linear else F.linear(*inputs)
+    loss = kloss.cross_entropy(logits, torch.full((rows,), -100, device=device))
+    loss.backward()
+    assert loss == 0
+    assert all(torch.equal(each.grad, torch.zeros_like(each)) for each in inputs)
+
+
+@pytest.mark.parametrize("trained", range(3))
+def test_frozen_parts_get_no_gradient(device, trained):
+    inputs, labels = layer(device), labels_for((12,), 500, device)
+
+    def with_part(part):
+        return [part if i == trained else x.detach().to(part.dtype) for i, x in enumerate(inputs)]
+
+    assert_same_training(
+        [inputs[trained]],
+        lambda part: kloss.cross_entropy(kloss.Linear(*with_part(part)), labels),
+        lambda part: F.cross_entropy(F.linear(*with_part(part)), labels),
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_autocast_casts_a_linear_and_keeps_float32_gradients(device, dtype, reduction):
+    hidden, weight, bias = layer(device)
+    labels = labels_for((12,), 500, device)
+
+    def ours(hidden, weight, bias):
+        # The cast rounds this away from all but the zeros.
+        nudged = weight * (1 + 2**-13)
+        with torch.autocast(device, dtype):
+            return kloss.cross_entropy(
+                kloss.Linear(hidden, nudged, bias), labels, reduction=reduction
+            )
+
+    assert_same_training(
+        [hidden.to(dtype), weight, bias],
+        ours,
+        lambda *inputs: F.cross_entropy(F.linear(*inputs), labels, reduction=reduction),
+        summed=dtype,
+    )
+
+
+def compiled_cases(labels, teacher):
+    return {
+        "stored": lambda h, w, n: kloss.cross_entropy(h @ w.T, labels, z_loss=0.01, divisor=n),
+        "inplace": lambda h, w, n: kloss.cross_entropy(h @ w.T, labels, inplace=True) * n,
+        "linear": lambda h, w, n: kloss.divergence(kloss.Linear(h, w), teacher, "jsd") * n,
+        "terms": lambda h, w, n: kloss.token_terms(kloss.Linear(h, w), labels).entropy.sum() / n,
+    }
+
+
+@pytest.mark.parametrize("case", compiled_cases(None, None))
+def test_torch_compile_takes_the_whole_graph_at_any_shape(device, case):
+    def loss(hidden, weight, labels, teacher, number):
+        return compiled_cases(labels, teacher)[case](hidden, weight, number)
+
+    torch.compiler.reset()
+    compiled = torch.compile(
+        loss, fullgraph=True, backend="inductor" if case == "linear" else "aot_eager"
+    )
+    for length in (3, 4, 5):
+        inputs = [leaf(2, length, 8, device=device, spread=1), leaf(50, 8, device=device, spread=1)]
+        others = (
+            labels_for((2, length), 50, device),
+            torch.randn(2, length, 50, device=device),
+            length,
+        )
+        actual, expected = compiled(*inputs, *others), loss(*inputs, *others)
+        assert_loss(actual, expected.double())
+        gradients = [torch.autograd.grad(each, inputs) for each in (actual, expected)]
+        for gradient, answer in zip(*gradients, strict=True):
+            assert_gradient(gradient, answer.double())
+
+
+def test_threads_share_the_library(device):
+    inputs = [leaf(16, 3000, device=device) for _ in range(4)]
+    labels = labels_for((16,), 3000, device)
+
+    def train(x):
+        for _ in range(20):
+            x.grad = None
+            kloss.cross_entropy(x, labels).backward()
+
+    threads = [threading.Thread(target=train, args=[x]) for x in inputs]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for x in inputs:
+        exact = double(x)
+        F.cross_entropy(exact, labels).backward()
+        assert_gradient(x.grad, exact.grad)

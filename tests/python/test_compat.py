@@ -1,0 +1,168 @@
+"""Each drop-in follows its peer's conventions, as docs/migration.md lists them."""
+
+import oracle
+import pytest
+import torch
+import torch.nn.functional as F
+from kloss.compat import fast_llm, liger, megatron, transformer_engine
+from kloss.compat.liger import chunked_loss
+from oracle import assert_gradient, assert_loss, assert_same_training, double, labels_for, leaf
+
+
+def with_z(u, labels, weight, **options):
+    rows = oracle.cross_entropy(u, labels, reduction="none", **options)
+    return rows + weight * u.logsumexp(-1) ** 2 * (labels >= 0)
+
+
+@pytest.mark.parametrize("reduces", [False, True])
+@pytest.mark.parametrize("overwrites", [False, True])
+def test_transformer_engine(device, reduces, overwrites):
+    labels = labels_for((2, 4), 30, device)
+
+    def ours(x):
+        loss, log_sum_exp = transformer_engine.parallel_cross_entropy(
+            *(x.clone(), labels, 0.25, reduces),
+            z_loss_weight=0.125,
+            return_log_sum_exp=True,
+            overwrite_input=overwrites,
+        )
+        assert_loss(log_sum_exp, x.double().logsumexp(-1) * (labels >= 0))
+        assert not log_sum_exp.requires_grad
+        return loss
+
+    def theirs(x):
+        rows = with_z(x, labels, 0.125, label_smoothing=0.25)
+        return rows[labels >= 0].mean() if reduces else rows
+
+    assert_same_training([leaf(2, 4, 30, device=device)], ours, theirs)
+
+
+def test_megatron_smooths_over_the_other_classes(device):
+    labels = torch.randint(5, (3, 2), device=device)
+    target = torch.full((3, 2, 5), 0.25 / 4, device=device).scatter(-1, labels[..., None], 0.75)
+    assert_same_training(
+        [leaf(3, 2, 5, device=device)],
+        lambda x: megatron.vocab_parallel_cross_entropy(x, labels, 0.25),
+        lambda x: -(target * x.log_softmax(-1)).sum(-1),
+    )
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("fused", [False, True])
+def test_liger_cross_entropy(device, reduction, fused):
+    labels = labels_for((20,), 3, device)
+    kept = labels >= 0
+    flags = {"return_z_loss": True, "return_token_accuracy": True, "return_predicted_tokens": True}
+    options = {"lse_square_scale": 0.125, "softcap": 4.0, "reduction": reduction, **flags}
+
+    def reduce(rows):
+        return rows[kept].mean() if reduction == "mean" else rows * kept
+
+    def ours(hidden, weight, bias):
+        logits = F.linear(hidden, weight, bias)
+        if fused:
+            output = liger.LigerFusedLinearCrossEntropyLoss(**options)(weight, hidden, labels, bias)
+        else:
+            output = liger.LigerCrossEntropyLoss(**options)(logits.clone(), labels)
+        u = oracle.transformed(logits.double(), softcap=4)
+        assert_loss(output.z_loss, reduce(0.125 * u.logsumexp(-1) ** 2))
+        assert_loss(output.token_accuracy, reduce((u.argmax(-1) == labels).double()))
+        assert torch.equal(output.predicted_tokens, torch.where(kept, u.argmax(-1), -1))
+        return output.loss
+
+    assert_same_training(
+        [leaf(*shape, device=device, spread=1) for shape in [(20, 4), (3, 4), (3,)]],
+        ours,
+        lambda *layer: reduce(
+            with_z(oracle.transformed(F.linear(*layer), softcap=4), labels, 0.125)
+        ),
+    )
+
+
+def test_liger_returns_the_logits_type_and_reads_changed_options(device):
+    x, labels = leaf(4, 9, device=device, dtype=torch.bfloat16), labels_for((4,), 9, device)
+    module = liger.LigerCrossEntropyLoss()
+    module.reduction = "none"
+    loss = module(x.T.contiguous().T, labels)
+    assert (loss.dtype, loss.shape) == (torch.bfloat16, (4,))
+
+
+def test_liger_token_scaling(device):
+    labels = labels_for((6,), 9, device)
+
+    def theirs(hidden, weight):
+        rows = F.cross_entropy(F.linear(hidden, weight), labels, reduction="none")
+        return (rows * (-rows).exp().detach())[labels >= 0].mean()
+
+    assert_same_training(
+        [leaf(6, 4, device=device, spread=1), leaf(9, 4, device=device, spread=1)],
+        lambda *layer: liger.liger_fused_linear_cross_entropy(
+            *layer, labels, use_token_scaling=True, accum_dtype=torch.float32
+        ),
+        theirs,
+    )
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_liger_jsd(device, chunked):
+    labels = labels_for((6,), 9, device)
+    teacher = [leaf(6, 3, device=device, spread=1), leaf(9, 3, device=device, spread=1)]
+
+    def ours(*student):
+        if not chunked:
+            return liger.LigerFusedLinearJSD(0.25, temperature=2)(*student, *teacher, labels)
+        module = liger.LigerFusedLinearJSDLoss(
+            0.5, 2, 0.25, temperature=2, return_soft_hard_loss=True
+        )
+        loss, soft, hard = module(*student, *teacher, labels)
+        assert_loss(loss, 0.5 * hard.double() + 2 * soft.double())
+        arguments = (*student, *teacher, labels, None, None, 0.5, 2, 0.25, -100, 2)
+        assert chunked_loss.liger_fused_linear_jsd(*arguments) == loss
+        return loss
+
+    def theirs(*student):
+        u, v = F.linear(*student), F.linear(*teacher).double()
+        soft = oracle.divergence(u / 2, v / 2, "jsd", 0.25)[labels >= 0].mean()
+        return 0.5 * F.cross_entropy(u, labels) + 2 * soft if chunked else soft
+
+    inputs = [leaf(6, 4, device=device, spread=1), leaf(9, 4, device=device, spread=1)]
+    assert_same_training(inputs, ours, theirs)
+
+
+def test_fast_llm_labels(device):
+    x, labels = leaf(2, 2, 9, device=device), torch.tensor([[1, -1], [-100, 8]], device=device)
+    exact = double(x)
+    expected = oracle.cross_entropy(2 * exact, labels.where(labels >= 0, -100), reduction="sum") / 4
+    (3 * expected).backward()
+    former = torch.ones_like(x)
+    loss, z_loss, gradient = fast_llm.triton_entropy_loss_forward_backward(
+        x, labels, None, former, grad_output=3.0, logits_scale_factor=2.0
+    )
+    assert_loss(loss, expected)
+    assert z_loss is None
+    assert gradient is former
+    assert_gradient(gradient, exact.grad + 1)
+    assert fast_llm.triton_entropy_loss_forward_backward(x, labels, None)[2] is None
+
+
+@pytest.mark.parametrize("kind", oracle.KINDS[:3])
+@pytest.mark.parametrize("form", ["logits", "probabilities"])
+def test_fast_llm_teacher_and_z_loss(device, kind, form):
+    x, teacher = leaf(4, 9, device=device), leaf(4, 9, device=device).detach()
+    mask = torch.tensor([True, False, True, True], device=device)
+    exact = double(x)
+    expected = oracle.divergence(2 * exact, teacher.double() / 2, kind)[mask].sum() / 7
+    expected_z = ((2 * exact).logsumexp(-1) ** 2)[mask].sum() / 7
+    of_loss, of_z = (torch.autograd.grad(each, exact)[0] for each in (expected, expected_z))
+    target = teacher if form == "logits" else (teacher / 2).softmax(-1)
+    loss, z_loss, gradient = fast_llm.triton_entropy_loss_forward_backward(
+        x, target, mask, None, 3.0, None, 2.0, 4.0, form, kind, z=(0.5,), divisor=7
+    )
+    assert_loss(loss, expected)
+    assert_loss(z_loss, expected_z)
+    assert_gradient(gradient, 3 * of_loss + 0.5 * of_z)
+    z_loss, gradient = fast_llm.triton_z_loss_forward_backward(
+        x, mask, None, 0.5, None, 2.0, divisor=7
+    )
+    assert_loss(z_loss, expected_z)
+    assert_gradient(gradient, 0.5 * of_z)

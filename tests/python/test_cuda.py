@@ -1,0 +1,78 @@
+"""Streams, graphs and memory on a GPU."""
+
+import kloss
+import pytest
+import torch
+from oracle import DEVICES, labels_for, leaf
+
+pytestmark = pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU, and a build with CUDA")
+
+
+def training(form, budget=None):
+    hidden = leaf(64, 16, device="cuda", dtype=torch.bfloat16, spread=1)
+    weight = leaf(40000, 16, device="cuda", dtype=torch.bfloat16, spread=1)
+    labels = labels_for((64,), 40000, "cuda")
+
+    def step():
+        logits = kloss.Linear(hidden, weight) if form == "linear" else hidden @ weight.T
+        loss = kloss.cross_entropy(
+            logits, labels, inplace=form == "inplace", workspace_budget=budget
+        )
+        return loss.detach(), *torch.autograd.grad(3 * loss, [hidden, weight])
+
+    return step, labels
+
+
+@pytest.mark.parametrize("form", ["stored", "inplace", "linear"])
+def test_a_graph_replays_with_new_labels(form):
+    step, labels = training(form, budget=5_000_000 + len(form))  # a context that nothing has used
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = step()
+    for _ in range(2):
+        labels.copy_(labels_for((64,), 40000))
+        graph.replay()
+        assert all(map(torch.equal, captured, step()))
+
+
+@pytest.mark.parametrize("form", ["stored", "inplace", "linear"])
+def test_calls_follow_the_current_stream_and_never_wait(form):
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        step, labels = training(form)
+        expected, copy = step(), labels.clone()
+        labels.zero_()
+        stream.synchronize()
+        torch.cuda._sleep(500_000_000)
+        labels.copy_(copy)
+        actual = step()
+        assert not stream.query()
+    stream.synchronize()
+    assert all(map(torch.equal, actual, expected))
+
+
+def test_the_workspace_is_pytorchs_and_within_the_budget():
+    budget = 4 << 20
+    step, _ = training("linear", budget)
+    step()
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    gradients = sum(each.nbytes for each in step())
+    extra = torch.cuda.max_memory_allocated() - before - gradients
+    assert budget / 2 < extra < budget + (1 << 20)
+    assert torch.cuda.memory_allocated() == before
+
+
+def test_a_bad_label_gives_nan_and_is_named_by_check():
+    x = leaf(2, 5, device="cuda")
+    loss = kloss.cross_entropy(x, torch.tensor([1, 5], device="cuda"))
+    assert loss.isnan()
+    with pytest.raises(ValueError, match="holds 5 in row 1"):
+        kloss.check()
+    kloss.check()
+
+
+def test_tensors_on_two_devices_are_refused():
+    with pytest.raises(ValueError, match="labels is on cpu, but the logits are on cuda:0"):
+        kloss.cross_entropy(leaf(2, 5, device="cuda"), torch.tensor([1, 2]))

@@ -1,0 +1,51 @@
+import re
+
+import kloss
+import pytest
+import torch
+
+X = torch.zeros(2, 3, 5)
+Y = torch.zeros(2, 3, dtype=torch.int64)
+HEAD = kloss.Linear(X, torch.zeros(7, 5))
+TRAINED = torch.ones(2, 3, requires_grad=True)
+
+REFUSALS = {
+    "logits is float64": lambda: kloss.cross_entropy(X.double(), Y),
+    "logits is torch.complex64": lambda: kloss.cross_entropy(X.cfloat(), Y),
+    "logits is a list": lambda: kloss.cross_entropy([1.0], Y),
+    "logits is a scalar": lambda: kloss.cross_entropy(X[0, 0, 0], Y[0, 0]),
+    "logits is sparse": lambda: kloss.cross_entropy(X.to_sparse(), Y),
+    "not on meta": lambda: kloss.cross_entropy(X.to("meta"), Y.to("meta")),
+    "labels has the leading shape (3, 2)": lambda: kloss.cross_entropy(X, Y.T),
+    "labels is float32": lambda: kloss.cross_entropy(X, Y.float()),
+    "holds 5 in row 0": lambda: kloss.cross_entropy(X, Y + 5),
+    "reduction is 'avg'": lambda: kloss.cross_entropy(X, Y, reduction="avg"),
+    "label_smoothing is 2": lambda: kloss.cross_entropy(X, Y, label_smoothing=2),
+    "softcap is 0": lambda: kloss.cross_entropy(X, Y, softcap=0),
+    "vocab_size is 0": lambda: kloss.cross_entropy(X, Y, vocab_size=0),
+    "keyword argument 'smoothing'": lambda: kloss.cross_entropy(X, Y, smoothing=0.1),
+    "row_weights requires a gradient": lambda: kloss.cross_entropy(X, Y, row_weights=TRAINED),
+    "cannot overwrite logits": lambda: kloss.cross_entropy(X[:, :2], Y[:, :2], inplace=True),
+    "needs stored logits": lambda: kloss.cross_entropy(HEAD, Y, inplace=True),
+    "this call needs at least": lambda: kloss.cross_entropy(HEAD, Y, workspace_budget=10),
+    "workspace_budget is -1": lambda: kloss.cross_entropy(HEAD, Y, workspace_budget=-1),
+    "weight is bfloat16": lambda: kloss.cross_entropy(kloss.Linear(X, X[0].bfloat16()), Y),
+    "weight has rank 3": lambda: kloss.cross_entropy(kloss.Linear(X, X), Y),
+    "kind is 'kl'": lambda: kloss.divergence(X, X, "kl"),
+    "teacher has 4 columns": lambda: kloss.divergence(X, X[..., :4], "jsd"),
+    "probabilities take none": lambda: kloss.divergence(
+        X, kloss.Probabilities(X), "jsd", teacher_transform=kloss.Transform(2)
+    ),
+    "need a teacher": lambda: kloss.objective(X, Y, kind="jsd"),
+    "needs objective.divergence": lambda: kloss.objective(X, Y, X),
+    "a term is 'loss'": lambda: kloss.objective(X, Y, rows=["loss"]),
+    "takes no reduction": lambda: kloss.token_terms(X, Y, reduction="sum"),
+    "init_process_group first": lambda: kloss.Shard(0),
+}
+
+
+@pytest.mark.parametrize("text", REFUSALS)
+def test_a_mistake_is_named(text):
+    with pytest.raises((ValueError, TypeError), match=re.escape(text)):
+        REFUSALS[text]()
+    assert kloss.cross_entropy(X, Y) == pytest.approx(1.609438)
