@@ -35,6 +35,11 @@ add_test(NAME Repeatability.AnyThreadCountGivesTheSameBits
          COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:kloss_tests>
                  -P ${CMAKE_CURRENT_SOURCE_DIR}/thread_counts.cmake)
 
+add_test(NAME Package.HasEachOptionOfTheSpackRecipe
+         COMMAND ${CMAKE_COMMAND} -DBUILD=${CMAKE_BINARY_DIR}
+                 -DRECIPE=${PROJECT_SOURCE_DIR}/cmake/spack_repo/kloss/packages/kloss/package.py
+                 -P ${CMAKE_CURRENT_SOURCE_DIR}/spack_recipe.cmake)
+
 # A program of its own, in which nothing else has started Kokkos.
 add_executable(kloss_c_tests c_api_test.cpp)
 target_link_libraries(kloss_c_tests PRIVATE kloss::c kloss::reference GTest::gtest_main)

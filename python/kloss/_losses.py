@@ -81,7 +81,7 @@ def divergence(
     teacher_transform: Transform | None = None,
     **options: Unpack[LossOptions],
 ) -> Tensor:
-    """How far the student is from the teacher, whose logits take the student's transform by default."""
+    """How far the student is from the teacher, which by default has the student's transform."""
     request = Request(logits, **options)
     request.add_teacher(teacher, kind, teacher_transform)
     request.fields["beta"] = beta

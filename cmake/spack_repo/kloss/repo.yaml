@@ -1,0 +1,3 @@
+repo:
+  namespace: kloss
+  api: v2.0

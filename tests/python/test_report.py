@@ -1,0 +1,75 @@
+"""perf/report.py, and the parts of the docs that come from other files."""
+
+import json
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def report(*arguments):
+    command = [sys.executable, ROOT / "perf/report.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+
+
+def results(path, **ratios):
+    entry = {"time_ms": 3, "floor_ms": 2, "extra_MiB": 1, "target": 1.25}
+    cases = [
+        {"name": f"{name}/iterations:5", "ratio": ratio, **entry} for name, ratio in ratios.items()
+    ]
+    path.write_text(json.dumps({"context": {"commit": "abc"}, "benchmarks": cases}))
+    return path
+
+
+def test_a_table_marks_a_missed_target(tmp_path):
+    table = report("table", results(tmp_path / "run", a=1.5, b=1.2)).stdout
+    assert "| `a` | 3.000 | 2.000 | 1.50 | 1.25, missed | 1.0 |" in table
+    assert "| `b` | 3.000 | 2.000 | 1.20 | 1.25 | 1.0 |" in table
+
+
+def test_a_chart_has_a_bar_for_each_case(tmp_path):
+    chart = ElementTree.fromstring(
+        report("chart", results(tmp_path / "run", **{"a<": 1, "b": 2})).stdout
+    )
+    _, first, second = (float(bar.get("width")) for bar in chart.findall("{*}rect"))
+    assert second == 2 * first
+
+
+def test_a_comparison_keeps_the_cases_of_either_run(tmp_path):
+    old, new = results(tmp_path / "old", a=2, b=1), results(tmp_path / "new", a=1.5, c=1)
+    table = report("compare", old, new).stdout
+    assert "| 2.000 | 1.500 | -25.0% |" in table
+    assert "`b`" in table
+    assert "`c`" in table
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"context": {}, "benchmarks": []}'])
+def test_a_bad_file_is_named(tmp_path, text):
+    (tmp_path / "bad").write_text(text)
+    outcome = report("table", tmp_path / "bad")
+    assert outcome.returncode == 1
+    assert outcome.stderr.startswith(str(tmp_path / "bad"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_docs_quote_their_sources_and_link_to_files(page):
+    text = page.read_text()
+    for name in re.findall(r"<!-- from (\S+) -->", text):
+        if name.endswith(".json"):
+            expected = report("table", name).stdout
+        else:
+            marked = re.search(
+                r"docs: begin.*?\n(.*?) *(//|/\*|#) docs: end", (ROOT / name).read_text(), re.S
+            )
+            expected = textwrap.dedent(marked[1])
+        assert expected
+        assert expected in text, name
+    for target in re.findall(r"\]\((?!https:)([^)#]+)", text):
+        assert (page.parent / target).exists(), target

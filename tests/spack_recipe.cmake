@@ -1,0 +1,16 @@
+# Fails unless each option that the Spack RECIPE sets is one that the build in BUILD declares.
+file(READ ${RECIPE} recipe)
+file(READ ${BUILD}/CMakeCache.txt cache)
+string(REGEX MATCHALL "self\\.define[a-z_]*\\(\"[A-Za-z_]+" settings "${recipe}")
+list(TRANSFORM settings REPLACE ".*\"" "")
+list(FILTER settings EXCLUDE REGEX "^CMAKE_")
+if(NOT settings)
+  message(FATAL_ERROR "No option was found in ${RECIPE}")
+endif()
+foreach(option IN LISTS settings)
+  # <Package>_ROOT is read by find_package(<Package>), which leaves <Package>_DIR.
+  string(REGEX REPLACE "_ROOT$" "_DIR" entry ${option})
+  if(NOT cache MATCHES "\n${entry}:(BOOL|STRING|PATH)=")
+    message(FATAL_ERROR "The recipe sets ${option}, which the build does not have")
+  endif()
+endforeach()
