@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import weakref
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.distributed_c10d import _resolve_process_group
 
 from ._settings import Settings
 
@@ -15,7 +15,9 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 
 
 def group_of(settings: Settings) -> dist.ProcessGroup:
-    return _resolve_process_group(settings.group_name)  # type: ignore[arg-type, unused-ignore]
+    registry: Any = dist.distributed_c10d
+    group: dist.ProcessGroup = registry._resolve_process_group(settings.group_name)
+    return group
 
 
 class Ranks:

@@ -71,6 +71,22 @@ struct Pack {
   // clang-format on
 #undef KLOSS_PARTWISE
 
+  /// One reciprocal for each two parts, whose product must be normal.
+  friend KLOSS_INLINE Pack paired_reciprocal(const Pack& x) {
+    if constexpr (kParts % 2 == 1) {
+      return reciprocal(x);
+    } else {
+      Pack result;
+      KLOSS_UNROLL
+      for (int i = 0; i < kParts; i += 2) {
+        const Part of_product = Ops::reciprocal(x.part[i] * x.part[i + 1]);
+        result.part[i] = of_product * x.part[i + 1];
+        result.part[i + 1] = of_product * x.part[i];
+      }
+      return result;
+    }
+  }
+
   /// The parts' sum, taken in pairs: added one by one to a large sum, small terms would vanish.
   template <int kFirst = 0, int kCount = kParts>
   KLOSS_INLINE Part fold() const {

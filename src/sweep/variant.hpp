@@ -79,6 +79,7 @@ struct Variant {
       plan.soft_bits = plan.student.bits;
     }
     if (!serves(feature::accumulation)) block.accumulate = false;
+    plan.student.pairs = !serves(feature::rare);
     if (!serves(feature::rare)) {
       plan.teacher.curve = Curve::linear;
       block.teacher.type = storage_type<Student>;

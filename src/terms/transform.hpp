@@ -25,6 +25,8 @@ struct Mapping {
   Curve curve = Curve::linear;
   /// The cap is so high that the rounding of two nearby exponentials would show in u.
   bool high_cap = false;
+  /// Set by the kernels that have registers for a second, faster form of the cap.
+  bool pairs = false;
   float bits = 1;         ///< log2 of the probability ratio per unit of depth
   float floor = FLT_MIN;  ///< no peak is lower, so that an empty slice has finite statistics
   float rate = 0;         ///< tanh is (E - 1) / (E + 1), with E = exp2(rate * x)
@@ -91,17 +93,28 @@ class Gauge {
 
     // tanh(a) - tanh(b) = 2 (Ea - Eb) / ((Ea + 1) (Eb + 1)). Unlike the difference of two rounded
     // tanh, this keeps its accuracy where both are near 1, and so does the slope.
+    if (mapping_.pairs && !careful && peak_ < mapping_.limit / 2) {
+      // The usual case. No two E can overflow together, so they share one reciprocal.
+      const Lanes growth = exp2(x * mapping_.rate);
+      return point(growth - origin_, growth, paired_reciprocal(growth + 1));
+    }
     const Lanes limited = at_most(x, mapping_.limit);
     const Lanes growth = exp2(limited * mapping_.rate);
-    const Lanes damping = reciprocal(growth + 1);
     Lanes difference = growth - origin_;
     if (careful) {
       const Lanes step = (limited - peak_) * mapping_.rate;
       difference = if_less(-1.5F, step, exp2_minus_one(step) * origin_, difference);
     }
+    Point<Lanes> result = point(difference, growth, reciprocal(growth + 1));
     // At the limit the slope would be 2^-118 for ever; past it, it is 0.
-    const Lanes slope = at_least(growth * damping * (damping * 4) - 0x1p-117F, 0);
-    return {difference * damping * damping_, slope};
+    result.slope = at_least(result.slope - 0x1p-117F, 0);
+    return result;
+  }
+
+  template <class Lanes>
+  KLOSS_INLINE Point<Lanes> point(const Lanes& difference, const Lanes& growth,
+                                  const Lanes& damping) const {
+    return {difference * damping * damping_, growth * damping * (damping * 4)};
   }
 
   /// The minimax polynomial for 2^x - 1 on [-1.5, 0]: relative error 3e-9.
