@@ -90,6 +90,7 @@ const std::vector<Standard> device_cases{
     {"hidden=4096 logits=rounded budget=563", 1.1},
     {"hidden=4096 dropped=50", 0.62},
     {"hidden=4096 verb=split budget=307", 1.5},
+    {"hidden=4096 verb=split logits=rounded budget=307"},
     {"hidden=4096 loss=jsd", 1.22},
     {"hidden=4096 loss=jsd logits=rounded", 1.18},
     {"hidden=4096 type=f16"},

@@ -78,11 +78,16 @@ Linear vast_layer(const GuardedArray& element, std::int64_t rows, std::int64_t w
 
 TEST(Context, ReportsAFailedAllocationAndGoesOn) {
   for (const Place& place : places()) {
-    Context context = make_context(place, {.workspace_budget = std::size_t{1} << 62});
-    const GuardedArray element(place.memory, Type::float32, {1, 1}, {0});
+    Context context = make_context(place);
+    // Even the least workspace for this weight gradient is larger than any address space.
+    const auto claimed = [&](std::uintptr_t address) {
+      return Output(reinterpret_cast<void*>(address),  // NOLINT(performance-no-int-to-ptr)
+                    Type::bfloat16, place.memory, 2, {1 << 30, 1 << 28}, {1 << 28, 1});
+    };
     try {
-      forward(context, vast_layer(element, 1 << 20, 1 << 27), {}, {}, {});
-      ADD_FAILURE() << "8 TiB were allocated";
+      forward_backward(context, Linear{claimed(256), claimed(256)}, {}, {}, {},
+                       LinearGradient{.weight = claimed(std::uintptr_t{1} << 60)});
+      ADD_FAILURE() << "nothing was thrown";
     } catch (const std::runtime_error& error) {
       EXPECT_NE(std::string(error.what()).find("bytes for kloss::workspace"), std::string::npos)
           << error.what();

@@ -93,8 +93,6 @@ TEST(Refusal, OfALinearSource) {
   check("logits.hidden has a row stride of 0; it must be at least 4",
         [](auto& l, auto&) { l.hidden.stride[0] = 0; });
   check("logits.bias has 4 elements; it must have 5", [](auto& l, auto&) { l.bias.extent[0] = 4; });
-  check("logits.bias is float32; with round_logits it must be bfloat16",
-        [](auto& l, auto&) { l.round_logits = true; });
   check("gradient.bias needs logits.bias", [](auto& l, auto&) { l.bias = {}; });
   check("gradient.weight is float16; it must be bfloat16 or float32",
         [](auto&, auto& g) { g.weight.array.type = Type::float16; });

@@ -14,7 +14,8 @@ struct Linear {
   Input hidden{};  ///< [rows, features] of float32, bfloat16 or float16
   Input weight{};  ///< [width, features] of the same type
   Input bias{};    ///< optional: [width] of that type or float32, adjacent
-  /// Rounds the logits to the weight's type, as a separate layer would. This halves their memory.
+  /// Rounds the logits to the weight's type, as a separate layer would. Without a bias, that is
+  /// faster and halves their memory.
   bool round_logits = false;
 };
 

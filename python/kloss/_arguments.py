@@ -18,7 +18,7 @@ class Linear:
     """Logits that are never stored whole: `hidden @ weight.T + bias`.
 
     They are float32, unless `round_logits` rounds them to the weight's type as a separate layer
-    would. That is faster, and halves their workspace.
+    would. Without a bias, that is faster and halves their workspace.
     """
 
     hidden: Tensor

@@ -48,12 +48,11 @@ CallLayout::CallLayout(std::string_view verb, const Call& call, const Tools& too
   const BlockPlanner planner(call.linear, shape_, call.work, tools,
                              [&](const Blocking& blocking) { return bytes(blocking); });
   blocking_ = planner.whole();
-  if (budget) budget = std::min(*budget, most_useful_budget);
-  if (bytes() <= budget.value_or(default_budget)) return;
+  if (bytes() <= std::min(budget.value_or(default_budget), most_useful_budget)) return;
   const std::size_t least = planner.least_bytes();
   if (!budget) budget = std::max(default_budget, 2 * least);
   expect_budget(verb, *budget, least, sharded);
-  blocking_ = planner.choose(*budget);
+  blocking_ = planner.choose(std::min(*budget, least + most_useful_budget));
 }
 
 std::size_t CallLayout::bytes(const Blocking& blocking) const {

@@ -60,11 +60,7 @@ LinearSource check_linear(Checker& checker, const std::string& name, const Linea
   checker.expect_extent(weight, 1,
                         {source.features, "as the hidden states do: it is [vocabulary, hidden]"});
   source.logit_type = linear.round_logits ? type : Type::float32;
-  if (!linear.bias) return source;
-  source.bias = like_bias(checker, {name + ".bias", linear.bias}, linear.weight);
-  if (linear.round_logits && source.bias->type != type) {
-    checker.refuse(name, ".bias is ", source.bias->type, "; with round_logits it must be ", type);
-  }
+  if (linear.bias) source.bias = like_bias(checker, {name + ".bias", linear.bias}, linear.weight);
   return source;
 }
 

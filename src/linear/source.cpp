@@ -18,6 +18,9 @@ Source::Source(const Tools& tools, const std::optional<LinearSource>& linear, co
     return;
   }
   tile_ = take_tile(arena, blocking, linear->logit_type);
+  // cuBLAS may round a product to 16 bits before it adds what the result held.
+  const bool rounds_twice = linear->bias && tile_.type != Type::float32;
+  unrounded_ = rounds_twice ? take_tile(arena, blocking, Type::float32) : tile_;
   if (!reordered && !weight_gradient) return;
   const Type type = linear->hidden.type;
   hidden_ = {arena.take<char>(blocking.rows * linear->features * size_of(type)), linear->features,
@@ -33,24 +36,25 @@ void Source::start(const RowGroup& rows) const {
 }
 
 Matrix Source::logits(const RowGroup& rows, const Range& columns, std::span<char> scratch) const {
-  const auto copy_to_tile = [&](const Rows& source) {
-    tools_.backend.run(CopyJob{source, {tile_}, rows.count(), columns.count});
+  const auto copy = [&](const Rows& source, const Matrix& target) {
+    tools_.backend.run(CopyJob{source, {target}, rows.count(), columns.count});
   };
   if (!linear_) {
     const Rows block = rows.of(stored_.from(0, columns.first));
     if (rows.order == nullptr) return block.matrix;
-    copy_to_tile(block);
+    copy(block, tile_);
     return tile_;
   }
-  if (linear_->bias) copy_to_tile({linear_->bias->from(0, columns.first)});
+  if (linear_->bias) copy({linear_->bias->from(0, columns.first)}, unrounded_);
   tools_.gemm.run({.left = {rows.order != nullptr ? hidden_ : rows.of(linear_->hidden).matrix},
                    .right = {linear_->weight.from(columns.first), true},
-                   .result = tile_,
+                   .result = unrounded_,
                    .rows = rows.count(),
                    .columns = columns.count,
                    .depth = linear_->features,
                    .accumulate = linear_->bias.has_value()},
                   scratch);
+  if (unrounded_.type != tile_.type) copy({unrounded_}, tile_);
   return tile_;
 }
 

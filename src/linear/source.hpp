@@ -34,6 +34,7 @@ class Source {
   std::optional<LinearSource> linear_;
   Matrix stored_;
   Matrix tile_;
+  Matrix unrounded_;  ///< where the product goes: usually the tile
   Matrix hidden_;
 };
 

@@ -14,7 +14,9 @@ inline constexpr int teams_per_multiprocessor = 6;
 /// Halfway through its work, a team requests the slice that lies this far ahead. An H100 runs 25
 /// MiB of slices at once, so a nearer one's team has already started, and a much farther one is
 /// evicted before its team starts.
-inline constexpr int bytes_ahead = 15 << 20;
+inline constexpr int bytes_ahead = 16 << 20;
+/// With two rounds, a team asks later in its life.
+inline constexpr int bytes_ahead_with_mixture = 20 << 20;
 /// Two chunks in flight per thread hide the latency of scratch; four gain nothing more.
 inline constexpr int chunks_unrolled = 2;
 /// With fewer bytes per thread, combining the threads' sums costs more than making them.
@@ -42,7 +44,8 @@ struct Tiling {
     columns = divide_up(granules, slices) * slice_granule;
     student_bytes = columns * student_size;
     teacher_bytes = columns * teacher_size;
-    rows_ahead = bytes_ahead / bytes() / slices;
+    rows_ahead =
+        (block.plan.has_mixture() ? bytes_ahead_with_mixture : bytes_ahead) / bytes() / slices;
   }
 
   int bytes() const { return student_bytes + teacher_bytes; }

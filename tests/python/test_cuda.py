@@ -1,6 +1,8 @@
 """Streams, graphs and memory on a GPU."""
 
 import kloss
+import gc
+
 import pytest
 import torch
 from oracle import DEVICES, labels_for, leaf
@@ -56,6 +58,7 @@ def test_the_workspace_is_pytorchs_and_within_the_budget():
     budget = 4 << 20
     step, _ = training("linear", budget)
     step()
+    gc.collect()
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     gradients = sum(each.nbytes for each in step())

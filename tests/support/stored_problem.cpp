@@ -100,9 +100,8 @@ Linear StoredProblem::store_layer(const reference::Linear& layer, Type type,
   };
   Linear linear{matrix(layer.hidden), matrix(layer.weight), {}, layer.round_logits};
   if (layer.bias.empty()) return linear;
-  const bool wide = layout_.wide_gradients && !layer.round_logits;
   linear.bias = input(
-      wide ? Type::float32 : type, {layer.weight.rows},
+      layout_.wide_gradients ? Type::float32 : type, {layer.weight.rows},
       {layer.bias.begin(), layer.bias.begin() + static_cast<std::ptrdiff_t>(layer.weight.rows)},
       {.offset = placement.offset});
   return linear;

@@ -11,8 +11,6 @@ from ..._request import Request
 
 def head(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Linear:
     """Liger rounds its logits to the weight's type."""
-    if bias is not None and not torch.is_autocast_enabled(bias.device.type):
-        bias = bias.to(weight.dtype)
     return Linear(hidden, weight, bias, round_logits=True)
 
 
