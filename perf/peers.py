@@ -187,6 +187,8 @@ def main() -> None:
     if not cases or options.samples < 1:
         parser.error("--only must match a case, and --samples must be positive")
     torch.manual_seed(0)
+    # Waking autograd's thread would delay each peer that waits for the GPU.
+    torch.autograd.set_multithreading_enabled(False)
     entries = [entry for case in cases for entry in run_case(case, options.device, options.samples)]
     if options.out:
         results = {"context": facts(options.device, options.commit), "benchmarks": entries}

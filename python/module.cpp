@@ -3,6 +3,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
+#include "api/engine.hpp"
 #include "api/standalone.hpp"
 #include "call.hpp"
 
@@ -15,7 +16,10 @@ namespace nb = nanobind;
 class GroupCommunicator final : public Communicator {
  public:
   GroupCommunicator(nb::object ranks, int device)
-      : ranks_(std::move(ranks)), device_(device), rank_(nb::cast<int>(ranks_.attr("rank"))), size_(nb::cast<int>(ranks_.attr("size"))) {}
+      : ranks_(std::move(ranks)),
+        device_(device),
+        rank_(nb::cast<int>(ranks_.attr("rank"))),
+        size_(nb::cast<int>(ranks_.attr("size"))) {}
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }
@@ -32,8 +36,9 @@ class GroupCommunicator final : public Communicator {
   template <class T>
   void hand_over(const char* collective, T* values, std::size_t count) const {
     const nb::gil_scoped_acquire python;
-    nb::ndarray<nb::pytorch, T> tensor(values, {count}, nb::handle(), {}, nb::dtype<T>(),
-                                       device_ < 0 ? nb::device::cpu::value : nb::device::cuda::value, std::max(device_, 0));
+    nb::ndarray<nb::pytorch, T> tensor(
+        values, {count}, nb::handle(), {}, nb::dtype<T>(),
+        device_ < 0 ? nb::device::cpu::value : nb::device::cuda::value, std::max(device_, 0));
     ranks_.attr(collective)(tensor.cast(nb::rv_policy::reference));
   }
 
@@ -46,15 +51,21 @@ class GroupCommunicator final : public Communicator {
 class BoundContext {
  public:
   /// A negative `device` is the host.
-  BoundContext(int device, std::uintptr_t stream, std::optional<std::size_t> budget, nb::object ranks)
+  BoundContext(int device, std::uintptr_t stream, std::optional<std::size_t> budget,
+               const nb::object& ranks)
       : memory_(device < 0 ? Memory::host : Memory::device) {
     ContextOptions options{.workspace_budget = budget};
     if (!ranks.is_none()) {
-      options.shard = {&communicator_.emplace(ranks, device), nb::cast<std::int64_t>(ranks.attr("start")),
-                       nb::cast<std::int64_t>(ranks.attr("width")), nb::cast<bool>(ranks.attr("check_calls"))};
+      options.shard = {
+          &communicator_.emplace(ranks, device), nb::cast<std::int64_t>(ranks.attr("start")),
+          nb::cast<std::int64_t>(ranks.attr("width")), nb::cast<bool>(ranks.attr("check_calls"))};
     }
     const nb::gil_scoped_release others;
     context_ = detail::make_standalone_context(memory_, pointer(stream), options);
+  }
+
+  void set_budget(std::optional<std::size_t> budget) const {
+    detail::Engine::of(*context_).set_budget(budget);
   }
 
   std::size_t workspace_bytes(const Call& call) const {
@@ -97,7 +108,9 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   module.attr("SAVED_WIDTH") = kloss::saved_width;
   nb::class_<Call>(module, "Call").def(nb::init<std::string, bool, const nb::dict&, nb::handle>());
   nb::class_<BoundContext>(module, "Context")
-      .def(nb::init<int, std::uintptr_t, std::optional<std::size_t>, nb::object>(), nb::arg("device"), nb::arg("stream"), nb::arg("budget").none(), nb::arg("ranks").none())
+      .def(nb::init<int, std::uintptr_t, std::optional<std::size_t>, nb::object>(),
+           nb::arg("device"), nb::arg("stream"), nb::arg("budget").none(), nb::arg("ranks").none())
+      .def("set_budget", &BoundContext::set_budget, nb::arg("budget").none())
       .def("workspace_bytes", &BoundContext::workspace_bytes)
       .def("run", &BoundContext::run, Unlocked())
       .def("rescale", &BoundContext::rescale)

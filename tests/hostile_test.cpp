@@ -50,8 +50,7 @@ class Spoiler {
     const bool probabilities = &values == &problem_.teacher && problem_.teacher_is_probabilities;
     const double value = hostile(type);
     const std::size_t row = random_.below(rows_);
-    for (std::size_t count = random_.pick<std::size_t>({1, 2, values.columns}); count > 0;
-         --count) {
+    for (auto count = random_.pick<std::size_t>({1, 2, values.columns}); count > 0; --count) {
       const double each = random_.chance(0.7) ? value : hostile(type);
       values(row, random_.below(values.columns)) =
           probabilities && each > -1e-3 ? std::abs(each) : each;

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.autograd.graph import increment_version
 
 from ._engine import empty_aligned_like, empty_result, rescale, run
@@ -66,22 +65,29 @@ class EagerLoss(torch.autograd.Function):
             increment_version(tensors["logits"])
 
         ctx.settings, ctx.keep_alive, ctx.spent = settings, keep_alive, False
-        ctx.save_for_backward(*inputs, saved.get("saved"))
+        # Overwritten logits are saved only so that autograd notices a later change to them.
+        needed = (
+            {"logits": tensors["logits"]} if ctx.early and settings.inplace else tensors | saved
+        )
+        # Autograd refuses to save what was made in inference mode, such as a teacher's logits.
+        ctx.constants = {name: each for name, each in needed.items() if each.is_inference()}
+        ctx.names = [name for name in needed if name not in ctx.constants]
+        ctx.save_for_backward(*[needed[name] for name in ctx.names])
         ctx.set_materialize_grads(False)
         results = tuple(outputs.values())
         ctx.mark_non_differentiable(*results[len(differentiable_outputs(settings)) :])
         return results
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         settings: Settings = ctx.settings
         if ctx.spent:
             raise RuntimeError(
                 "kloss: inplace=True has overwritten the logits, so there is no second backward"
             )
-        *inputs, saved = ctx.saved_tensors
-        tensors = named(inputs)
+        if torch.is_grad_enabled():
+            raise RuntimeError("kloss has no second derivatives, so it refuses create_graph=True")
+        tensors = dict(zip(ctx.names, ctx.saved_tensors, strict=True)) | ctx.constants
         given = {
             "upstream." + name: value
             for name, value in zip(differentiable_outputs(settings), upstream, strict=False)
@@ -94,10 +100,8 @@ class EagerLoss(torch.autograd.Function):
             rescale(list(gradients.values()), given["upstream.loss"])
         else:
             gradients = _gradients(tensors, settings)
-            if ctx.early:
-                run("forward_backward", tensors | given | gradients, settings)
-            else:
-                run("backward", tensors | given | gradients | {"saved": saved}, settings)
+            verb = "forward_backward" if ctx.early else "backward"
+            run(verb, tensors | given | gradients, settings)
         if settings.inplace:
             ctx.spent = True
             increment_version(tensors["logits"])

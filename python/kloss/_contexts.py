@@ -1,4 +1,4 @@
-"""The library's contexts: one for each device, stream, shard and budget in use."""
+"""The library's contexts: one for each device, stream and shard in use."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 
 from . import _core
 from ._ranks import Ranks, group_of
-from ._settings import Settings
+from ._settings import Settings, budget_of
 
 
 class Family:
@@ -22,7 +22,7 @@ class Family:
 
     def __init__(self, device: torch.device, settings: Settings, width: int) -> None:
         self.device = device
-        self.budget = None if settings.workspace_budget < 0 else settings.workspace_budget
+        self.budget = budget_of(settings)
         self.ranks = Ranks(settings, width) if settings.group_name else None
         self.shard_number = settings.shard_number
         self.lock = threading.RLock()
@@ -43,8 +43,9 @@ class Family:
             self.by_stream[stream] = self.make(stream)
         return self.by_stream[stream]
 
-    def prepare_spare(self, linear_call: _core.Call) -> None:
+    def prepare_spare(self, linear_call: _core.Call, budget: int | None) -> None:
         if self.device.type == "cuda" and not self.spare_has_blas:
+            self.spare.set_budget(budget)
             self.spare.workspace_bytes(linear_call)  # which starts cuBLAS
             self.spare_has_blas = True
 
@@ -76,7 +77,8 @@ _lock = threading.RLock()
 
 def forget_shard(number: int) -> None:
     """This may run at any moment, even during a capture, so it frees nothing yet."""
-    _forgotten.add(number)
+    if any(family.shard_number == number for family in list(_families.values())):
+        _forgotten.add(number)
 
 
 def _drop_forgotten() -> None:
@@ -88,10 +90,10 @@ def _drop_forgotten() -> None:
 
 
 def family_for(device: torch.device, settings: Settings, width: int) -> Family:
-    key: tuple[object, ...] = (device, settings.workspace_budget)
+    key: tuple[object, ...] = (device,)
     if settings.group_name:
         key += (settings.group_name, settings.shard_number, settings.shard_start, width)
-        key += (settings.vocab_size, settings.check_calls)
+        key += (settings.vocab_size, settings.check_calls, settings.workspace_budget)
     family = _families.get(key)
     # A new group may have the name of one that was destroyed.
     if family is not None and (family.ranks is None or family.ranks.group() is group_of(settings)):

@@ -7,20 +7,26 @@ from torch import Tensor
 
 from . import _core
 from ._contexts import family_for
-from ._settings import DTYPES, Settings, Tensors, leading
+from ._settings import DTYPES, Settings, Tensors, budget_of, leading
 
 _TYPE_NUMBERS = {dtype: number for number, dtype in enumerate(DTYPES)}
 _LAYER_PARTS = frozenset(p + n for p in ("", "teacher_") for n in ("hidden", "weight", "bias"))
 _ADJACENT = _LAYER_PARTS | {"logits", "teacher", "class_weights"}
 
 
-def describe(name: str, tensor: Tensor) -> tuple[int, ...]:
-    number = _TYPE_NUMBERS.get(tensor.dtype)
-    if number is None:
-        raise ValueError(f"kloss: {name} is {tensor.dtype}, which no argument may be")
+def check_tensors(tensors: Tensors) -> None:
+    device = leading(tensors).device
+    for name, tensor in tensors.items():
+        if tensor.device != device:
+            raise ValueError(f"kloss: {name} is on {tensor.device}, but the logits are on {device}")
+        if tensor.dtype not in _TYPE_NUMBERS:
+            raise ValueError(f"kloss: {name} is {tensor.dtype}, which no argument may be")
+
+
+def describe(tensor: Tensor) -> tuple[int, ...]:
     extents = (*tensor.shape, 1, 1)[:2]
     strides = (*tensor.stride(), 0, 0)[:2]
-    return (tensor.data_ptr(), number, tensor.dim(), *extents, *strides)
+    return (tensor.data_ptr(), _TYPE_NUMBERS[tensor.dtype], tensor.dim(), *extents, *strides)
 
 
 def has_separate_rows(matrix: Tensor) -> bool:
@@ -75,14 +81,13 @@ def _width(tensors: Tensors) -> int:
 def run(verb: str, tensors: Tensors, settings: Settings) -> None:
     """`tensors` holds the inputs, and what is to be written."""
     device = leading(tensors).device
-    for name, tensor in tensors.items():
-        if tensor.device != device:
-            raise ValueError(f"kloss: {name} is on {tensor.device}, but the logits are on {device}")
+    check_tensors(tensors)
     family = family_for(device, settings, _width(tensors))
     readable = {name: _readable(name, tensor, settings) for name, tensor in tensors.items()}
-    arrays = {name: describe(name, tensor) for name, tensor in readable.items()}
+    arrays = {name: describe(tensor) for name, tensor in readable.items()}
     call = _core.Call(verb, device.type == "cuda", arrays, settings)
     with family.current() as context:
+        context.set_budget(budget_of(settings))
         try:
             size = context.workspace_bytes(call)
         except ValueError:
@@ -92,11 +97,11 @@ def run(verb: str, tensors: Tensors, settings: Settings) -> None:
         workspace = torch.empty(size, dtype=torch.uint8, device=device)
         context.run(call, workspace.data_ptr(), size)
         if "hidden" in tensors or "teacher_hidden" in tensors:
-            family.prepare_spare(call)
+            family.prepare_spare(call, budget_of(settings))
 
 
 def rescale(gradients: list[Tensor], factor: Tensor) -> None:
     """Multiplies in place, unless the factor turns out to be 1."""
     with family_for(factor.device, Settings(), 0).current() as context:
         for gradient in gradients:
-            context.rescale(describe("gradient", gradient), describe("factor", factor))
+            context.rescale(describe(gradient), describe(factor))

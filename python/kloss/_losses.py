@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, TypedDict
 
 from torch import Tensor
 
+from ._agreement import sharing_mistakes
 from ._arguments import Linear, Probabilities, Shard, Transform
 from ._request import Request
 
@@ -55,6 +56,7 @@ class Result(NamedTuple):
     kept_rows: Tensor
 
 
+@sharing_mistakes
 def cross_entropy(
     logits: Tensor | Linear,
     labels: Tensor,
@@ -72,6 +74,7 @@ def cross_entropy(
     return request.evaluate()["loss"]
 
 
+@sharing_mistakes
 def divergence(
     logits: Tensor | Linear,
     teacher: Tensor | Linear | Probabilities,
@@ -88,6 +91,7 @@ def divergence(
     return request.evaluate()["loss"]
 
 
+@sharing_mistakes
 def token_terms(
     logits: Tensor | Linear, labels: Tensor, *, ignore_index: int = -100, **options: Unpack[Options]
 ) -> TokenTerms:
@@ -105,6 +109,7 @@ def token_terms(
     )
 
 
+@sharing_mistakes
 def objective(
     logits: Tensor | Linear,
     labels: Tensor | None = None,

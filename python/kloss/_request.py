@@ -9,14 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import _checks as checks
+from ._agreement import agree, checks_calls
 from ._arguments import Linear, Probabilities, Shard, Transform
 from ._autograd import EagerLoss
-from ._engine import has_separate_rows
+from ._engine import check_tensors
 from ._settings import (
     DIFFERENTIABLE,
     DIVERGENCES,
     DTYPES,
     INPUTS,
+    REAL_FIELDS,
     REDUCTIONS,
     TERMS,
     Settings,
@@ -25,27 +28,6 @@ from ._settings import (
     output_names,
 )
 from ._traced import TracedLoss
-
-
-def _tensor(name: str, value: object) -> Tensor:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"kloss: {name} is a {type(value).__name__}; it must be a tensor")
-    if value.layout != torch.strided or value.is_nested:
-        raise TypeError(f"kloss: {name} is sparse or nested; it must be a dense tensor")
-    return value
-
-
-def _index(name: str, value: object, choices: Sequence[object]) -> int:
-    if value not in choices:
-        allowed = ", ".join([repr(choice) for choice in choices if choice is not None])
-        raise ValueError(f"kloss: {name} is {value!r}; it must be one of {allowed}")
-    return choices.index(value)
-
-
-def _as_float32(name: str, value: Tensor) -> Tensor:
-    if value.requires_grad and torch.is_grad_enabled():
-        raise ValueError(f"kloss: {name} requires a gradient, but gets none; detach it")
-    return value.float()
 
 
 class Request:
@@ -68,7 +50,7 @@ class Request:
         row_weights: Tensor | None = None,
         inplace: bool = False,
     ) -> None:
-        first = _tensor("logits", logits.hidden if isinstance(logits, Linear) else logits)
+        first = checks.tensor("logits", logits.hidden if isinstance(logits, Linear) else logits)
         self.shape = first.shape[:-1]
         self.tensors: Tensors = {}
         self.fields: dict[str, Any] = {"skip_dropped_rows": int(skip_dropped_rows)}
@@ -86,7 +68,7 @@ class Request:
             self.tensors["mask"] = mask if mask.dtype in DTYPES[4:] else mask != 0
         if row_weights is not None:
             row_weights = self.per_row("row_weights", row_weights)
-            self.tensors["row_weights"] = _as_float32("row_weights", row_weights)
+            self.tensors["row_weights"] = checks.constant("row_weights", row_weights).float()
         if workspace_budget is not None:
             if workspace_budget < 0:
                 raise ValueError(f"kloss: workspace_budget is {workspace_budget}; it counts bytes")
@@ -102,12 +84,12 @@ class Request:
             )
 
     def per_row(self, name: str, value: object) -> Tensor:
-        tensor = _tensor(name, value)
+        tensor = checks.tensor(name, value)
         self.expect_leading(name, tensor.shape)
         return tensor if tensor.dim() == 1 else tensor.reshape(-1)
 
     def matrix(self, name: str, value: object) -> Tensor:
-        tensor = _tensor(name, value)
+        tensor = checks.tensor(name, value)
         if tensor.dim() == 0:
             raise ValueError(f"kloss: {name} is a scalar; it needs at least one dimension")
         self.expect_leading(name, tensor.shape[:-1])
@@ -119,38 +101,38 @@ class Request:
         if not isinstance(source, Linear):
             self.tensors[name] = self.matrix(name, source)
             return
-        weight = _tensor(name + ".weight", source.weight)
+        weight = checks.tensor(name + ".weight", source.weight)
         if weight.dim() != 2:
             raise ValueError(f"kloss: {name}.weight has rank {weight.dim()}; it must have rank 2")
         self.tensors[prefix + "hidden"] = self.matrix(name + ".hidden", source.hidden)
         self.tensors[prefix + "weight"] = weight
         if source.bias is not None:
-            self.tensors[prefix + "bias"] = _tensor(name + ".bias", source.bias)
+            self.tensors[prefix + "bias"] = checks.tensor(name + ".bias", source.bias)
         self.fields[prefix + "round_logits"] = int(source.round_logits)
         if weight.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(weight.device.type):
             self.fields["autocast"] = DTYPES.index(torch.get_autocast_dtype(weight.device.type))
 
     def add_transform(self, prefix: str, transform: Transform) -> None:
-        self.fields[prefix + "scale"] = float(transform.scale)
-        self.fields[prefix + "temperature"] = float(transform.temperature)
+        self.fields[prefix + "scale"] = transform.scale
+        self.fields[prefix + "temperature"] = transform.temperature
         if transform.softcap is not None:
-            self.fields[prefix + "softcap"] = float(transform.softcap)
+            self.fields[prefix + "softcap"] = transform.softcap
 
     def add_reduction(self, reduction: str, divisor: float | Tensor | None) -> None:
-        self.fields["reduction"] = _index("reduction", reduction, REDUCTIONS)
+        self.fields["reduction"] = checks.index("reduction", reduction, REDUCTIONS)
         if divisor is None:
             return
         device = leading(self.tensors).device
         if isinstance(divisor, Tensor):
             wide = divisor.dtype in DTYPES[3:6] and not divisor.requires_grad
-            self.tensors["divisor"] = (divisor if wide else _as_float32("divisor", divisor)).to(
-                device
-            )
+            self.tensors["divisor"] = (
+                divisor if wide else checks.constant("divisor", divisor).float()
+            ).to(device)
         elif torch.compiler.is_compiling():
             # As a constant, each new value would be compiled anew.
-            self.tensors["divisor"] = torch.full((), divisor, dtype=torch.float64, device=device)
+            self.tensors["divisor"] = torch.ones((), dtype=torch.float64, device=device) * divisor
         else:
-            self.fields.update(has_divisor=1, divisor=float(divisor))
+            self.fields.update(has_divisor=1, divisor=divisor)
 
     def add_shard(self, shard: Shard) -> None:
         if "vocab_size" not in self.fields:
@@ -166,7 +148,7 @@ class Request:
     def allow_overwriting(self, logits: Tensor | Linear) -> None:
         if isinstance(logits, Linear):
             raise ValueError("kloss: inplace=True needs stored logits; a Linear has none")
-        if not torch.compiler.is_compiling() and not can_overwrite(logits):
+        if not torch.compiler.is_compiling() and not checks.can_overwrite(logits):
             raise ValueError(
                 f"kloss: inplace=True cannot overwrite logits of shape {tuple(logits.shape)} and "
                 f"strides {logits.stride()}; make them contiguous, or leave inplace out"
@@ -182,8 +164,8 @@ class Request:
 
     def add_class_weights(self, weights: Tensor | None) -> None:
         if weights is not None:
-            weights = _tensor("class_weights", weights)
-            self.tensors["class_weights"] = _as_float32("class_weights", weights)
+            weights = checks.tensor("class_weights", weights)
+            self.tensors["class_weights"] = checks.constant("class_weights", weights).float()
 
     def add_teacher(
         self,
@@ -191,7 +173,7 @@ class Request:
         kind: str | None,
         transform: Transform | None,
     ) -> None:
-        self.fields["divergence"] = _index("kind", kind, DIVERGENCES)
+        self.fields["divergence"] = checks.index("kind", kind, DIVERGENCES)
         if isinstance(teacher, Probabilities):
             self.fields["probabilities"] = 1
             self.add_source("teacher_", "teacher", teacher.values)
@@ -207,7 +189,14 @@ class Request:
         for field, terms in (("row_terms", rows), ("reduced_terms", reduced)):
             self.fields[field] = 0
             for term in terms:
-                self.fields[field] |= 1 << _index("a term", term, TERMS)
+                self.fields[field] |= 1 << checks.index("a term", term, TERMS)
+
+    def settings(self, **more: Any) -> Settings:
+        fields = {
+            name: value if name == "group_name" else checks.number(name, value, name in REAL_FIELDS)
+            for name, value in self.fields.items()
+        }
+        return Settings(**fields, **more)
 
     def evaluate(self) -> Tensors:
         """The outputs by name, with the caller's leading shape."""
@@ -219,7 +208,10 @@ class Request:
                 and self.tensors[name].requires_grad
             ):
                 gradients |= 1 << index
-        settings = Settings(**self.fields, gradients=gradients)
+        settings = self.settings(gradients=gradients)
+        if self.shard is not None and checks_calls(self.shard):
+            check_tensors(self.tensors)
+            agree(self.shard)
         inputs = [self.tensors.get(name) for name in INPUTS]
         if torch.compiler.is_compiling():
             values = TracedLoss.apply(settings, *inputs)
@@ -229,15 +221,3 @@ class Request:
             name: value.view(self.shape) if value.dim() == 1 and len(self.shape) != 1 else value
             for name, value in zip(output_names(settings), values, strict=True)
         }
-
-
-def can_overwrite(logits: Tensor) -> bool:
-    """Whether the logits are a matrix with separate rows as they lie, with no copy."""
-    if logits.is_contiguous():
-        return True
-    try:
-        return has_separate_rows(
-            logits.detach().view(math.prod(logits.shape[:-1]), logits.shape[-1])
-        )
-    except RuntimeError:
-        return False

@@ -83,6 +83,7 @@ class Settings(NamedTuple):
 
 
 REAL_COUNT = Settings._fields.index("has_divisor")
+REAL_FIELDS = frozenset(Settings._fields[:REAL_COUNT])
 
 
 def chosen(names: tuple[str, ...], bits: int) -> list[str]:
@@ -116,3 +117,7 @@ def named(values: tuple[Tensor | None, ...] | list[Tensor | None]) -> Tensors:
 def leading(tensors: Tensors) -> Tensor:
     """The student's tensor that has one row for each token."""
     return tensors["logits"] if "logits" in tensors else tensors["hidden"]
+
+
+def budget_of(settings: Settings) -> int | None:
+    return None if settings.workspace_budget < 0 else settings.workspace_budget

@@ -26,6 +26,9 @@ class Engine {
   /// The most workspace that any of `calls` would take. They are checked, but not run.
   std::size_t rehearse(const std::function<void()>& calls);
 
+  /// Shards keep the budget that their ranks agreed on.
+  void set_budget(std::optional<std::size_t> budget) { budget_ = budget; }
+
   const Backend& backend() const { return *backend_; }
   Workspace& workspace() { return workspace_; }
 

@@ -93,7 +93,7 @@ void BlockedSweep::sweep_in_one_block(const Block& whole, const RowGroup& rows) 
 }
 
 void BlockedSweep::sweep_in_several_blocks(const Block& whole, const RowGroup& rows) const {
-  const std::int64_t count = divide_up<std::int64_t>(whole.columns, blocking_.columns);
+  const auto count = divide_up<std::int64_t>(whole.columns, blocking_.columns);
   const auto for_each_block = [&](auto use) {
     for (std::int64_t index = 0; index < count; ++index) {
       const Range columns = Range::part(index, blocking_.columns, whole.columns);

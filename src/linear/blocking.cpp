@@ -10,6 +10,8 @@ namespace {
 constexpr std::int64_t granule = 8;
 /// And of this, a GEMM kernel's tile, once they are a few of them.
 constexpr std::int64_t gemm_tile = 128;
+/// And columns of this, with which the tiles of a usual hidden size fill whole waves of an H100.
+constexpr std::int64_t gemm_wave = 1024;
 /// Each group of rows rounds a 16-bit weight gradient once.
 constexpr std::int64_t most_roundings = 8;
 
@@ -73,14 +75,15 @@ Blocking BlockPlanner::widened(Blocking blocking, std::size_t budget) const {
   };
   if (fits(shape_.columns)) return blocking;
   std::int64_t low = 0;
-  for (std::int64_t high = divide_up<std::int64_t>(shape_.columns, granule); high - low > 1;) {
+  for (auto high = divide_up<std::int64_t>(shape_.columns, granule); high - low > 1;) {
     const std::int64_t middle = (low + high) / 2;
     (fits(middle * granule) ? low : high) = middle;
   }
-  const std::int64_t multiple = multiple_for(low * granule);
+  const std::int64_t multiple =
+      low * granule < 4 * gemm_wave ? multiple_for(low * granule) : gemm_wave;
   blocking.columns = low * granule / multiple * multiple;
   if (low == 0) return blocking;
-  const std::int64_t blocks = divide_up<std::int64_t>(shape_.columns, blocking.columns);
+  const auto blocks = divide_up<std::int64_t>(shape_.columns, blocking.columns);
   blocking.columns = divide_up<std::int64_t>(shape_.columns, blocks * multiple) * multiple;
   return blocking;
 }

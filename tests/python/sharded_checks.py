@@ -80,6 +80,8 @@ def check_mistakes(device):
         kloss.cross_entropy(x, labels, shard=shard)
     with pytest.raises(ValueError, match=r"label_smoothing is 2.*on rank 1"):
         kloss.cross_entropy(x, labels, shard=shard, vocab_size=size, label_smoothing=2 * rank)
+    with pytest.raises(ValueError, match=r"labels has the leading shape \(1,\).*on rank 1"):
+        kloss.cross_entropy(x, labels[: 2 - (rank == 1)], shard=shard, vocab_size=size)
     with pytest.raises(ValueError, match="holds 99 in row 0"):
         kloss.cross_entropy(x, labels * 0 + 99 * (rank == 1), shard=shard, vocab_size=size)
         kloss.check()

@@ -31,10 +31,29 @@ def test_a_second_backward_is_right_and_leaves_the_first_alone(device, linear, r
 
 def test_second_derivatives_are_refused(device):
     x = leaf(2, 5, device=device)
-    loss = kloss.cross_entropy(x, labels_for((2,), 5, device)) ** 2
-    (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
-    with pytest.raises(RuntimeError, match="once_differentiable"):
-        gradient.sum().backward()
+    loss = kloss.cross_entropy(x, labels_for((2,), 5, device))
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        torch.autograd.grad(loss, x, create_graph=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"inplace": True}, {"reduction": "none"}])
+def test_a_teacher_may_come_from_inference_mode(device, options):
+    with torch.inference_mode():
+        teacher = torch.randn(3, 9, device=device)
+    assert_same_training(
+        [leaf(3, 9, device=device)],
+        lambda x: kloss.divergence(x.clone(), teacher, "jsd", **options).mean(),
+        lambda x: oracle.divergence(x, teacher.double().clone(), "jsd").mean(),
+    )
+
+
+def test_a_changing_divisor_is_not_compiled_anew(device):
+    x, labels = leaf(4, 9, device=device), labels_for((4,), 9, device)
+    torch.compiler.reset()
+    compiled = torch.compile(kloss.cross_entropy, fullgraph=True, backend="aot_eager")
+    for step in range(12):  # more than PyTorch would compile
+        expected = F.cross_entropy(x.double(), labels, reduction="sum") / (step + 0.5)
+        assert_loss(compiled(x, labels, divisor=step + 0.5), expected)
 
 
 @pytest.mark.parametrize("dtype", oracle.DTYPES)

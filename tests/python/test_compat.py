@@ -87,6 +87,19 @@ def test_liger_returns_the_logits_type_and_reads_changed_options(device):
     assert (loss.dtype, loss.shape) == (torch.bfloat16, (4,))
 
 
+def test_liger_takes_chunks_of_one_tensor(device):
+    labels = labels_for((6,), 9, device)
+
+    def in_chunks(loss):
+        return lambda x: sum(map(loss, x.clone().chunk(2), labels.chunk(2)))
+
+    assert_same_training(
+        [leaf(6, 9, device=device)],
+        in_chunks(liger.LigerCrossEntropyLoss()),
+        in_chunks(F.cross_entropy),
+    )
+
+
 def test_liger_token_scaling(device):
     labels = labels_for((6,), 9, device)
 

@@ -1,8 +1,8 @@
 """Streams, graphs and memory on a GPU."""
 
-import kloss
 import gc
 
+import kloss
 import pytest
 import torch
 from oracle import DEVICES, labels_for, leaf
@@ -27,7 +27,7 @@ def training(form, budget=None):
 
 @pytest.mark.parametrize("form", ["stored", "inplace", "linear"])
 def test_a_graph_replays_with_new_labels(form):
-    step, labels = training(form, budget=5_000_000 + len(form))  # a context that nothing has used
+    step, labels = training(form, budget=5_000_000)
     step()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

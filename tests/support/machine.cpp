@@ -45,6 +45,7 @@ const std::vector<Place>& places() {
   return all;
 }
 
+// NOLINTBEGIN(bugprone-branch-clone,misc-redundant-expression): the device may be the host
 Context make_context(const Place& place, ContextOptions options) {
   options.schedule = place.schedule;
   return place.memory == Memory::host ? Context(Host(), options) : Context(Device(), options);
@@ -61,6 +62,7 @@ void upload(Memory memory, char* target, const char* source, std::size_t bytes) 
 void download(Memory memory, char* target, const char* source, std::size_t bytes) {
   (memory == Memory::host ? copy<Host, Host> : copy<Host, Device>)(target, source, bytes);
 }
+// NOLINTEND(bugprone-branch-clone,misc-redundant-expression)
 
 ToolEvents record_events(const std::function<void()>& action) {
   namespace tools = Kokkos::Tools::Experimental;

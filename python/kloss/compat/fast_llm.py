@@ -12,9 +12,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._arguments import Probabilities, Transform
+from .._checks import can_overwrite
 from .._engine import empty_result, run
-from .._request import Request, can_overwrite
-from .._settings import Settings, Tensors, output_names
+from .._request import Request
+from .._settings import Tensors, output_names
 from ._shards import equal_shards
 
 __all__ = ["triton_entropy_loss_forward_backward", "triton_z_loss_forward_backward"]
@@ -28,16 +29,17 @@ def _request(
     divisor: float | Tensor | None,
 ) -> Request:
     options = equal_shards(logits, group)
-    options["mask"] = mask
+    options["mask"] = None if mask is None else mask.reshape(logits.shape[:-1])
     options["scale"] = scale
     divisor = math.prod(logits.shape[:-1]) if divisor is None else divisor
     return Request(logits.detach(), divisor=divisor, **options)
 
 
+@torch.compiler.disable
 def _run(
     request: Request, logits: Tensor, gradient: Tensor | None, differentiates: bool
 ) -> tuple[Tensors, Tensor | None]:
-    settings = Settings(**request.fields, accumulate=int(gradient is not None))
+    settings = request.settings(accumulate=int(gradient is not None))
     tensors = request.tensors
     found = {name: empty_result(name, tensors, settings) for name in output_names(settings)}
     if not differentiates:
@@ -75,7 +77,9 @@ def triton_entropy_loss_forward_backward(
     if target_format == "labels":
         if entropy_loss_type == "reverse_kl":
             raise ValueError("the reverse KL needs a teacher, not labels")
-        loss_mask = target >= 0 if loss_mask is None else (target >= 0) & (loss_mask != 0)
+        target = target.reshape(logits.shape[:-1])
+        kept = target >= 0
+        loss_mask = kept if loss_mask is None else kept & (loss_mask.reshape(kept.shape) != 0)
     request = _request(logits, loss_mask, group, logits_scale_factor, divisor)
     if target_format == "labels":
         request.add_labels(target, -100)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..._request import Request, can_overwrite
+from ..._checks import can_overwrite
+from ..._request import Request
 from ._shared import head, linear_request
 
 
@@ -68,7 +69,10 @@ def liger_cross_entropy(
     """As Liger does, this writes the gradient over `input` if it can."""
     if size_average is not None or reduce is not None:
         raise ValueError("size_average and reduce have no effect in Liger; use reduction")
-    inplace = torch.compiler.is_compiling() or can_overwrite(input)
+    # To autograd, overwriting a slice would change the other slices of its tensor too.
+    inplace = torch.compiler.is_compiling() or (
+        can_overwrite(input) and (input._base is None or input._base.numel() == input.numel())
+    )
     request = Request(input, softcap=softcap, reduction=reduction, inplace=inplace)
     request.add_labels(target, ignore_index, weight)
     extras = (return_z_loss, return_token_accuracy, return_predicted_tokens)
