@@ -105,12 +105,14 @@ TEST(Offsets, PassFourBillionElementsOnTheHost) {
   const Output logits(values, Type::float32, Memory::host, 2, {2, width}, {pitch, 1});
   for (const Place& place : {places()[0], places()[1]}) {
     std::fill_n(values, width, 0.0F);
-    std::fill_n(values + pitch, width, 0.0F);
+    std::fill_n(values + pitch, width, 1.0F);
     Context context = make_context(place);
     const GuardedArray labels(Memory::host, Type::int32, {2}, {0, 1});
     const GuardedArray loss(Memory::host, Type::float32, {2});
+    const GuardedArray log_sum_exp(Memory::host, Type::float32, {2});
     forward_backward(context, logits, {.labels = labels.array()}, {.reduction = Reduction::none},
-                     {.loss = loss.array()}, logits);
+                     {.loss = loss.array(), .rows = {.log_sum_exp = log_sum_exp.array()}}, logits);
+    EXPECT_NEAR(log_sum_exp.read().at(1), 11.824905, 2e-6);
     for (const double value : loss.read()) EXPECT_NEAR(value, 10.824905, 2e-6);
     EXPECT_FLOAT_EQ(values[0], 1.0F / width - 1);
     EXPECT_FLOAT_EQ(values[pitch + 1], 1.0F / width - 1);

@@ -38,7 +38,7 @@ def _unpack(
     )
 
 
-@torch.library.custom_op("kloss::run", mutates_args=())
+@torch.library.custom_op("kloss::call", mutates_args=())
 def _operator(
     verb: str,
     names: str,
