@@ -38,8 +38,8 @@ def _module(name: str) -> Any:
     return importlib.import_module(name)
 
 
-def _kloss(data: Data, fastest: bool) -> Step:
-    options: Any = {"inplace": fastest and data.weight is None}
+def _kloss(data: Data, fastest: bool, budget: int | None = None) -> Step:
+    options: Any = {"inplace": fastest and data.weight is None, "workspace_budget": budget}
 
     def source(values: Tensor, weight: Tensor | None) -> Tensor | kloss.Linear:
         return values if weight is None else kloss.Linear(values, weight, round_logits=fastest)
@@ -132,12 +132,16 @@ def _cut_cross_entropy(data: Data) -> Step | None:
 
 
 ANYWHERE: dict[str, Callable[[Data], Step | None]] = {
-    "kloss": lambda data: _kloss(data, fastest=True),
+    # This budget holds about what torch.compile takes for cross-entropy: all 16-bit logits at once.
+    "kloss": lambda data: _kloss(data, fastest=True, budget=2240 << 20),
     "kloss, default mode": lambda data: _kloss(data, fastest=False),
     "PyTorch": _eager,
     "torch.compile": _compiled,
 }
 ON_A_GPU: dict[str, Callable[[Data], Step | None]] = {
+    "kloss, default budget": lambda data: (
+        None if data.weight is None else _kloss(data, fastest=True)
+    ),
     "Liger": _liger,
     "Fast-LLM": _fast_llm,
     "TransformerEngine": _transformer_engine,

@@ -11,7 +11,8 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-COLOURS = ["#0b6e4f", "#7cc4a8", "#d1495b", "#edae49", "#30638e", "#8d6a9f", "#7a7a7a"]
+COLOURS = ["#d1495b", "#edae49", "#30638e", "#8d6a9f", "#7a7a7a"]
+OWN_COLOUR = "#0b6e4f"
 # A bar this many floors long fills the chart; a longer one is cut, and keeps its number.
 LONGEST_BAR = 5.0
 
@@ -41,7 +42,8 @@ class Run:
 
     @property
     def implementations(self) -> list[str]:
-        return list(dict.fromkeys(name for case in self.cases.values() for name in case))
+        names = dict.fromkeys(name for case in self.cases.values() for name in case)
+        return sorted(names, key=lambda name: not name.startswith("kloss"))
 
     def caption(self) -> str:
         keys = ["backend", "processor", "kokkos", "compiler", "versions"]
@@ -104,8 +106,10 @@ def chart(run: Run) -> str:
     y = 36
     for name, case in run.cases.items():
         parts.append(f'<text x="{left - 8}" y="{y + 10}" text-anchor="end">{escape(name)}</text>')
-        for implementation, entry in case.items():
+        for implementation in filter(case.__contains__, run.implementations):
+            entry = case[implementation]
             colour = COLOURS[run.implementations.index(implementation) % len(COLOURS)]
+            colour = OWN_COLOUR if implementation.startswith("kloss") else colour
             width = unit * min(entry["ratio"], LONGEST_BAR)
             label = f"{entry['ratio']:.2f} {escape(implementation)}"
             parts += [

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.library import custom_op
 
 from ._autograd import makes_gradient_early
 from ._engine import empty_result, run
@@ -38,7 +39,7 @@ def _unpack(
     )
 
 
-@torch.library.custom_op("kloss::call", mutates_args=())
+@custom_op("kloss::call", mutates_args=())
 def _operator(
     verb: str,
     names: str,

@@ -15,8 +15,9 @@ inline constexpr int teams_per_multiprocessor = 6;
 /// MiB of slices at once, so a nearer one's team has already started, and a much farther one is
 /// evicted before its team starts.
 inline constexpr int bytes_ahead = 16 << 20;
-/// With two rounds, a team asks later in its life.
-inline constexpr int bytes_ahead_with_mixture = 20 << 20;
+/// The best distance grows with the arithmetic per byte: float32 has less, and a 16-bit JSD more.
+inline constexpr int bytes_ahead_of_floats = 14 << 20;
+inline constexpr int bytes_ahead_of_mixture = 20 << 20;
 /// Two chunks in flight per thread hide the latency of scratch; four gain nothing more.
 inline constexpr int chunks_unrolled = 2;
 /// With fewer bytes per thread, combining the threads' sums costs more than making them.
@@ -44,8 +45,10 @@ struct Tiling {
     columns = divide_up(granules, slices) * slice_granule;
     student_bytes = columns * student_size;
     teacher_bytes = columns * teacher_size;
-    rows_ahead =
-        (block.plan.has_mixture() ? bytes_ahead_with_mixture : bytes_ahead) / bytes() / slices;
+    const int ahead = student_size == 4          ? bytes_ahead_of_floats
+                      : block.plan.has_mixture() ? bytes_ahead_of_mixture
+                                                 : bytes_ahead;
+    rows_ahead = ahead / bytes() / slices;
   }
 
   int bytes() const { return student_bytes + teacher_bytes; }
