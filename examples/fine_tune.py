@@ -76,6 +76,7 @@ def train(
 ) -> tuple[list[float], float, float]:
     """Each step's loss, the seconds per step, and the peak memory in MiB."""
     device = torch.device(options.device)
+    transformers.logging.disable_progress_bar()
 
     def load(name: str) -> Any:
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
@@ -108,7 +109,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, nargs="?", default="/usr/share/common-licenses")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    for name, default in [("steps", 50), ("batch", 2), ("length", 128)]:
+    for name, default in [("steps", 50), ("batch", 2), ("length", 64)]:
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default {default}")
     options = parser.parse_args()
     if min(options.steps, options.batch, options.length) < 1 or options.length > 1024:

@@ -17,8 +17,12 @@ KLOSS_INLINE Floats widen(Halves halves) {
     return bit_cast<Floats>(bit_cast<Words>(_mm512_cvtepu16_epi32(bit_cast<__m256i>(halves)))
                             << 16);
 #elif defined(__AVX2__)
-    return bit_cast<Floats>(bit_cast<Words>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(halves)))
-                            << 16);
+    // One shuffle, where widening and shifting would be two instructions. -1 gives a zero byte.
+    const __m256i places =
+        _mm256_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7, -1, -1, 8, 9, -1,
+                         -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15);
+    return bit_cast<Floats>(
+        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bit_cast<__m128i>(halves)), places));
 #else
     return bit_cast<Floats>(__builtin_convertvector(halves, Words) << 16);
 #endif
@@ -40,14 +44,18 @@ KLOSS_INLINE Floats widen(Halves halves) {
   }
 }
 
+/// Each word's lower half is the nearest bfloat16, ties to even.
+KLOSS_INLINE Words round_to_bfloat16(Floats x) {
+  const auto bits = bit_cast<Words>(x);
+  // NOLINTNEXTLINE(misc-redundant-expression): rounding could carry a NaN over into a number
+  return ((bits + 0x7fff + ((bits >> 16) & 1)) | bit_cast<Words>(x != x)) >> 16;
+}
+
 /// Rounds to nearest even.
 template <class T>
 KLOSS_INLINE Halves narrow(Floats x) {
   if constexpr (std::is_same_v<T, bfloat16>) {
-    const auto bits = bit_cast<Words>(x);
-    // NOLINTNEXTLINE(misc-redundant-expression): rounding could carry a NaN over into a number
-    const Words rounded = x == x ? bits + 0x7fff + ((bits >> 16) & 1) : bits | 0x400000;
-    return __builtin_convertvector(rounded >> 16, Halves);
+    return __builtin_convertvector(round_to_bfloat16(x), Halves);
   } else {
 #if defined(KLOSS_AVX512)
     return bit_cast<Halves>(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
@@ -78,6 +86,20 @@ KLOSS_INLINE HostLanes load_lanes(const char* source) {
 
 template <class T>
 KLOSS_INLINE void store_lanes(char* target, const HostLanes& values) {
+#if defined(__AVX2__) && !defined(KLOSS_AVX512)
+  // AVX2 narrows two registers at once far faster than one.
+  if constexpr (std::is_same_v<T, bfloat16>) {
+    KLOSS_UNROLL
+    for (int i = 0; i < HostLanes::parts; i += 2) {
+      const __m256i mixed =
+          _mm256_packus_epi32(bit_cast<__m256i>(round_to_bfloat16(values.part[i])),
+                              bit_cast<__m256i>(round_to_bfloat16(values.part[i + 1])));
+      const __m256i ordered = _mm256_permute4x64_epi64(mixed, 0xd8);
+      std::memcpy(target + sizeof(T) * vector_width * i, &ordered, sizeof ordered);
+    }
+    return;
+  }
+#endif
   KLOSS_UNROLL
   for (int i = 0; i < HostLanes::parts; ++i) {
     char* part = target + sizeof(T) * vector_width * i;

@@ -213,3 +213,14 @@ def test_any_strides(device, layout):
         lambda x, w: kloss.cross_entropy(kloss.Linear(view(x), w.T), labels),
         lambda x, w: oracle.cross_entropy(view(x) @ w, labels),
     )
+
+
+def test_a_weight_mapped_from_a_file_at_an_odd_address():
+    weight = torch.frombuffer(bytearray(1 + 4 * 15), dtype=torch.float32, offset=1).view(5, 3)
+    weight.copy_(leaf(5, 3).detach()).requires_grad_()
+    labels = labels_for((4,), 5)
+    assert_same_training(
+        [leaf(4, 3), weight],
+        lambda *layer: kloss.cross_entropy(kloss.Linear(*layer), labels),
+        lambda *layer: F.cross_entropy(F.linear(*layer), labels),
+    )
