@@ -27,22 +27,29 @@ class Reader {
   template <class Array>
   Terms<Array> terms(const std::string& prefix) const {
     Terms<Array> result;
-    detail::for_each_term([&](Array& term, const char* name) { term = array(prefix + name); }, result, detail::term_names);
+    detail::for_each_term([&](Array& term, const char* name) { term = array(prefix + name); },
+                          result, detail::term_names);
     return result;
   }
 
-  float real(const std::string& name) const { return static_cast<float>(nb::cast<double>(settings_.attr(name.c_str()))); }
-  std::int64_t integer(const std::string& name) const { return nb::cast<std::int64_t>(settings_.attr(name.c_str())); }
+  float real(const std::string& name) const {
+    return static_cast<float>(nb::cast<double>(settings_.attr(name.c_str())));
+  }
+  std::int64_t integer(const std::string& name) const {
+    return nb::cast<std::int64_t>(settings_.attr(name.c_str()));
+  }
   bool flag(const std::string& name) const { return integer(name) != 0; }
 
   /// `prefix` is empty, or "teacher_".
   Transform transform(const std::string& prefix) const {
     const float softcap = real(prefix + "softcap");
-    return {real(prefix + "scale"), softcap == INFINITY ? std::nullopt : std::optional(softcap), real(prefix + "temperature")};
+    return {real(prefix + "scale"), softcap == INFINITY ? std::nullopt : std::optional(softcap),
+            real(prefix + "temperature")};
   }
 
   Linear linear(const std::string& prefix) const {
-    return {array(prefix + "hidden"), array(prefix + "weight"), array(prefix + "bias"), flag(prefix + "round_logits")};
+    return {array(prefix + "hidden"), array(prefix + "weight"), array(prefix + "bias"),
+            flag(prefix + "round_logits")};
   }
 
   Teacher teacher() const {
@@ -83,7 +90,7 @@ Output array_of(nb::handle description, Memory memory) {
   const auto items = nb::cast<nb::tuple>(description);
   const auto item = [&](std::size_t index) { return nb::cast<std::int64_t>(items[index]); };
   return {PyLong_AsVoidPtr(items[0].ptr()), static_cast<Type>(item(1)), memory,
-          static_cast<int>(item(2)), {item(3), item(4)}, {item(5), item(6)}};
+          static_cast<int>(item(2)),        {item(3), item(4)},         {item(5), item(6)}};
 }
 
 Call::Call(std::string verb, bool on_device, const nb::dict& arrays, nb::handle settings)
@@ -94,12 +101,19 @@ Call::Call(std::string verb, bool on_device, const nb::dict& arrays, nb::handle 
     gradient_ = read.destination("logits");
   } else {
     logits_ = read.linear("");
-    gradient_ = LinearGradient{read.destination("hidden"), read.destination("weight"), read.destination("bias"), read.flag("partial_hidden")};
+    gradient_ = LinearGradient{read.destination("hidden"), read.destination("weight"),
+                               read.destination("bias"), read.flag("partial_hidden")};
   }
-  targets_ = {read.array("labels"), read.teacher(), read.array("mask"), read.array("row_weights"),
-              read.array("class_weights"), read.integer("ignore_index"), read.flag("skip_dropped_rows")};
+  targets_ = {read.array("labels"),
+              read.teacher(),
+              read.array("mask"),
+              read.array("row_weights"),
+              read.array("class_weights"),
+              read.integer("ignore_index"),
+              read.flag("skip_dropped_rows")};
   objective_ = read.objective();
-  outputs_ = {read.array("loss"), read.terms<Output>("rows."), read.terms<Output>("reduced."), read.array("argmax"), read.array("count")};
+  outputs_ = {read.array("loss"), read.terms<Output>("rows."), read.terms<Output>("reduced."),
+              read.array("argmax"), read.array("count")};
   saved_ = read.array("saved");
   upstream_ = {read.array("upstream.loss"), read.terms<Input>("upstream.rows.")};
 }
