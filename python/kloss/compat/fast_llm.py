@@ -35,7 +35,7 @@ def _request(
     return Request(logits.detach(), divisor=divisor, **options)
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
 def _run(
     request: Request, logits: Tensor, gradient: Tensor | None, differentiates: bool
 ) -> tuple[Tensors, Tensor | None]:
