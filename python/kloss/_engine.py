@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import _core
 from ._contexts import family_for
-from ._settings import DTYPES, INPUTS, Settings, Tensors, budget_of, leading
+from ._settings import DTYPES, INPUTS, LOGIT_DTYPES, Settings, Tensors, budget_of, leading
 
 _TYPE_NUMBERS = {dtype: number for number, dtype in enumerate(DTYPES)}
 _LAYER_PARTS = frozenset(p + n for p in ("", "teacher_") for n in ("hidden", "weight", "bias"))
@@ -37,7 +37,7 @@ def has_separate_rows(matrix: Tensor) -> bool:
 
 
 def _readable(name: str, tensor: Tensor, settings: Settings) -> Tensor:
-    if settings.autocast >= 0 and name in _LAYER_PARTS and tensor.dtype in DTYPES[:3]:
+    if settings.autocast >= 0 and name in _LAYER_PARTS and tensor.dtype in LOGIT_DTYPES:
         tensor = tensor.to(DTYPES[settings.autocast])
     # Weights that are mapped from a file can start in the middle of an element's size.
     if name in INPUTS and tensor.data_ptr() % tensor.element_size():

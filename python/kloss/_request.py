@@ -17,8 +17,10 @@ from ._engine import check_tensors
 from ._settings import (
     DIFFERENTIABLE,
     DIVERGENCES,
+    DIVISOR_DTYPES,
     DTYPES,
     INPUTS,
+    MASK_DTYPES,
     REAL_FIELDS,
     REDUCTIONS,
     TERMS,
@@ -65,7 +67,7 @@ class Request:
             self.add_shard(shard)
         if mask is not None:
             mask = self.per_row("mask", mask)
-            self.tensors["mask"] = mask if mask.dtype in DTYPES[4:] else mask != 0
+            self.tensors["mask"] = mask if mask.dtype in MASK_DTYPES else mask != 0
         if row_weights is not None:
             row_weights = self.per_row("row_weights", row_weights)
             self.tensors["row_weights"] = checks.constant("row_weights", row_weights).float()
@@ -124,10 +126,10 @@ class Request:
             return
         device = leading(self.tensors).device
         if isinstance(divisor, Tensor):
-            wide = divisor.dtype in DTYPES[3:6] and not divisor.requires_grad
+            divisor = checks.constant("divisor", divisor).to(device)
             self.tensors["divisor"] = (
-                divisor if wide else checks.constant("divisor", divisor).float()
-            ).to(device)
+                divisor if divisor.dtype in DIVISOR_DTYPES else divisor.float()
+            )
         elif torch.compiler.is_compiling():
             # As a constant, each new value would be compiled anew.
             self.tensors["divisor"] = torch.ones((), dtype=torch.float64, device=device) * divisor

@@ -21,6 +21,10 @@ DTYPES = (
     torch.int64,
     torch.bool,
 )
+# What the library takes as it is.
+LOGIT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+MASK_DTYPES = (torch.bool, torch.int32, torch.int64)
+DIVISOR_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
 
 DIFFERENTIABLE = ("logits", "hidden", "weight", "bias")
 INPUTS = (
