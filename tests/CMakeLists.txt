@@ -69,6 +69,7 @@ if(KLOSS_BUILD_EXAMPLES)
   set_tests_properties(Package.ServesTheExamplesAfterAMove PROPERTIES ENVIRONMENT CXX=${CMAKE_CXX_COMPILER})
 endif()
 
+add_subdirectory(released)
 if(KLOSS_HAS_MPI)
   add_subdirectory(ranks)
 endif()
