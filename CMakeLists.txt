@@ -1,5 +1,8 @@
 cmake_minimum_required(VERSION 3.22)
-project(kloss VERSION 0.1.0 LANGUAGES CXX
+file(STRINGS include/kloss/version.h version REGEX "_(MAJOR|MINOR|PATCH) [0-9]+$")
+string(REGEX MATCHALL "[0-9]+" version "${version}")
+list(JOIN version . version)
+project(kloss VERSION ${version} LANGUAGES CXX
         DESCRIPTION "Fast losses and gradients for language models, on Kokkos")
 
 option(KLOSS_BUILD_TESTS "Build the tests (needs GoogleTest)" ${PROJECT_IS_TOP_LEVEL})

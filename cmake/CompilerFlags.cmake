@@ -1,6 +1,7 @@
 # Warnings for everything in this project, and the instruction set of the host's kernels.
 
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+# A switch that misses an enumerator is an error, so that a new one cannot run as another.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Werror=switch)
 if(KLOSS_WARNINGS_AS_ERRORS)
   add_compile_options(-Werror)
 endif()

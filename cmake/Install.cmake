@@ -24,7 +24,8 @@ endif()
 
 get_target_property(library_type kloss TYPE)
 configure_file(cmake/klossConfig.cmake.in klossConfig.cmake @ONLY)
-write_basic_package_version_file(klossConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+# Any later version with the same major number builds the same sources, and has the same C ABI.
+write_basic_package_version_file(klossConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/klossConfig.cmake ${PROJECT_BINARY_DIR}/klossConfigVersion.cmake
               cmake/modules/FindNCCL.cmake
         DESTINATION ${package_dir})

@@ -1,11 +1,12 @@
 // kloss._core. It sees tensors as addresses, so it links nothing of PyTorch.
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
 #include "api/engine.hpp"
 #include "api/standalone.hpp"
-#include "call.hpp"
+#include "request.hpp"
 
 namespace kloss::python {
 namespace {
@@ -53,7 +54,7 @@ class BoundContext {
   /// A negative `device` is the host.
   BoundContext(int device, std::uintptr_t stream, std::optional<std::size_t> budget,
                const nb::object& ranks)
-      : memory_(device < 0 ? Memory::host : Memory::device) {
+      : device_(device), memory_(device < 0 ? Memory::host : Memory::device) {
     ContextOptions options{.workspace_budget = budget};
     if (!ranks.is_none()) {
       options.shard = {
@@ -64,31 +65,42 @@ class BoundContext {
     context_ = detail::make_standalone_context(memory_, pointer(stream), options);
   }
 
-  void set_budget(std::optional<std::size_t> budget) const {
-    detail::Engine::of(*context_).set_budget(budget);
+  /// `allocate` gives the address of the workspace.
+  void run(int verb, const nb::dict& arrays, const nb::dict& options,
+           std::optional<std::size_t> budget,
+           const std::function<std::uintptr_t(std::size_t)>& allocate) const {
+    const auto translate = [&](detail::Request& request) {
+      const nb::gil_scoped_acquire python;
+      request = request_of(request.verb, memory_, arrays, options);
+    };
+    engine().set_budget(budget);
+    engine().run(static_cast<detail::Verb>(verb), translate,
+                 [&](std::size_t bytes) { return pointer(allocate(bytes)); });
   }
 
-  std::size_t workspace_bytes(const Call& call) const {
-    return context_->workspace_bytes([&] { call.run(*context_); });
-  }
+  void start_blas() const { engine().gemm().start(); }
 
-  void run(const Call& call, std::uintptr_t workspace, std::size_t bytes) const {
-    context_->use_workspace(pointer(workspace), bytes);
-    call.run(*context_);
+  void share_error(const nb::object& ranks, const std::string& error) const {
+    GroupCommunicator communicator(ranks, device_);
+    const nb::gil_scoped_release others;
+    detail::Agreement(engine().backend(), &communicator).share_error(error);
   }
 
   void rescale(nb::handle gradient, nb::handle factor) const {
-    kloss::rescale(*context_, array_of(gradient, memory_), array_of(factor, memory_));
+    engine().rescale(array_of(gradient, memory_), array_of(factor, memory_));
   }
 
   void check() const { context_->check(); }
   std::string description() const { return context_->description(); }
 
  private:
+  detail::Engine& engine() const { return detail::Engine::of(*context_); }
+
   static void* pointer(std::uintptr_t address) {
     return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
   }
 
+  int device_;
   Memory memory_;
   std::optional<GroupCommunicator> communicator_;
   std::shared_ptr<Context> context_;
@@ -100,19 +112,19 @@ class BoundContext {
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   namespace nb = nanobind;
   using kloss::python::BoundContext;
-  using kloss::python::Call;
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
   // Contexts that a CUDA graph has captured are kept until the process ends.
   nb::set_leak_warnings(false);
   module.attr("SAVED_WIDTH") = kloss::saved_width;
-  nb::class_<Call>(module, "Call").def(nb::init<std::string, bool, const nb::dict&, nb::handle>());
+  kloss::python::export_names(module);
   nb::class_<BoundContext>(module, "Context")
       .def(nb::init<int, std::uintptr_t, std::optional<std::size_t>, nb::object>(),
            nb::arg("device"), nb::arg("stream"), nb::arg("budget").none(), nb::arg("ranks").none())
-      .def("set_budget", &BoundContext::set_budget, nb::arg("budget").none())
-      .def("workspace_bytes", &BoundContext::workspace_bytes)
-      .def("run", &BoundContext::run, Unlocked())
+      .def("run", &BoundContext::run, nb::arg("verb"), nb::arg("arrays"), nb::arg("options"),
+           nb::arg("budget").none(), nb::arg("allocate"), Unlocked())
+      .def("start_blas", &BoundContext::start_blas)
+      .def("share_error", &BoundContext::share_error)
       .def("rescale", &BoundContext::rescale)
       .def("check", &BoundContext::check, Unlocked())
       .def("description", &BoundContext::description);

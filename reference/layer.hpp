@@ -23,8 +23,8 @@ inline Matrix logits_of(const Linear& layer) {
 /// gradient may be off by, however small it is.
 inline void add_layer_gradients(const Linear& layer, std::size_t row, std::size_t vocab_size,
                                 double least_error, Result& result) {
-  // The logits' gradient is rounded to the layer's format, and a 16-bit weight gradient up to 8
-  // times, by half a unit each.
+  // The layer's operands take one epsilon. Each part of the weight's gradient but the last is
+  // rounded by half of one.
   const auto epsilon = [](Format format) {
     return format == Format::float32 ? 0 : unit_in_last_place(format, 1);
   };
@@ -32,7 +32,8 @@ inline void add_layer_gradients(const Linear& layer, std::size_t row, std::size_
     Value gradient = result.gradient(row, j);
     gradient.tolerance += epsilon(layer.format) * std::abs(gradient.exact) + least_error;
     Value for_weight = gradient;
-    for_weight.tolerance += 4 * epsilon(layer.weight_gradient_format) * std::abs(gradient.exact);
+    for_weight.tolerance += (layer.weight_gradient_parts - 1) *
+                            epsilon(layer.weight_gradient_format) / 2 * std::abs(gradient.exact);
     result.bias_gradient[j] += gradient;
     for (std::size_t k = 0; k < layer.hidden.columns; ++k) {
       result.hidden_gradient(row, k) += layer.weight(j, k) * gradient;

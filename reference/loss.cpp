@@ -121,7 +121,7 @@ class Evaluation {
                        [](const auto& values) { return !values.empty(); });
   }
 
-  bool silent() const { return result_.count == 0 && !has_row_upstream(); }
+  bool no_gradient() const { return result_.count == 0 && !has_row_upstream(); }
 
   void add_row(std::size_t row) {
     std::vector<double> u(vocab_size_);
@@ -147,12 +147,12 @@ class Evaluation {
       if (weight(term) != 0) result_.row_loss[row] += row_weight * (weight(term) * value);
 
       double factor = at(problem_.row_upstream[term], row, 0);
-      if (denominators_[term] != 0) {
+      if (denominators_[term] != 0 && !std::isinf(denominators_[term])) {
         result_.reduced[term] += row_weight / denominators_[term] * value;
-        factor += upstream * row_weight * weight(term) / denominators_[term];
+        if (weight(term) != 0) factor += upstream * row_weight * weight(term) / denominators_[term];
       }
       // A row without a distribution spoils any gradient that is asked of it, even times 0.
-      if (factor == 0 && (q.valid() || silent())) continue;
+      if (factor == 0 && (q.valid() || no_gradient())) continue;
       note_size(factor, part.value);
       for (std::size_t j = 0; j < vocab_size_; ++j) {
         const double slope = logit_slope(problem_.transform, problem_.logits(row, j));
@@ -177,7 +177,7 @@ class Evaluation {
     const double least_error =
         1e-30 + (layer.format == Format::float16 ? 0x1p-32 * gradient_size_ : 0);
     for (std::size_t row = 0; row < rows_; ++row) {
-      if (kept(row) && !silent())
+      if (kept(row) && !no_gradient())
         add_layer_gradients(layer, row, vocab_size_, least_error, result_);
     }
   }

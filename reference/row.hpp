@@ -86,7 +86,7 @@ inline RowTerm label_cross_entropy(const Distribution& q, std::size_t label, dou
   double value = 0;
   for (std::size_t j = 0; j < size; ++j) {
     target[j] = (j == label ? 1 - smoothing : 0) + smoothing / static_cast<double>(size);
-    if (!class_weights.empty()) target[j] *= class_weights[j];
+    if (!class_weights.empty() && target[j] != 0) target[j] *= class_weights[j];
     total += target[j];
     if (target[j] != 0) value -= target[j] * q.logs[j];
   }

@@ -9,8 +9,8 @@ function(kloss_add_part name)
 endfunction()
 
 kloss_add_part(kloss_plain
-  api/agreement.cpp api/call.cpp api/call_layout.cpp api/checker.cpp api/engine.cpp api/kloss.cpp
-  api/linear_check.cpp api/objective_check.cpp api/summary.cpp
+  api/agreement.cpp api/call.cpp api/checker.cpp api/engine.cpp api/kloss.cpp
+  api/plan.cpp
   linear/blocked_sweep.cpp linear/blocking.cpp linear/layer_gradient.cpp linear/row_order.cpp
   linear/source.cpp linear/staged_gemm.cpp
   sweep/sweeper.cpp)
@@ -59,7 +59,7 @@ kloss_embed(kloss PUBLIC)
 target_compile_features(kloss PUBLIC cxx_std_20)
 target_compile_definitions(kloss INTERFACE ${KLOSS_TRANSPORT_DEFINITIONS})
 
-kloss_add_plain_objects(kloss_c_objects api/c_api.cpp api/c_arguments.cpp)
+kloss_add_plain_objects(kloss_c_objects api/c_api.cpp)
 target_include_directories(kloss_c_objects PRIVATE .)
 add_library(kloss_c SHARED $<TARGET_OBJECTS:kloss_c_objects>)
 add_library(kloss::c ALIAS kloss_c)
@@ -77,5 +77,7 @@ endif()
 
 foreach(target kloss kloss_c)
   target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-  set_target_properties(${target} PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 endforeach()
+# The C ABI is stable. C++ is compatible by source only, so a program loads no other version.
+set_target_properties(kloss_c PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+set_target_properties(kloss PROPERTIES SOVERSION ${PROJECT_VERSION})

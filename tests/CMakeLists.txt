@@ -13,13 +13,14 @@ endfunction()
 kloss_add_test_objects(kloss_test_helpers support/compare.cpp support/guarded_array.cpp
   support/known_answers.cpp support/random_problem.cpp support/stored_problem.cpp)
 add_library(kloss_test_support STATIC support/machine.cpp $<TARGET_OBJECTS:kloss_test_helpers>)
-target_include_directories(kloss_test_support PUBLIC .)
+target_include_directories(kloss_test_support PUBLIC . PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(kloss_test_support PUBLIC kloss::kloss kloss::reference GTest::gtest)
 
 kloss_add_test_objects(kloss_plain_tests support/main.cpp context_test.cpp distillation_test.cpp
   half_test.cpp hard_rows_test.cpp hostile_test.cpp known_answers_test.cpp linear_test.cpp
   random_test.cpp reference_test.cpp refusal_test.cpp repeatability_test.cpp rescale_test.cpp
-  workspace_test.cpp)
+  statistics_test.cpp teams_test.cpp workspace_test.cpp)
+target_include_directories(kloss_plain_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 add_executable(kloss_tests runtime_test.cpp $<TARGET_OBJECTS:kloss_plain_tests>)
 if("CUDA" IN_LIST Kokkos_DEVICES)
   target_sources(kloss_tests PRIVATE cuda_test.cpp)
@@ -28,8 +29,17 @@ target_link_libraries(kloss_tests PRIVATE kloss_test_support)
 
 set(CMAKE_GTEST_DISCOVER_TESTS_DISCOVERY_MODE PRE_TEST)
 # Threads that spin while they wait would make `ctest -j` a hundred times slower.
-gtest_discover_tests(kloss_tests NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60
+gtest_discover_tests(kloss_tests NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60 TEST_FILTER -HostTeams.*
                      PROPERTIES TIMEOUT 600 ENVIRONMENT OMP_WAIT_POLICY=passive)
+if("OPENMP" IN_LIST Kokkos_DEVICES)
+  add_test(NAME HostTeams.OfSeveralThreads COMMAND kloss_tests --gtest_filter=HostTeams.*)
+  set_tests_properties(HostTeams.OfSeveralThreads PROPERTIES TIMEOUT 600 PROCESSORS 4
+                       ENVIRONMENT "OMP_NUM_THREADS=4;OMP_WAIT_POLICY=passive")
+endif()
+
+add_test(NAME Dispatch.DoesNotCompileWithoutACase
+         COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/dispatch_test.sh ${CMAKE_CXX_COMPILER} "$<TARGET_PROPERTY:kloss_plain,COMPILE_OPTIONS>"
+         COMMAND_EXPAND_LISTS)
 
 add_test(NAME Repeatability.AnyThreadCountGivesTheSameBits
          COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:kloss_tests>

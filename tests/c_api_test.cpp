@@ -212,13 +212,14 @@ TEST_F(CApi, ReportsMistakesByStatusAndMessage) {
   };
   refused("the context is null", context, nullptr);
   refused("objective.size is 0", objective.size, 0);
-  refused("no newer than the library", targets.size, sizeof targets + 8);
+  refused("targets.size is 12", targets.size, 12);
+  refused("outputs.size is 1000000", outputs.size, 1000000);
   refused("logits is type number 98", logits.values.type, 99);
   refused("its type is KLOSS_ABSENT", logits.values.type, KLOSS_ABSENT);
-  refused("logits is both stored and a linear layer", logits.weight, in(values));
-  refused("only a teacher's may be", logits.probabilities, 1);
+  refused("logits needs to be either stored or a linear layer", logits.weight, in(values));
+  refused("logits.probabilities needs to be of a teacher's", logits.probabilities, 1);
   refused("no term number 7", outputs.rows[7], out(loss));
-  refused("gradient has both", gradient.weight.array, out(loss));
+  refused("gradient.weight needs a linear layer", gradient.weight.array, out(loss));
   refused("targets.labels holds 3 in row 1", labels[2], 3);
   expect_refused(kloss_forward(context, nullptr, nullptr, nullptr, nullptr, nullptr),
                  "logits is missing");
@@ -227,6 +228,68 @@ TEST_F(CApi, ReportsMistakesByStatusAndMessage) {
   EXPECT_EQ(result, Floats(9));
   EXPECT_EQ(call(), KLOSS_SUCCESS);
 }
+
+// What follows each shortened struct would be refused if it were read.
+TEST_F(CApi, GivesAShorterStructItsDefaults) {
+  const auto shorten = [](auto& given, auto& first_unknown) {
+    auto* const end = reinterpret_cast<char*>(&first_unknown);
+    given.size = end - reinterpret_cast<char*>(&given);
+    std::fill(end, reinterpret_cast<char*>(&given + 1), 0x7f);
+  };
+  objective.label_weight = 2;
+  shorten(logits, logits.features);
+  shorten(targets, targets.teacher);
+  shorten(objective, objective.beta);
+  shorten(outputs, outputs.rows);
+  shorten(gradient, gradient.hidden);
+  shorten(upstream, upstream.loss);
+  kloss_context_options options = KLOSS_CONTEXT_OPTIONS_INIT;
+  shorten(options, options.stream);
+  kloss_context_destroy(context);
+  ASSERT_EQ(kloss_context_create(&options, &context), KLOSS_SUCCESS) << kloss_last_error();
+  ASSERT_EQ(call(), KLOSS_SUCCESS) << kloss_last_error();
+  problem.weights[reference::cross_entropy] = 2;
+  expect_close(reference::evaluate(problem).gradient.values, result);
+}
+
+TEST_F(CApi, TakesALongerStructUnlessAnUnknownMemberIsSet) {
+  const auto check = [&]<class Struct>(const Struct& known, const std::string& name, auto use) {
+    struct {
+      Struct first;
+      int32_t later[2];
+    } longer{known, {}};
+    longer.first.size = sizeof longer;
+    EXPECT_EQ(use(&longer.first), KLOSS_SUCCESS) << kloss_last_error();
+    longer.later[1] = 1;
+    expect_refused(use(&longer.first), name + " sets a member that this library lacks");
+  };
+  const auto with = [&](auto... each) { return kloss_forward_backward(context, each...); };
+  check(logits, "logits",
+        [&](auto* it) { return with(it, &targets, &objective, &outputs, &gradient, &upstream); });
+  check(targets, "targets",
+        [&](auto* it) { return with(&logits, it, &objective, &outputs, &gradient, &upstream); });
+  check(objective, "objective",
+        [&](auto* it) { return with(&logits, &targets, it, &outputs, &gradient, &upstream); });
+  check(outputs, "outputs",
+        [&](auto* it) { return with(&logits, &targets, &objective, it, &gradient, &upstream); });
+  check(gradient, "gradient",
+        [&](auto* it) { return with(&logits, &targets, &objective, &outputs, it, &upstream); });
+  check(upstream, "upstream",
+        [&](auto* it) { return with(&logits, &targets, &objective, &outputs, &gradient, it); });
+  check(teacher, "targets.teacher", [&](auto* it) {
+    targets.teacher = it;
+    return call();
+  });
+  check(kloss_context_options KLOSS_CONTEXT_OPTIONS_INIT, "options", [](auto* it) {
+    kloss_context* other = nullptr;
+    const kloss_status status = kloss_context_create(it, &other);
+    kloss_context_destroy(other);
+    return status;
+  });
+  expect_close({reference::evaluate(problem).loss}, loss);
+}
+
+TEST_F(CApi, HasTheVersionOfItsHeader) { EXPECT_EQ(kloss_version(), KLOSS_VERSION); }
 
 TEST_F(CApi, ChecksAndHonoursTheOptionsOfAContext) {
   kloss_context* other = context;

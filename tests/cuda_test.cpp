@@ -1,10 +1,13 @@
 // Streams, graphs, and sizes that only a GPU holds. Built when Kokkos has CUDA.
+#include <cuda.h>
+
 #include <Kokkos_Core.hpp>
 
 #include "support/compare.hpp"
 #include "support/cuda_graph.hpp"
 #include "support/random_problem.hpp"
 #include "support/refusals.hpp"
+#include "support/tool_events.hpp"
 
 namespace kloss::test {
 namespace {
@@ -151,6 +154,72 @@ TEST_P(Cuda, TeamsThatWaitSurviveABusyDevice) {
     EXPECT_TRUE(stored.observe() == expected);
   }
 }
+
+// A capture that has gone wrong takes no more kernels.
+TEST_P(Cuda, AFailedLaunchThrows) {
+  const StoredProblem stored(Memory::device, {Matrix(2, 2), Labels{0, 0}});
+  stored.call(context);
+  const cudaStream_t native = stream.space().cuda_stream();
+  ASSERT_EQ(cudaStreamBeginCapture(native, cudaStreamCaptureModeRelaxed), cudaSuccess);
+  EXPECT_NE(cudaStreamSynchronize(native), cudaSuccess);
+  cudaGetLastError();
+  try {
+    stored.call(context);
+    ADD_FAILURE() << "nothing was thrown";
+  } catch (const std::runtime_error& error) {
+    EXPECT_NE(std::string(error.what()).find("the launch of kloss::prepare failed"),
+              std::string::npos)
+        << error.what();
+  }
+  cudaGraph_t graph = nullptr;
+  EXPECT_NE(cudaStreamEndCapture(native, &graph), cudaSuccess);
+
+  // That error is the caller's: it neither fails the next call, nor is lost.
+  const StoredProblem next(Memory::device, {Matrix(2, 2), Labels{0, 0}});
+  const cudaError_t pending = cudaPeekAtLastError();
+  next.call(context);
+  EXPECT_EQ(cudaGetLastError(), pending);
+  EXPECT_EQ(next.observe().gradient, (std::vector{-0.25, 0.25, -0.25, 0.25}));
+}
+
+#if CUDART_VERSION >= 12050
+// The row has a few more slices than the partition has multiprocessors. Each of those holds several
+// teams, so this cannot hang even if the library overlooks the partition.
+TEST(CudaPartition, TakesThePortableScheduleForARowThatMightNotFit) {
+  CUdevice device = Kokkos::Cuda().cuda_device();
+  CUdevResource whole{};
+  CUdevResource part{};
+  unsigned groups = 1;
+  CUdevResourceDesc description{};
+  CUgreenCtx green{};
+  CUstream native{};
+  ASSERT_EQ(cuDeviceGetDevResource(device, &whole, CU_DEV_RESOURCE_TYPE_SM), CUDA_SUCCESS);
+  ASSERT_EQ(cuDevSmResourceSplitByCount(&part, &groups, &whole, nullptr, 0, 16), CUDA_SUCCESS);
+  ASSERT_EQ(cuDevResourceGenerateDesc(&description, &part, 1), CUDA_SUCCESS);
+  ASSERT_EQ(cuGreenCtxCreate(&green, description, device, CU_GREEN_CTX_DEFAULT_STREAM),
+            CUDA_SUCCESS);
+  ASSERT_EQ(cuGreenCtxStreamCreate(&native, green, CU_STREAM_NON_BLOCKING, 0), CUDA_SUCCESS);
+  CUcontext primary{};
+  ASSERT_EQ(cuCtxGetCurrent(&primary), CUDA_SUCCESS);
+  {
+    Context context{Kokkos::Cuda(native)};
+    for (const std::size_t slices : {part.sm.smCount, part.sm.smCount + 1}) {
+      Random random(1);
+      const std::size_t width = slices * 8192;
+      const Problem problem = rounded({random.matrix(3, width), random.labels(3, width)}, {});
+      const StoredProblem stored(Memory::device, problem);
+      const ToolEvents events = record_events([&] { stored.call(context); });
+      context.check();
+      EXPECT_EQ(events.kernels.at(1),
+                slices > part.sm.smCount ? "kloss::statistics" : "kloss::single_read");
+      expect_results(problem, reference::evaluate(problem), stored.observe(), {});
+    }
+  }
+  EXPECT_EQ(cuCtxSetCurrent(primary), CUDA_SUCCESS);
+  EXPECT_EQ(cuStreamDestroy(native), CUDA_SUCCESS);
+  EXPECT_EQ(cuGreenCtxDestroy(green), CUDA_SUCCESS);
+}
+#endif
 
 INSTANTIATE_TEST_SUITE_P(All, Cuda, testing::Values(Schedule::automatic, Schedule::portable),
                          [](const auto& each) {

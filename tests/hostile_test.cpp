@@ -1,5 +1,6 @@
 // Seeded random calls with hostile values in each input. KLOSS_HOSTILE_CALLS sets how many.
 #include <cfloat>
+#include <numeric>
 
 #include "support/compare.hpp"
 #include "support/random_problem.hpp"
@@ -7,10 +8,15 @@
 namespace kloss::test {
 namespace {
 
-/// What hostile values leave undefined. Everything else must match the reference.
+/// Where a result may differ from the reference. Everything else must match it.
 struct Excused {
-  std::vector<std::size_t> rows{};  ///< their loss and gradient, and so any sum over rows
-  bool values = false;              ///< also their terms' own values
+  /// Factors of these rows may overflow in float32. Their loss and gradient, and sums over them,
+  /// are then infinite or NaN in some way, but never a wrong number.
+  std::vector<std::size_t> overflowing{};
+  /// The BLAS decides this row's logits, and so its values, its gradient and any sum over it.
+  std::optional<std::size_t> undefined{};
+  bool values = false;  ///< the terms' own values may overflow too
+  double factor = 1;    ///< the hostile one
 };
 
 class Spoiler {
@@ -64,7 +70,7 @@ class Spoiler {
     // Products of the largest numbers overflow or cancel in an order that the BLAS chooses.
     if (std::abs(value) == largest(type)) {
       linear.hidden(row, 0) = value;
-      return {{row}, true};
+      return {.undefined = row};
     }
     auto& values = *random_.pick({&linear.hidden.values, &linear.weight.values, &linear.bias});
     if (!values.empty()) values[random_.below(values.size())] = value;
@@ -76,23 +82,23 @@ class Spoiler {
     const std::size_t row = random_.below(rows_);
     factors.resize(rows_, 1);
     factors[row] = hostile();
-    // A subnormal one may count as 0, which removes the NaN of an infinite reverse KL.
-    const bool reverse =
-        problem_.divergence == reference::Divergence::reverse_kl || problem_.beta == 1;
-    return std::abs(factors[row]) < 1 && !reverse ? Excused{} : Excused{{row}};
+    return factors[row] == 0 ? Excused{} : Excused{.overflowing = {row}, .factor = factors[row]};
   }
 
   Excused whole_batch() {
+    const double value = hostile();
+    Excused all{.overflowing = std::vector<std::size_t>(value == 0 ? 0 : rows_), .factor = value};
+    std::iota(all.overflowing.begin(), all.overflowing.end(), 0);
     if (!problem_.class_weights.empty()) {
-      problem_.class_weights[random_.below(problem_.class_weights.size())] = hostile();
+      problem_.class_weights[random_.below(problem_.class_weights.size())] = value;
+      all.values = true;
     } else if (problem_.reduction != reference::Reduction::none && layout_.scalars_in_memory &&
                random_.chance(0.5)) {
-      problem_.divisor = hostile();
+      problem_.divisor = value;
+      all.factor = 1 / value;
     } else {
-      problem_.upstream = {hostile()};
+      problem_.upstream = {value};
     }
-    Excused all{std::vector<std::size_t>(rows_), !problem_.class_weights.empty()};
-    for (std::size_t row = 0; row < rows_; ++row) all.rows[row] = row;
     return all;
   }
 
@@ -102,32 +108,56 @@ class Spoiler {
   std::size_t rows_;
 };
 
-/// Makes the excused results agree.
-void excuse(const Excused& excused, std::size_t rows, reference::Result& expected,
-            Observed& observed) {
-  const auto clear = [](auto& values, std::vector<double>& actual, std::size_t row,
-                        std::size_t of) {
-    const std::size_t width = actual.size() / of;
-    for (std::size_t i = row * width; i < (row + 1) * width; ++i) {
-      values[i] = {0, 1};
-      actual[i] = 0;
+/// Calls `use(expected, observed, is_gradient)` with each element that `row` has a share in.
+template <class Use>
+void for_each_result_of(std::size_t row, std::size_t rows, bool values, reference::Result& expected,
+                        Observed& observed, Use use) {
+  const auto part = [&](reference::Value* wanted, std::vector<double>& actual, bool per_row,
+                        bool is_gradient = false) {
+    const std::size_t width = actual.size() / (per_row ? rows : 1);
+    for (std::size_t i = 0; i < width; ++i) {
+      const std::size_t index = per_row ? row * width + i : i;
+      use(wanted[index], actual[index], is_gradient);
     }
   };
-  for (const std::size_t row : excused.rows) {
-    reference::Value* const loss = &expected.loss;
-    clear(loss, observed.loss, 0, observed.loss.size() == 1 ? 1 : rows + 1);
-    clear(expected.row_loss, observed.loss, row, rows);
-    clear(expected.gradient.values, observed.gradient, row, rows);
-    clear(expected.hidden_gradient.values, observed.hidden_gradient, row, rows);
-    clear(expected.weight_gradient.values, observed.weight_gradient, 0, 1);
-    clear(expected.bias_gradient, observed.bias_gradient, 0, 1);
-    for (int term = 0; term < reference::term_count; ++term) {
-      reference::Value* const reduced = &expected.reduced[term];
-      clear(reduced, observed.reduced[term], 0, 1);
-      if (excused.values) clear(expected.rows[term], observed.rows[term], row, rows);
-    }
-    if (excused.values && !observed.argmax.empty()) observed.argmax[row] = expected.argmax[row];
+  const bool reduced = observed.loss.size() == 1;
+  part(reduced ? &expected.loss : expected.row_loss.data(), observed.loss, !reduced);
+  part(expected.gradient.values.data(), observed.gradient, true, true);
+  part(expected.hidden_gradient.values.data(), observed.hidden_gradient, true, true);
+  part(expected.weight_gradient.values.data(), observed.weight_gradient, false, true);
+  part(expected.bias_gradient.data(), observed.bias_gradient, false, true);
+  for (int term = 0; term < reference::term_count; ++term) {
+    part(&expected.reduced[term], observed.reduced[term], false);
+    if (values) part(expected.rows[term].data(), observed.rows[term], true);
   }
+}
+
+/// Takes what is excused out of the comparison.
+void excuse(const Excused& excused, std::size_t rows, reference::Result& expected,
+            Observed& observed) {
+  const auto leave_out = [](reference::Value& wanted, double& actual,
+                            bool /*is_gradient*/ = false) {
+    wanted = {0, inf};
+    actual = 0;
+  };
+  for (const std::size_t row : excused.overflowing) {
+    for_each_result_of(row, rows, excused.values, expected, observed,
+                       [&](reference::Value& wanted, double& actual, bool is_gradient) {
+                         // A subnormal factor may count as 0, which removes the NaN of an infinite
+                         // reverse KL.
+                         const bool vanishes = is_gradient && std::abs(excused.factor) < FLT_MIN &&
+                                               std::isnan(wanted.exact);
+                         if (!std::isfinite(actual) || vanishes) return leave_out(wanted, actual);
+                         // A huge one magnifies the 1e-30 below which a gradient's element may be
+                         // 0.
+                         if (is_gradient && std::isfinite(excused.factor))
+                           wanted.tolerance += 1e-30 * std::abs(excused.factor);
+                       });
+  }
+  if (!excused.undefined) return;
+  const std::size_t row = *excused.undefined;
+  for_each_result_of(row, rows, true, expected, observed, leave_out);
+  if (!observed.argmax.empty()) observed.argmax[row] = expected.argmax[row];
 }
 
 void expect_hostile_case(int seed) {
@@ -141,27 +171,29 @@ void expect_hostile_case(int seed) {
   if (linear) layout.budget = random.pick({0.3, 1.0});
   Excused excused = Spoiler(random, problem, layout).spoil();
   problem = rounded(problem, layout);
-  reference::Result expected = reference::evaluate(problem);
+  const reference::Result expected = reference::evaluate(problem);
   // The z-loss's gradient is 2 L q. Where 2 L overflows, so does all of the row's.
   if (problem.weights[reference::z_loss] != 0 || !problem.row_upstream[reference::z_loss].empty()) {
     for (std::size_t row = 0; row < rows; ++row) {
       if (std::abs(expected.rows[reference::log_sum_exp][row].exact) > 1e37)
-        excused.rows.push_back(row);
+        excused.overflowing.push_back(row);
     }
   }
   for (const Place& place : places()) {
     SCOPED_TRACE(testing::Message() << "seed " << seed << "; " << place.name << "; " << rows
                                     << " x " << width << "; " << layout);
     Observed observed = run(place, problem, layout);
-    excuse(excused, rows, expected, observed);
-    expect_results(problem, expected, observed, layout);
+    reference::Result wanted = expected;
+    excuse(excused, rows, wanted, observed);
+    expect_results(problem, wanted, observed, layout);
   }
 }
 
 TEST(HostileValues, SpoilNoMoreThanTheyMust) {
   const char* const asked = std::getenv("KLOSS_HOSTILE_CALLS");
   const int calls = asked == nullptr ? 1500 : std::atoi(asked);
-  for (int seed = 0; seed < calls && !HasFailure(); ++seed) expect_hostile_case(seed);
+  for (int seed = 0; seed < calls && !HasFailure(); ++seed)
+    expect_hostile_case(seed);
 }
 
 }  // namespace

@@ -18,6 +18,18 @@ if grep -rIF -e "$source/include" -e "$build" -e "$cache" -e "$work/first" "$wor
   exit 1
 fi
 
+# A request for this release or an earlier one is met, but none for a later or another major one.
+for request in 0.1:0 0.0.1:0 0.99:1 1.0:1; do
+  mkdir -p "$work/version"
+  printf 'cmake_minimum_required(VERSION 3.22)\nproject(p C)\nfind_package(kloss %s REQUIRED COMPONENTS c)\n' \
+    "${request%:*}" >"$work/version/CMakeLists.txt"
+  status=0
+  cmake -S "$work/version" -B "$work/version/build${request%:*}" -Dkloss_DIR="$(dirname "$(find "$work/moved" -name klossConfig.cmake)")" \
+    >/dev/null 2>&1 || status=1
+  [ $status = "${request#*:}" ] || { echo "find_package(kloss ${request%:*}) gave $status" >&2 && exit 1; }
+done
+[ -n "$(find "$work/moved" -name libkloss_c.so.0)" ]
+
 # From a copy, so that nothing can be found beside the sources.
 cp -r "$source/examples" "$work"
 for project in examples/c examples; do

@@ -89,12 +89,12 @@ TEST(Refusal, OfALinearSource) {
         [](auto& l, auto&) { l.weight.type = Type::float16; });
   check("logits.weight has 3 columns; it must have 4, as the hidden states do",
         [](auto& l, auto&) { l.weight.extent[1] = 3; });
-  check("logits.hidden has 0 columns", [](auto& l, auto&) { l.hidden.extent[1] = 0; });
+  check("logits.hidden has 0 columns", [](auto& l, auto& g) { g = {}; l.hidden.extent[1] = l.weight.extent[1] = 0; });
   check("logits.hidden has a row stride of 0; it must be at least 4",
         [](auto& l, auto&) { l.hidden.stride[0] = 0; });
   check("logits.bias has 4 elements; it must have 5", [](auto& l, auto&) { l.bias.extent[0] = 4; });
   check("gradient.bias needs logits.bias", [](auto& l, auto&) { l.bias = {}; });
-  check("gradient.weight is float16; it must be bfloat16 or float32",
+  check("gradient.weight is float16; it must be float32 or bfloat16",
         [](auto&, auto& g) { g.weight.array.type = Type::float16; });
   check("gradient.hidden has 2 rows; it must have 3, as logits.hidden does",
         [](auto&, auto& g) { g.hidden.array.extent[0] = 2; });
@@ -130,7 +130,7 @@ TEST(Refusal, OfTargets) {
   refused("targets.teacher has 2 rows; it must have 3", [](Call& c) { teacher(c).extent[0] = 2; });
   refused("targets.teacher has 4 columns; it must have at least",
           [](Call& c) { teacher(c).extent[1] = 4; });
-  refused("objective.divergence needs targets.teacher", [](Call& c) { c.targets.teacher = {}; });
+  refused("targets.teacher is missing", [](Call& c) { c.targets.teacher = {}; });
   refused("targets.teacher needs objective.divergence",
           [](Call& c) { c.objective.divergence = Divergence::none; });
 }
@@ -151,15 +151,19 @@ TEST(Refusal, OfOptions) {
           [](Call& c) { c.objective.z_weight = huge; });
   refused("objective.vocab_size is 6; it must lie in [1, 5]",
           [](Call& c) { c.objective.vocab_size = 6; });
+  refused("objective.divergence is 99", [](Call& c) { c.objective.divergence = Divergence{99}; });
+  refused("objective.reduction is 3", [](Call& c) { c.objective.reduction = Reduction{3}; });
+  refused("upstream.loss is 1e+39; it must be finite as a float32",
+          [](Call& c) { c.upstream.loss = 1e39; });
   refused("objective.vocab_size is 0", [](Call& c) { c.objective.vocab_size = 0; });
   refused("objective.divisor is inf", [](Call& c) { c.objective.divisor = huge; });
   refused("objective.divisor has 3 elements; it must be a scalar",
           [](Call& c) { c.objective.divisor = c.targets.row_weights; });
-  refused("objective.divisor is set; it needs Reduction::sum or Reduction::mean", [](Call& c) {
+  refused("objective.divisor needs Reduction::sum or Reduction::mean", [](Call& c) {
     c.objective.divisor = 2;
     c.objective.reduction = Reduction::none;
   });
-  refused("a teacher's probabilities take none", [](Call& c) {
+  refused("probabilities take none", [](Call& c) {
     c.targets.teacher = Probabilities{teacher(c)};
     c.objective.teacher_transform.temperature = 2;
   });
@@ -174,7 +178,7 @@ TEST(Refusal, OfOptionsThatWouldBeDropped) {
       "objective.log_prob_weight needs targets.labels",
       [](Call& c) { c.objective.log_prob_weight = 1; }, bare);
   refused(
-      "objective.teacher_transform needs objective.divergence",
+      "objective.teacher_transform.scale needs objective.divergence",
       [](Call& c) { c.objective.teacher_transform.scale = 2; }, bare);
   refused(
       "objective.divergence_temperature needs objective.divergence",
@@ -218,7 +222,7 @@ TEST(Refusal, OfOverlap) {
     gradient(c) = writable(logits(c));
     gradient(c).data = static_cast<float*>(gradient(c).data) + 1;
   });
-  refused("targets.teacher overlaps gradient", [](Call& c) { c.gradient = writable(teacher(c)); });
+  refused("gradient overlaps targets.teacher", [](Call& c) { c.gradient = writable(teacher(c)); });
   refused("targets.teacher overlaps logits", [](Call& c) {
     c.gradient = writable(logits(c));
     c.targets.teacher = logits(c);
@@ -228,6 +232,32 @@ TEST(Refusal, OfOverlap) {
   refused("gradient overlaps itself", [](Call& c) { gradient(c).stride[0] = 4; });
   refused("outputs.rows.entropy overlaps outputs.rows.z_loss",
           [](Call& c) { c.outputs.rows.entropy = c.outputs.rows.z_loss; });
+}
+
+TEST(Refusal, OfAWorkspaceThatOverlapsAnArgument) {
+  const Problem problem{.logits = Matrix(3, 4000), .labels = Labels{0, 1, 2}};
+  for (const Place& place : places()) {
+    Context context = make_context(place);
+    Call call(place.memory, problem);
+    const std::pair<const char*, const void*> arguments[] = {
+        {"logits", static_cast<const char*>(logits(call).data) + 9000},
+        {"gradient", gradient(call).data}};
+    for (const auto& [name, memory] : arguments) {
+      context.use_workspace(const_cast<void*>(memory), 30000);
+      expect_refusal(std::string("the workspace overlaps ") + name, [&] { call.call(context); });
+      EXPECT_TRUE(call.outputs_untouched());
+    }
+
+    // The part of it that a call does not use may be anything.
+    const auto bytes = context.workspace_bytes([&] { call.call(context); });
+    const GuardedArray both(place.memory, Type::float32, {bytes / 4 + 1});
+    call.outputs.loss.data = static_cast<char*>(both.array().data) + bytes;
+    context.use_workspace(both.array().data, bytes + 4);
+    call.call(context);
+    EXPECT_NEAR(both.read().back(), std::log(4000), 1e-5);
+    context.use_workspace(static_cast<char*>(both.array().data) + 4, bytes);
+    expect_refusal("the workspace overlaps outputs.loss", [&] { call.call(context); });
+  }
 }
 
 TEST(Refusal, SparesTwoHalvesOfOneBuffer) {

@@ -41,11 +41,12 @@ TEST(Rescale, ByOneTouchesNothing) {
   }
 }
 
-TEST(Rescale, RefusesAMissingFactor) {
+TEST(Rescale, RefusesAFactorThatIsMissingOrNoFloat) {
   Context context = make_context(places()[0]);
   const GuardedArray values(Memory::host, Type::float32, {2, 2});
   expect_refusal("kloss::rescale: factor is missing",
                  [&] { rescale(context, values.array(), {}); });
+  expect_refusal("factor is 1e+39", [&] { rescale(context, values.array(), 1e39); });
 }
 
 }  // namespace

@@ -93,6 +93,22 @@ TEST(WarmCalls, ReadTheLogitsInOneKernelForAnyMixOfTerms) {
   }
 }
 
+TEST(Profiling, ShowsEachVerbAsARegionEvenIfItThrows) {
+  for (const Place& place : places()) {
+    Context context = make_context(place);
+    const StoredProblem fused(place.memory, {Matrix(2, 3)});
+    const StoredProblem split(place.memory, {Matrix(2, 3)}, {.path = Path::forward_then_backward});
+    const ToolEvents events = record_events([&] {
+      fused.call(context);
+      split.call(context);
+      expect_refusal("gradient is missing", [&] { rescale(context, {}, 2); });
+    });
+    EXPECT_EQ(events.regions,
+              (std::vector<std::string>{"kloss::forward_backward", "", "kloss::forward", "",
+                                        "kloss::backward", "", "kloss::rescale", ""}));
+  }
+}
+
 TEST(Offsets, PassFourBillionElementsOnTheHost) {
   constexpr std::int64_t pitch = std::int64_t{1} << 32;
   constexpr std::int64_t width = 50257;

@@ -57,7 +57,7 @@ class Context {
   std::size_t workspace_bytes(const std::function<void()>& calls) const;
 
   /// Later calls use this memory, of the execution space, and allocate none. It holds nothing from
-  /// one call to the next. Null goes back to allocating.
+  /// one call to the next, and may overlap no argument. Null goes back to allocating.
   void use_workspace(void* memory, std::size_t bytes);
 
   /// The bytes of workspace that the context has allocated.

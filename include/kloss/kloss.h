@@ -1,14 +1,19 @@
 /* The C API: link kloss::c. Members mean what their namesakes in the C++ headers do.
  *
- * Start each struct from its KLOSS_*_INIT value. That sets the defaults and `size`, by which a
- * later library knows which members this program has. Functions keep no pointer to a struct, and
- * take NULL for one that would hold only defaults. */
+ * Start each struct from its KLOSS_*_INIT value. That sets the defaults and `size`, by which any
+ * library knows which members this program has. Such structs grow at the end, by members whose
+ * default is 0. Those without a `size` lie inside others, and never change: a new option of a
+ * kloss_transform goes at the end of kloss_objective.
+ *
+ * Functions keep no pointer to a struct, and take NULL for one that would hold only defaults. */
 #ifndef KLOSS_KLOSS_H
 #define KLOSS_KLOSS_H
 
 /* NOLINTBEGIN(modernize-*): this is C */
 #include <stddef.h>
 #include <stdint.h>
+
+#include "kloss/version.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -19,6 +24,9 @@ typedef enum {
   KLOSS_INVALID_ARGUMENT = 1, /* nothing was written */
   KLOSS_FAILURE = 2           /* of an allocation, the device or a transport */
 } kloss_status;
+
+/* The KLOSS_VERSION of the library, which may be later than that of this header. */
+int kloss_version(void);
 
 /* Why this thread's latest call failed. Valid until its next failure. */
 const char* kloss_last_error(void);

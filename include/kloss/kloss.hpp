@@ -11,8 +11,12 @@
 #include "kloss/context.hpp"
 #include "kloss/half.hpp"
 #include "kloss/objective.hpp"
+#include "kloss/version.h"
 
 namespace kloss {
+
+/// The KLOSS_VERSION of the library.
+int version();
 
 /// Writes the outputs and the gradient. This is the fastest way to both.
 void forward_backward(Context& context, const Logits& logits, const Targets& targets,

@@ -8,42 +8,42 @@ from typing import ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from ._arguments import Shard
+from ._arguments import Linear, Shard
+from ._contexts import pool_for
+from ._engine import SharedMistake
+from ._ranks import Ranks
+from ._settings import Settings
 
 Parameters = ParamSpec("Parameters")
 Returned = TypeVar("Returned")
 
 
-def checks_calls(shard: object) -> bool:
-    return isinstance(shard, Shard) and shard.check_calls and not torch.compiler.is_compiling()
-
-
-def agree(shard: Shard, error: str | None = None) -> None:
-    """Raises the first rank's error, if any has one."""
-    shard._agreed = True
-    errors: list[str | None] = [None] * shard.group.size()
-    dist.all_gather_object(errors, error, group=shard.group)
-    for rank, text in enumerate(errors):
-        if text is not None:
-            raise ValueError(f"{text} (on rank {rank})")
+def _share(shard: Shard, logits: object, error: str) -> None:
+    """Meets the other ranks where the library compares their calls, on the logits' device."""
+    first = logits.hidden if isinstance(logits, Linear) else logits
+    if isinstance(first, Tensor) and first.is_cuda:
+        device = first.device
+    elif dist.get_backend(shard.group) == "nccl":
+        device = torch.device("cuda", torch.cuda.current_device())
+    else:
+        device = torch.device("cpu")
+    with pool_for(device, Settings({}), 0).current() as context:
+        context.share_error(Ranks(Settings({}, group_name=shard._group_name), 0), error)
 
 
 def sharing_mistakes(function: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
-    """A call that fails before it reaches `agree` joins the other ranks there."""
-
     @functools.wraps(function)
     def wrapper(*arguments: Parameters.args, **options: Parameters.kwargs) -> Returned:
         shard = options.get("shard")
-        if not checks_calls(shard):
+        if not isinstance(shard, Shard) or not shard.check_calls or torch.compiler.is_compiling():
             return function(*arguments, **options)
-        assert isinstance(shard, Shard)
-        shard._agreed = False
         try:
             return function(*arguments, **options)
         except (TypeError, ValueError) as error:
-            if not shard._agreed:
-                agree(shard, str(error))
+            if not isinstance(error, SharedMistake):
+                _share(shard, arguments[0] if arguments else options.get("logits"), str(error))
             raise
 
     return wrapper

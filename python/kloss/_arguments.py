@@ -69,7 +69,6 @@ class Shard:
         self.group = group
         self.partial_hidden = partial_hidden
         self.check_calls = check_calls
-        self._agreed = False
         self._group_name: str = group.group_name
         # A rank cannot tell from its own columns whether another's have changed. So each new
         # Shard is checked anew; number 0 is known by its columns alone.

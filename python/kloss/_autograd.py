@@ -19,6 +19,7 @@ from ._settings import (
     leading,
     named,
     output_names,
+    reduces,
 )
 
 
@@ -27,11 +28,7 @@ def makes_gradient_early(tensors: Tensors, settings: Settings) -> bool:
 
     float16 waits for the loss scale, without which nearly all of its gradient underflows.
     """
-    if (
-        not settings.gradients
-        or not settings.reduction
-        or len(differentiable_outputs(settings)) > 1
-    ):
+    if not settings.gradients or not reduces(settings) or len(differentiable_outputs(settings)) > 1:
         return False
     linear = "hidden" in tensors
     dtype = (

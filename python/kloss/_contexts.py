@@ -13,7 +13,7 @@ from ._ranks import Ranks, group_of
 from ._settings import Settings, budget_of
 
 
-class Family:
+class ContextPool:
     """The contexts that differ only in their stream.
 
     A context cannot be made while a CUDA graph is captured, and PyTorch captures on a stream of its
@@ -43,10 +43,9 @@ class Family:
             self.by_stream[stream] = self.make(stream)
         return self.by_stream[stream]
 
-    def prepare_spare(self, linear_call: _core.Call, budget: int | None) -> None:
+    def prepare_spare_for_linear(self) -> None:
         if self.device.type == "cuda" and not self.spare_has_blas:
-            self.spare.set_budget(budget)
-            self.spare.workspace_bytes(linear_call)  # which starts cuBLAS
+            self.spare.start_blas()
             self.spare_has_blas = True
 
     @contextmanager
@@ -70,42 +69,40 @@ class Family:
                     stream.wait_stream(self.spare_stream)
 
 
-_families: dict[tuple[object, ...], Family] = {}
+_pools: dict[tuple[object, ...], ContextPool] = {}
 _forgotten: set[int] = set()
 _lock = threading.RLock()
 
 
 def forget_shard(number: int) -> None:
     """This may run at any moment, even during a capture, so it frees nothing yet."""
-    if any(family.shard_number == number for family in list(_families.values())):
+    if any(pool.shard_number == number for pool in list(_pools.values())):
         _forgotten.add(number)
 
 
 def _drop_forgotten() -> None:
     while _forgotten:
         number = _forgotten.pop()
-        for key, family in list(_families.items()):
-            if family.shard_number == number and not family.captured:
-                del _families[key]
+        for key, pool in list(_pools.items()):
+            if pool.shard_number == number and not pool.captured:
+                del _pools[key]
 
 
-def family_for(device: torch.device, settings: Settings, width: int) -> Family:
+def pool_for(device: torch.device, settings: Settings, width: int) -> ContextPool:
     key: tuple[object, ...] = (device,)
     if settings.group_name:
         key += (settings.group_name, settings.shard_number, settings.shard_start, width)
-        key += (settings.vocab_size, settings.check_calls, settings.workspace_budget)
-    family = _families.get(key)
+        key += (settings.options["vocab_size"], settings.check_calls, settings.workspace_budget)
+    pool = _pools.get(key)
     # A new group may have the name of one that was destroyed.
-    if family is not None and (family.ranks is None or family.ranks.group() is group_of(settings)):
-        return family
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"kloss takes tensors on the CPU or on a CUDA device, not on {device}")
+    if pool is not None and (pool.ranks is None or pool.ranks.group() is group_of(settings)):
+        return pool
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("kloss: make the same call once before capturing it in a CUDA graph")
     with _lock:
         _drop_forgotten()
-        family = _families[key] = Family(device, settings, width)
-    return family
+        pool = _pools[key] = ContextPool(device, settings, width)
+    return pool
 
 
 def check() -> None:
@@ -113,9 +110,9 @@ def check() -> None:
 
     Such a call gives a NaN loss; this names the first row and label since the last check.
     """
-    for family in list(_families.values()):
-        if family.device.type == "cuda":
-            torch.cuda.synchronize(family.device)
-            with family.lock, torch.cuda.device(family.device):
-                for context in [*family.by_stream.values(), family.spare]:
+    for pool in list(_pools.values()):
+        if pool.device.type == "cuda":
+            torch.cuda.synchronize(pool.device)
+            with pool.lock, torch.cuda.device(pool.device):
+                for context in [*pool.by_stream.values(), pool.spare]:
                     context.check()

@@ -1,20 +1,31 @@
+from collections.abc import Callable
+
 from ._ranks import Ranks
-from ._settings import Settings
 
 SAVED_WIDTH: int
-
-class Call:
-    def __init__(
-        self, verb: str, on_device: bool, arrays: dict[str, tuple[int, ...]], settings: Settings, /
-    ) -> None: ...
+# An enumerator is passed as its index in one of these.
+VERBS: tuple[str, ...]
+TYPES: tuple[str, ...]
+DIVERGENCES: tuple[str, ...]
+REDUCTIONS: tuple[str, ...]
+TERMS: tuple[str, ...]
+OPTIONS: tuple[str, ...]
+REAL_OPTIONS: tuple[str, ...]
 
 class Context:
     def __init__(
         self, device: int, stream: int, budget: int | None, ranks: Ranks | None
     ) -> None: ...
-    def set_budget(self, budget: int | None) -> None: ...
-    def workspace_bytes(self, call: Call, /) -> int: ...
-    def run(self, call: Call, workspace: int, size: int, /) -> None: ...
+    def run(
+        self,
+        verb: int,
+        arrays: dict[str, tuple[int, ...]],
+        options: dict[str, float],
+        budget: int | None,
+        allocate: Callable[[int], int],
+    ) -> None: ...
     def rescale(self, gradient: tuple[int, ...], factor: tuple[int, ...], /) -> None: ...
+    def start_blas(self) -> None: ...
+    def share_error(self, ranks: Ranks, error: str, /) -> None: ...
     def check(self) -> None: ...
     def description(self) -> str: ...

@@ -6,12 +6,16 @@ import torch
 from torch import Tensor
 
 from . import _core
-from ._contexts import family_for
-from ._settings import DTYPES, INPUTS, LOGIT_DTYPES, Settings, Tensors, budget_of, leading
+from ._contexts import pool_for
+from ._settings import DTYPES, INPUTS, LOGIT_DTYPES, Settings, Tensors, budget_of, leading, reduces
 
 _TYPE_NUMBERS = {dtype: number for number, dtype in enumerate(DTYPES)}
 _LAYER_PARTS = frozenset(p + n for p in ("", "teacher_") for n in ("hidden", "weight", "bias"))
 _ADJACENT = _LAYER_PARTS | {"logits", "teacher", "class_weights"}
+
+
+class SharedMistake(ValueError):
+    """With `check_calls`, what the library raises on every rank."""
 
 
 def check_tensors(tensors: Tensors) -> None:
@@ -21,6 +25,8 @@ def check_tensors(tensors: Tensors) -> None:
             raise ValueError(f"kloss: {name} is on {tensor.device}, but the logits are on {device}")
         if tensor.dtype not in _TYPE_NUMBERS:
             raise ValueError(f"kloss: {name} is {tensor.dtype}, which no argument may be")
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"kloss takes tensors on the CPU or on a CUDA device, not on {device}")
 
 
 def describe(tensor: Tensor) -> tuple[int, ...]:
@@ -60,7 +66,7 @@ def empty_result(name: str, tensors: Tensors, settings: Settings) -> Tensor:
     if name == "saved":
         return first.new_empty((rows, _core.SAVED_WIDTH), dtype=torch.float32)
     scalar = (
-        name == "count" or name.startswith("reduced.") or (name == "loss" and settings.reduction)
+        name == "count" or name.startswith("reduced.") or (name == "loss" and reduces(settings))
     )
     dtype = torch.int64 if name in ("argmax", "count") else torch.float32
     return first.new_empty(() if scalar else (rows,), dtype=dtype)
@@ -85,26 +91,30 @@ def run(verb: str, tensors: Tensors, settings: Settings) -> None:
     """`tensors` holds the inputs, and what is to be written."""
     device = leading(tensors).device
     check_tensors(tensors)
-    family = family_for(device, settings, _width(tensors))
     readable = {name: _readable(name, tensor, settings) for name, tensor in tensors.items()}
     arrays = {name: describe(tensor) for name, tensor in readable.items()}
-    call = _core.Call(verb, device.type == "cuda", arrays, settings)
-    with family.current() as context:
-        context.set_budget(budget_of(settings))
-        try:
-            size = context.workspace_bytes(call)
-        except ValueError:
-            if not settings.check_calls:
-                raise
-            size = 1  # the call fails again below, where the other ranks hear of it
-        workspace = torch.empty(size, dtype=torch.uint8, device=device)
-        context.run(call, workspace.data_ptr(), size)
-        if "hidden" in tensors or "teacher_hidden" in tensors:
-            family.prepare_spare(call, budget_of(settings))
+    workspace: list[Tensor] = []
+
+    def allocate(size: int) -> int:
+        workspace.append(torch.empty(size, dtype=torch.uint8, device=device))
+        return workspace[0].data_ptr()
+
+    try:
+        pool = pool_for(device, settings, _width(tensors))
+        with pool.current() as context:
+            context.run(
+                _core.VERBS.index(verb), arrays, settings.options, budget_of(settings), allocate
+            )
+            if "hidden" in tensors or "teacher_hidden" in tensors:
+                pool.prepare_spare_for_linear()
+    except ValueError as error:
+        if settings.check_calls:
+            raise SharedMistake(str(error)) from None
+        raise
 
 
 def rescale(gradients: list[Tensor], factor: Tensor) -> None:
     """Multiplies in place, unless the factor turns out to be 1."""
-    with family_for(factor.device, Settings(), 0).current() as context:
+    with pool_for(factor.device, Settings({}), 0).current() as context:
         for gradient in gradients:
             context.rescale(describe(gradient), describe(factor))

@@ -10,10 +10,8 @@ import torch
 from torch import Tensor
 
 from . import _checks as checks
-from ._agreement import agree, checks_calls
 from ._arguments import Linear, Probabilities, Shard, Transform
 from ._autograd import EagerLoss
-from ._engine import check_tensors
 from ._settings import (
     DIFFERENTIABLE,
     DIVERGENCES,
@@ -21,7 +19,8 @@ from ._settings import (
     DTYPES,
     INPUTS,
     MASK_DTYPES,
-    REAL_FIELDS,
+    OPTIONS,
+    REAL_OPTIONS,
     REDUCTIONS,
     TERMS,
     Settings,
@@ -62,7 +61,7 @@ class Request:
         self.add_transform("", self.transform)
         self.add_reduction(reduction, divisor)
         if vocab_size is not None:
-            self.fields.update(has_vocab_size=1, vocab_size=vocab_size)
+            self.fields["vocab_size"] = vocab_size
         if shard is not None:
             self.add_shard(shard)
         if mask is not None:
@@ -117,7 +116,7 @@ class Request:
     def add_transform(self, prefix: str, transform: Transform) -> None:
         self.fields[prefix + "scale"] = transform.scale
         self.fields[prefix + "temperature"] = transform.temperature
-        if transform.softcap is not None:
+        if transform.softcap is not None and transform.softcap != math.inf:
             self.fields[prefix + "softcap"] = transform.softcap
 
     def add_reduction(self, reduction: str, divisor: float | Tensor | None) -> None:
@@ -134,7 +133,7 @@ class Request:
             # As a constant, each new value would be compiled anew.
             self.tensors["divisor"] = torch.ones((), dtype=torch.float64, device=device) * divisor
         else:
-            self.fields.update(has_divisor=1, divisor=divisor)
+            self.fields["divisor"] = divisor
 
     def add_shard(self, shard: Shard) -> None:
         if "vocab_size" not in self.fields:
@@ -177,7 +176,7 @@ class Request:
     ) -> None:
         self.fields["divergence"] = checks.index("kind", kind, DIVERGENCES)
         if isinstance(teacher, Probabilities):
-            self.fields["probabilities"] = 1
+            self.fields["teacher_probabilities"] = 1
             self.add_source("teacher_", "teacher", teacher.values)
             self.add_transform("teacher_", Transform() if transform is None else transform)
         else:
@@ -195,10 +194,13 @@ class Request:
 
     def settings(self, **more: Any) -> Settings:
         fields = {
-            name: value if name == "group_name" else checks.number(name, value, name in REAL_FIELDS)
-            for name, value in self.fields.items()
+            name: value
+            if name == "group_name"
+            else checks.number(name, value, name in REAL_OPTIONS)
+            for name, value in {**self.fields, **more}.items()
         }
-        return Settings(**fields, **more)
+        own = {name: value for name, value in fields.items() if name not in OPTIONS}
+        return Settings({name: value for name, value in fields.items() if name not in own}, **own)
 
     def evaluate(self) -> Tensors:
         """The outputs by name, with the caller's leading shape."""
@@ -211,9 +213,6 @@ class Request:
             ):
                 gradients |= 1 << index
         settings = self.settings(gradients=gradients)
-        if self.shard is not None and checks_calls(self.shard):
-            check_tensors(self.tensors)
-            agree(self.shard)
         inputs = [self.tensors.get(name) for name in INPUTS]
         if torch.compiler.is_compiling():
             values = TracedLoss.apply(settings, *inputs)

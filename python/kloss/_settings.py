@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-TERMS = ("cross_entropy", "z_loss", "log_sum_exp", "log_prob", "entropy", "divergence")
-DIVERGENCES = (None, "cross_entropy", "forward_kl", "reverse_kl", "jsd")
-REDUCTIONS = ("none", "sum", "mean")
-# In the order of kloss::Type.
-DTYPES = (
-    torch.float32,
-    torch.bfloat16,
-    torch.float16,
-    torch.float64,
-    torch.int32,
-    torch.int64,
-    torch.bool,
-)
+from . import _core
+
+TERMS = _core.TERMS
+DIVERGENCES = (None, *_core.DIVERGENCES[1:])
+REDUCTIONS = _core.REDUCTIONS
+OPTIONS = frozenset(_core.OPTIONS)
+REAL_OPTIONS = frozenset(_core.REAL_OPTIONS)
+DTYPES: tuple[torch.dtype, ...] = tuple(getattr(torch, name) for name in _core.TYPES)
 # What the library takes as it is.
 LOGIT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 MASK_DTYPES = (torch.bool, torch.int32, torch.int64)
@@ -37,39 +31,13 @@ Tensors = dict[str, Tensor]
 
 
 class Settings(NamedTuple):
-    """Reals, then integers, then a string: an operator that torch.compile sees takes them so."""
+    """The library's options, and then what only Python needs: integers, and a string."""
 
-    label_weight: float = 1.0
-    label_smoothing: float = 0.0
-    z_weight: float = 0.0
-    log_sum_exp_weight: float = 0.0
-    log_prob_weight: float = 0.0
-    entropy_weight: float = 0.0
-    divergence_weight: float = 1.0
-    beta: float = 0.5
-    divergence_temperature: float = 1.0
-    scale: float = 1.0
-    softcap: float = math.inf
-    temperature: float = 1.0
-    teacher_scale: float = 1.0
-    teacher_softcap: float = math.inf
-    teacher_temperature: float = 1.0
-    divisor: float = 1.0
+    options: dict[str, float]  # by the keys of the library's table; the rest keep their defaults
 
-    has_divisor: int = 0
-    has_vocab_size: int = 0
-    vocab_size: int = 0
-    ignore_index: int = -100
-    divergence: int = 0
-    reduction: int = 2
-    probabilities: int = 0
-    round_logits: int = 0
-    teacher_round_logits: int = 0
-    skip_dropped_rows: int = 0
     workspace_budget: int = -1
     autocast: int = -1  # the index in DTYPES that a Linear is cast to
     wide_weight_gradient: int = 0
-    accumulate: int = 0
     # The outputs beside the loss. These two, and `gradients`, are sets of bits.
     row_terms: int = 0
     reduced_terms: int = 0
@@ -80,14 +48,16 @@ class Settings(NamedTuple):
     inplace: int = 0
     shard_number: int = 0
     shard_start: int = 0
-    partial_hidden: int = 0
     check_calls: int = 0
 
     group_name: str = ""
 
 
-REAL_COUNT = Settings._fields.index("has_divisor")
-REAL_FIELDS = frozenset(Settings._fields[:REAL_COUNT])
+OWN_INTEGERS = len(Settings._fields) - 2
+
+
+def reduces(settings: Settings) -> bool:
+    return settings.options["reduction"] != REDUCTIONS.index("none")
 
 
 def chosen(names: tuple[str, ...], bits: int) -> list[str]:

@@ -12,7 +12,8 @@ from ._autograd import makes_gradient_early
 from ._engine import empty_result, run
 from ._settings import (
     INPUTS,
-    REAL_COUNT,
+    OWN_INTEGERS,
+    REAL_OPTIONS,
     Settings,
     Tensors,
     differentiable_outputs,
@@ -26,11 +27,14 @@ def _unpack(
     names: str,
     values: list[Tensor],
     wanted: str,
+    keys: str,
     reals: list[float],
     integers: list[int],
     group: str,
 ) -> tuple[Tensors, Tensors, Settings]:
-    settings = Settings._make([*reals, *integers, group])
+    """`keys` names the reals and then the integers, but for the last, which are Python's own."""
+    options = dict(zip(keys.split(), [*reals, *integers], strict=False))
+    settings = Settings._make([options, *integers[-OWN_INTEGERS:], group])
     tensors = dict(zip(names.split(), values, strict=True))
     return (
         tensors,
@@ -45,11 +49,12 @@ def _operator(
     names: str,
     values: list[Tensor],
     wanted: str,
+    keys: str,
     reals: list[float],
     integers: list[int],
     group: str,
 ) -> list[Tensor]:
-    tensors, results, settings = _unpack(names, values, wanted, reals, integers, group)
+    tensors, results, settings = _unpack(names, values, wanted, keys, reals, integers, group)
     run(verb, tensors | results, settings)
     return list(results.values())
 
@@ -60,14 +65,17 @@ def _shapes(verb: str, *arguments: Any) -> list[Tensor]:
 
 
 def _run(verb: str, tensors: Tensors, wanted: list[str], settings: Settings) -> list[Tensor]:
-    fields: list[Any] = list(settings)
+    reals = {key: value for key, value in settings.options.items() if key in REAL_OPTIONS}
+    integers = {key: value for key, value in settings.options.items() if key not in reals}
+    own: list[Any] = list(settings)[1:-1]
     results: list[Tensor] = _operator(
         verb,
         " ".join(tensors),
         list(tensors.values()),
         " ".join(wanted),
-        [float(value) for value in fields[:REAL_COUNT]],
-        [int(value) for value in fields[REAL_COUNT:-1]],
+        " ".join([*reals, *integers]),
+        [float(value) for value in reals.values()],
+        [int(value) for value in [*integers.values(), *own]],
         settings.group_name,
     )
     return results

@@ -1,119 +1,210 @@
 #include "api/agreement.hpp"
 
-#include <algorithm>
+#include <iomanip>
 #include <numeric>
-#include <sstream>
 
-#include "api/checker.hpp"
+#include "api/call.hpp"
 
 namespace kloss::detail {
 namespace {
 
 constexpr std::string_view constructor = "Context";
 
-struct SetUp {
-  RankShare share;
-  std::int64_t checks_calls;
-  std::int64_t has_budget;
-  std::size_t budget;
-};
-
-struct CallRecord {
-  char error[512];
-  char summary[3584];
-};
-
-Communicator& communicator_of(const Shard& shard) {
-  if (shard.communicator == nullptr) refuse(constructor, "shard.communicator is null");
-  const int rank = shard.communicator->rank();
-  const int size = shard.communicator->size();
-  if (rank < 0 || rank >= size) {
-    refuse(constructor, "shard.communicator is rank ", rank, " of ", size);
+Communicator& usable(Communicator* communicator) {
+  if (communicator == nullptr) refuse(constructor, "shard.communicator is null");
+  const int rank = communicator->rank();
+  if (rank < 0 || rank >= communicator->size()) {
+    refuse(constructor, "shard.communicator is rank ", rank, " of ", communicator->size());
   }
-  return *shard.communicator;
+  return *communicator;
 }
 
-}  // namespace
-
-Agreement::Agreement(const Backend& backend, const ContextOptions& options)
-    : backend_(backend),
-      ranks_{communicator_of(*options.shard)},
-      checks_calls_(options.shard->check_calls),
-      records_(backend.allocate(
-          "kloss::agreement",
-          ranks_.communicator.size() * (checks_calls_ ? sizeof(CallRecord) : sizeof(SetUp)))) {
-  const Shard& shard = *options.shard;
-  const std::vector<SetUp> all = gather(SetUp{{shard.start, shard.width},
-                                              checks_calls_,
-                                              options.workspace_budget.has_value(),
-                                              options.workspace_budget.value_or(0)});
-  for (const SetUp& each : all) {
-    if (each.checks_calls != all[0].checks_calls) {
-      refuse(constructor, "shard.check_calls differs between rank 0 and rank ", &each - all.data());
-    }
-    ranks_.shares.push_back(each.share);
-    if (each.has_budget != 0) {
-      ranks_.least_budget = std::min(each.budget, ranks_.least_budget.value_or(each.budget));
-    }
-  }
-  check_coverage();
-}
-
-template <class Record>
-std::vector<Record> Agreement::gather(const Record& own) const {
-  Communicator& communicator = ranks_.communicator;
-  auto* const records = static_cast<Record*>(records_.get());
-  std::vector<Record> all(communicator.size());
-  backend_.copy_from_host(records + communicator.rank(), &own, sizeof own);
-  communicator.all_gather(backend_, records, sizeof own);
-  backend_.copy_to_host(all.data(), records, all.size() * sizeof own);
-  return all;
-}
-
-void Agreement::check_coverage() {
-  const std::vector<RankShare>& shares = ranks_.shares;
+/// Returns the width over all ranks.
+std::int64_t check_coverage(const std::vector<RankShare>& shares) {
   std::vector<int> order(shares.size());
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(),
                    [&](int a, int b) { return shares[a].start < shares[b].start; });
-  std::int64_t& end = ranks_.total_width;
+  std::int64_t end = 0;
   int previous = 0;
   for (const int rank : order) {
-    const std::int64_t start = shares[rank].start;
-    const std::int64_t width = shares[rank].width;
+    const auto [start, width] = shares[rank];
     if (start < 0 || width < 0 || width > most_columns - start) {
       refuse(constructor, "rank ", rank, " has shard.start ", start, " and shard.width ", width,
              "; its columns must lie in [0, ", most_columns, ")");
     }
     if (width == 0) continue;
     if (start > end) refuse(constructor, "no rank holds the columns [", end, ", ", start, ")");
-    if (start < end) {
+    if (start < end)
       refuse(constructor, "ranks ", previous, " and ", rank, " both hold column ", start);
-    }
     end = start + width;
     previous = rank;
   }
   if (end == 0) refuse(constructor, "no rank holds any column");
+  return end;
 }
 
-void Agreement::compare(std::string_view verb, const std::string& error,
-                        const std::string& summary) const {
-  CallRecord own{};
-  error.copy(own.error, sizeof own.error - 1);
-  summary.copy(own.summary, sizeof own.summary - 1);
-  const std::vector<CallRecord> all = gather(own);
-  for (std::size_t rank = 0; rank < all.size(); ++rank) {
-    if (all[rank].error[0] == '\0') continue;
-    throw std::invalid_argument(all[rank].error + (" (on rank " + std::to_string(rank) + ")"));
+/// A scalar's or a vector's elements, copied from wherever they are.
+std::vector<double> elements_of(const Backend& backend, const Input& array) {
+  const Vector given = vector_of(array);
+  const std::size_t size = size_of(array.type);
+  std::vector<double> values(array.rank == 0 ? 1 : array.extent[0]);
+  std::vector<char> packed(values.size() * size);
+  const std::size_t run = given.stride == 1 ? values.size() : 1;
+  for (std::size_t i = 0; i < values.size(); i += run) {
+    backend.copy_to_host(&packed[i * size],
+                         static_cast<char*>(given.data) + i * given.stride * size, run * size);
   }
-  for (std::size_t rank = 1; rank < all.size(); ++rank) {
-    std::istringstream first(all[0].summary);
-    std::istringstream other(all[rank].summary);
-    for (std::string expected, line; std::getline(first, expected) && std::getline(other, line);) {
-      if (line == expected) continue;
-      refuse(verb, "the ranks disagree: on rank 0 ", expected, ", but on rank ", rank, " ", line);
+  const Vector copy{packed.data(), 1, array.type};
+  for (std::size_t i = 0; i < values.size(); ++i)
+    values[i] = copy.real(static_cast<std::int64_t>(i));
+  return values;
+}
+
+void describe_array(std::ostream& text, const Backend& backend, const ArrayField& field,
+                    const Input& array, bool in_full) {
+  if (field.agree == Agree::nothing) return;
+  text << field.name << " is "
+       << (!array                        ? "absent"
+           : field.agree == Agree::shape ? name_of(array.type)
+                                         : "given")
+       << '\n';
+  for (int axis = 0; field.agree == Agree::shape && axis < array.rank; ++axis) {
+    if (field.shape.extent[axis].sharded) continue;
+    text << (axis == 0 ? "the row" : "the column") << " count of " << field.name << " is "
+         << array.extent.at(axis) << '\n';
+  }
+  if (!array || field.agree != Agree::values) return;
+  const std::vector<double> values = elements_of(backend, array);
+  if (!in_full) {
+    text << std::hash<std::string_view>{}(
+        {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(double)});
+    return;
+  }
+  for (std::size_t i = 0; i < values.size(); ++i)
+    text << field.name << " holds " << values[i] << " in row " << i << '\n';
+}
+
+}  // namespace
+
+struct Agreement::Record {
+  std::size_t digest;
+  std::int64_t failed;
+  // For `set_up`.
+  RankShare share;
+  std::int64_t checks_calls;
+  std::int64_t has_budget;
+  std::size_t budget;
+};
+
+Agreement::Agreement(const Backend& backend, Communicator* communicator)
+    : backend_(backend),
+      communicator_(usable(communicator)),
+      records_(backend.allocate("kloss::agreement", communicator_.size() * sizeof(Record))) {}
+
+Ranks Agreement::set_up(const ContextOptions& options) const {
+  const Shard& shard = *options.shard;
+  const std::vector<Record> all = meet(
+      {0,
+       0,
+       {shard.start, shard.width},
+       shard.check_calls,
+       options.workspace_budget.has_value(),
+       options.workspace_budget.value_or(0)},
+      [](bool) {
+        return "a context is being made, as for a new shard, width, vocab_size or workspace budget";
+      });
+  Ranks ranks{communicator_};
+  for (const Record& each : all) {
+    if (each.checks_calls != all[0].checks_calls) {
+      refuse(constructor, "shard.check_calls differs between rank 0 and rank ", &each - all.data());
     }
+    ranks.shares.push_back(each.share);
+    if (each.has_budget != 0)
+      ranks.least_budget = std::min(each.budget, ranks.least_budget.value_or(each.budget));
   }
+  ranks.total_width = check_coverage(ranks.shares);
+  return ranks;
+}
+
+void Agreement::compare(const Request& request, const Ranks& ranks) const {
+  meet({}, [&](bool in_full) {
+    std::ostringstream text;
+    const auto fact = [&](const auto& name, std::optional<double> number) {
+      text << name << " is ";
+      (number ? text << *number : text << "absent") << '\n';
+    };
+    text << std::setprecision(17) << "the call is " << name_of(request.verb) << "\nthe shards are";
+    for (const RankShare& share : ranks.shares)
+      text << " [" << share.start << ", " << share.start + share.width << ")";
+    fact("\nthe workspace budget", ranks.least_budget);
+    auto visit = Overloaded{[&](const OptionField& field, const auto& value, const auto&) {
+                              if (field.agree != Agree::nothing) fact(field.name, number_of(value));
+                            },
+                            [&](const ArrayField& field, const Input& array, const auto&) {
+                              describe_array(text, backend_, field, array, in_full);
+                            }};
+    FieldTable(request, visit).walk();
+    return text.str();
+  });
+}
+
+void Agreement::share_error(const std::string& error) const {
+  meet({.failed = 1}, [&](bool) { return error; });
+}
+
+std::vector<Agreement::Record> Agreement::meet(Record own, const Describe& describe) const {
+  own.digest = std::hash<std::string>{}(describe(false));
+  std::vector<Record> all = gather(&own, 1, records_.get());
+  const auto failed =
+      std::find_if(all.begin(), all.end(), [](const Record& each) { return each.failed != 0; });
+  const auto odd = std::find_if(all.begin(), all.end(),
+                                [&](const Record& each) { return each.digest != all[0].digest; });
+  if (failed == all.end() && odd == all.end()) return all;
+
+  const std::vector<std::string> texts =
+      gather_text(failed == all.end() || own.failed != 0 ? describe(true) : "");
+  const auto rank = (failed != all.end() ? failed : odd) - all.begin();
+  if (failed != all.end())
+    throw std::invalid_argument(texts[rank] + " (on rank " + std::to_string(rank) + ")");
+  std::istringstream first(texts[0]);
+  std::istringstream other(texts[rank]);
+  std::string expected;
+  std::string line;
+  while (std::getline(first, expected) && std::getline(other, line) && line == expected) {
+  }
+  throw std::invalid_argument("kloss: the ranks disagree: on rank 0 " + expected +
+                              ", but on rank " + std::to_string(rank) + " " + line);
+}
+
+std::vector<std::string> Agreement::gather_text(std::string own) const {
+  const std::size_t length = round_up(own.size() + 1, 8);
+  const std::vector<std::size_t> lengths = gather(&length, 1, records_.get());
+  own.resize(*std::max_element(lengths.begin(), lengths.end()));
+  const auto buffer = backend_.allocate("kloss::agreement", own.size() * lengths.size());
+  const std::vector<char> all = gather(own.data(), own.size(), buffer.get());
+  std::vector<std::string> texts;
+  for (std::size_t first = 0; first < all.size(); first += own.size())
+    texts.emplace_back(&all[first]);
+  return texts;
+}
+
+template <class T>
+std::vector<T> Agreement::gather(const T* own, std::size_t count, void* buffer) const {
+  std::vector<T> all(count * communicator_.size());
+  backend_.copy_from_host(static_cast<T*>(buffer) + count * communicator_.rank(), own,
+                          count * sizeof(T));
+  try {
+    communicator_.all_gather(backend_, buffer, count * sizeof(T));
+  } catch (const std::invalid_argument&) {
+    throw;
+  } catch (const std::exception& error) {
+    throw std::runtime_error(std::string("kloss: not every rank came to this call; one may have "
+                                         "skipped a backward, or ended. ") +
+                             error.what());
+  }
+  backend_.copy_to_host(all.data(), buffer, all.size() * sizeof(T));
+  return all;
 }
 
 }  // namespace kloss::detail

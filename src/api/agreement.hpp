@@ -1,37 +1,40 @@
 // The checks that the ranks of a sharded vocabulary make together. Each throws the same message on
-// every rank.
+// every rank. All begin with the same collective, so ranks that are at different steps still meet.
 #pragma once
 
-#include <memory>
-#include <string>
-#include <string_view>
+#include <functional>
 
+#include "api/request.hpp"
 #include "sweep/backend.hpp"
 #include "sweep/ranks.hpp"
 
 namespace kloss::detail {
 
+/// Every function waits for the device.
 class Agreement {
  public:
+  Agreement(const Backend& backend, Communicator* communicator);
+
   /// Checks that the ranks' columns follow one another from 0.
-  Agreement(const Backend& backend, const ContextOptions& options);
-
-  const Ranks& ranks() const { return ranks_; }
-  bool checks_calls() const { return checks_calls_; }
-
-  /// Throws the first rank's `error` that is not empty, or else names the first line of `summary`
-  /// that differs between two ranks.
-  void compare(std::string_view verb, const std::string& error, const std::string& summary) const;
+  Ranks set_up(const ContextOptions& options) const;
+  /// Names the first field of the table that differs between two ranks.
+  void compare(const Request& request, const Ranks& ranks) const;
+  /// Takes the place of either on a rank that has failed.
+  void share_error(const std::string& error) const;
 
  private:
-  /// Waits for the device.
-  template <class Record>
-  std::vector<Record> gather(const Record& own) const;
-  void check_coverage();
+  struct Record;
+  /// One fact to a line. Arrays are digests, unless it is asked for in full.
+  using Describe = std::function<std::string(bool in_full)>;
+
+  std::vector<Record> meet(Record own, const Describe& describe) const;
+  std::vector<std::string> gather_text(std::string own) const;
+  /// `own` has a multiple of 8 bytes, and `buffer` room for every rank's.
+  template <class T>
+  std::vector<T> gather(const T* own, std::size_t count, void* buffer) const;
 
   const Backend& backend_;
-  Ranks ranks_;
-  bool checks_calls_;
+  Communicator& communicator_;
   std::shared_ptr<void> records_;
 };
 

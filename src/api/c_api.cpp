@@ -1,4 +1,5 @@
-#include "api/c_arguments.hpp"
+#include "api/c_request.hpp"
+#include "api/engine.hpp"
 #include "api/standalone.hpp"
 #include "kloss/kloss.hpp"
 
@@ -18,8 +19,12 @@ struct kloss_context {
 
 namespace {
 
-using kloss::detail::CArguments;
-using kloss::detail::refuse;
+using namespace kloss::detail;
+
+static_assert(KLOSS_BOOL - KLOSS_FLOAT32 == static_cast<int>(kloss::Type::boolean));
+static_assert(KLOSS_JSD == static_cast<int>(kloss::Divergence::jsd));
+static_assert(KLOSS_MEAN == static_cast<int>(kloss::Reduction::mean));
+static_assert(KLOSS_SAVED_WIDTH == kloss::saved_width);
 
 /// Not a string, so that reporting a failed allocation needs none.
 thread_local char last_error[1024];
@@ -43,14 +48,44 @@ kloss_status guarded(Action action) noexcept {
   }
 }
 
-/// Calls `action` with the C++ context and a converter of arguments.
+/// Calls `action` with the C++ context.
 template <class Action>
 kloss_status guarded(const char* verb, kloss_context* context, Action action) noexcept {
   return guarded([&] {
     if (context == nullptr) refuse(verb, "the context is null");
-    CArguments convert(verb, context->memory);
-    action(*context->context, convert);
+    action(*context->context);
   });
+}
+
+kloss_status run(kloss_context* context, Verb verb, const kloss_source* logits,
+                 const kloss_targets* targets, const kloss_objective* objective,
+                 const kloss_outputs* outputs, const float* saved, const kloss_upstream* upstream,
+                 const kloss_gradient* gradient) {
+  const char* const name = name_of(verb);
+  const auto translate = [&](Request& request) {
+    CRequest c{.logits = complete(name, "logits", logits, KLOSS_SOURCE_INIT),
+               .targets = complete(name, "targets", targets, KLOSS_TARGETS_INIT),
+               .objective = complete(name, "objective", objective, KLOSS_OBJECTIVE_INIT),
+               .outputs = complete(name, "outputs", outputs, KLOSS_OUTPUTS_INIT),
+               .upstream = complete(name, "upstream", upstream, KLOSS_UPSTREAM_INIT),
+               .gradient = complete(name, "gradient", gradient, KLOSS_GRADIENT_INIT)};
+    c.teacher = complete(name, "targets.teacher", c.targets.teacher, KLOSS_SOURCE_INIT);
+    if (saved != nullptr || (c.logits.rows == 0 && verb != Verb::forward_backward))
+      c.saved = {const_cast<float*>(saved), KLOSS_FLOAT32};
+    for (std::size_t term = sizeof term_names / sizeof(char*); term < KLOSS_TERM_CAPACITY; ++term) {
+      if ((c.outputs.rows[term].type | c.outputs.reduced[term].type | c.upstream.rows[term].type) !=
+          KLOSS_ABSENT) {
+        refuse(name, "this library has no term number ", term);
+      }
+    }
+    const auto size = [](const kloss_source& source) {
+      return Sizes::Model{source.rows, source.width, source.features};
+    };
+    FromC visit{name, context->memory};
+    FieldTable(request, visit, {size(c.logits), size(c.teacher), c.targets.class_count}, c).walk();
+  };
+  return guarded(name, context,
+                 [&](kloss::Context& inner) { Engine::of(inner).run(verb, translate); });
 }
 
 std::unique_ptr<kloss::Communicator> communicator_of(const kloss_context_options& options) {
@@ -75,6 +110,8 @@ std::unique_ptr<kloss::Communicator> communicator_of(const kloss_context_options
 
 }  // namespace
 
+int kloss_version() { return kloss::version(); }
+
 const char* kloss_last_error() { return last_error; }
 
 kloss_status kloss_context_create(const kloss_context_options* options, kloss_context** context) {
@@ -82,7 +119,7 @@ kloss_status kloss_context_create(const kloss_context_options* options, kloss_co
     if (context == nullptr) refuse("Context", "the place for the context is null");
     *context = nullptr;
     const kloss_context_options c =
-        kloss::detail::complete("Context", "options", options, KLOSS_CONTEXT_OPTIONS_INIT);
+        complete("Context", "options", options, KLOSS_CONTEXT_OPTIONS_INIT);
     if (c.memory != KLOSS_HOST && c.memory != KLOSS_DEVICE) {
       refuse("Context", "options.memory is ", c.memory, "; it must be KLOSS_HOST or KLOSS_DEVICE");
     }
@@ -97,7 +134,7 @@ kloss_status kloss_context_create(const kloss_context_options* options, kloss_co
     if (made->communicator) {
       settings.shard = {made->communicator.get(), c.shard_start, c.shard_width, c.check_calls != 0};
     }
-    made->context = kloss::detail::make_standalone_context(made->memory, c.stream, settings);
+    made->context = make_standalone_context(made->memory, c.stream, settings);
     made->description = made->context->description();
     *context = made.release();
   });
@@ -106,8 +143,7 @@ kloss_status kloss_context_create(const kloss_context_options* options, kloss_co
 void kloss_context_destroy(kloss_context* context) { delete context; }
 
 kloss_status kloss_context_check(kloss_context* context) {
-  return guarded("Context::check", context,
-                 [](kloss::Context& inner, CArguments&) { inner.check(); });
+  return guarded("Context::check", context, [](kloss::Context& inner) { inner.check(); });
 }
 
 const char* kloss_context_description(const kloss_context* context) {
@@ -117,59 +153,49 @@ const char* kloss_context_description(const kloss_context* context) {
 kloss_status kloss_workspace_bytes(kloss_context* context, kloss_status (*calls)(void*), void* data,
                                    size_t* bytes) {
   kloss_status of_calls = KLOSS_SUCCESS;
-  const kloss_status status =
-      guarded("workspace_bytes", context, [&](kloss::Context& inner, CArguments&) {
-        if (calls == nullptr || bytes == nullptr)
-          refuse("workspace_bytes", "calls or bytes is null");
-        *bytes = inner.workspace_bytes([&] { of_calls = calls(data); });
-      });
+  const kloss_status status = guarded("workspace_bytes", context, [&](kloss::Context& inner) {
+    if (calls == nullptr || bytes == nullptr) refuse("workspace_bytes", "calls or bytes is null");
+    *bytes = inner.workspace_bytes([&] { of_calls = calls(data); });
+  });
   return status != KLOSS_SUCCESS ? status : of_calls;
 }
 
 kloss_status kloss_use_workspace(kloss_context* context, void* memory, size_t bytes) {
   return guarded("use_workspace", context,
-                 [&](kloss::Context& inner, CArguments&) { inner.use_workspace(memory, bytes); });
+                 [&](kloss::Context& inner) { inner.use_workspace(memory, bytes); });
 }
 
 kloss_status kloss_forward_backward(kloss_context* context, const kloss_source* logits,
                                     const kloss_targets* targets, const kloss_objective* objective,
                                     const kloss_outputs* outputs, const kloss_gradient* gradient,
                                     const kloss_upstream* upstream) {
-  return guarded("forward_backward", context, [&](kloss::Context& inner, CArguments& convert) {
-    const kloss::Logits student = convert.logits(logits);
-    const kloss::Objective terms = convert.objective(objective);
-    kloss::forward_backward(inner, student, convert.targets(targets), terms,
-                            convert.outputs(outputs), convert.gradient(gradient),
-                            convert.upstream(upstream));
-  });
+  return run(context, Verb::forward_backward, logits, targets, objective, outputs, nullptr,
+             upstream, gradient);
 }
 
 kloss_status kloss_forward(kloss_context* context, const kloss_source* logits,
                            const kloss_targets* targets, const kloss_objective* objective,
                            const kloss_outputs* outputs, float* saved) {
-  return guarded("forward", context, [&](kloss::Context& inner, CArguments& convert) {
-    const kloss::Logits student = convert.logits(logits);
-    const kloss::Objective terms = convert.objective(objective);
-    kloss::forward(inner, student, convert.targets(targets), terms, convert.outputs(outputs),
-                   convert.saved(saved));
-  });
+  return run(context, Verb::forward, logits, targets, objective, outputs, saved, nullptr, nullptr);
 }
 
 kloss_status kloss_backward(kloss_context* context, const kloss_source* logits,
                             const kloss_targets* targets, const kloss_objective* objective,
                             const float* saved, const kloss_upstream* upstream,
                             const kloss_gradient* gradient) {
-  return guarded("backward", context, [&](kloss::Context& inner, CArguments& convert) {
-    const kloss::Logits student = convert.logits(logits);
-    const kloss::Objective terms = convert.objective(objective);
-    kloss::backward(inner, student, convert.targets(targets), terms, convert.saved(saved),
-                    convert.upstream(upstream), convert.gradient(gradient));
-  });
+  return run(context, Verb::backward, logits, targets, objective, nullptr, saved, upstream,
+             gradient);
 }
 
 kloss_status kloss_rescale(kloss_context* context, kloss_output gradient, int64_t rows,
                            int64_t columns, kloss_factor factor) {
-  return guarded("rescale", context, [&](kloss::Context& inner, CArguments& convert) {
-    kloss::rescale(inner, convert.array(gradient, 2, rows, columns), convert.factor(factor));
+  return guarded("rescale", context, [&](kloss::Context& inner) {
+    const FromC convert{"rescale", context->memory};
+    kloss::Output values;
+    kloss::Factor scalar;
+    convert(ArrayField{{{}, "gradient"}, {}, {2, {{rows}, {columns}}}}, values, gradient);
+    convert(ArrayField{{{}, "factor"}}, scalar.array, factor.array);
+    convert(OptionField{{{}, "factor"}}, scalar.number, factor);
+    kloss::rescale(inner, values, scalar);
   });
 }

@@ -1,265 +1,188 @@
 #include "api/call.hpp"
 
-#include <cmath>
-
-#include "api/checker.hpp"
-#include "api/linear_check.hpp"
-#include "api/objective_check.hpp"
-
 namespace kloss::detail {
 namespace {
 
 bool same_array(const Input& a, const Input& b) {
-  return a.data == b.data && a.type == b.type && a.rank == b.rank && a.extent == b.extent &&
+  return a && a.data == b.data && a.type == b.type && a.rank == b.rank && a.extent == b.extent &&
          (a.stride[0] == b.stride[0] || a.extent[0] < 2) &&
          (a.stride[1] == b.stride[1] || a.extent[1] < 2);
 }
 
-class CallBuilder {
- public:
-  CallBuilder(const Request& request, Memory memory, const Ranks* ranks)
-      : request_(request),
-        objective_(request.objective),
-        checker_(request.verb, memory),
-        ranks_(ranks) {}
-
-  Call build() {
-    call_.work.gradient = request_.gradient != nullptr;
-    std::visit([&](const auto& logits) { add_student(logits); }, request_.logits);
-    call_.block.plan = make_plan(checker_, objective_, request_.targets, vocab_size_);
-    if (call_.block.plan.has_teacher()) {
-      std::visit([&](const auto& teacher) { add_teacher(teacher); }, request_.targets.teacher);
-    }
-    add_row_inputs();
-    add_reduction();
-    if (request_.outputs != nullptr) add_outputs(*request_.outputs);
-    if (request_.upstream != nullptr) add_upstream(*request_.upstream);
-    if (request_.save != nullptr && *request_.save) add_saved({"saved", *request_.save});
-    if (request_.saved != nullptr) add_saved({"saved", *request_.saved});
-    checker_.expect_no_overlap();
-    call_.finish.plan = call_.block.plan;
-    return call_;
+/// Sets the block's extents, and returns the vocabulary's size.
+std::int64_t set_shape(const Request& request, const Checker& checker, const Ranks* ranks,
+                       Block& block) {
+  const std::int64_t rows = request.logits.with_rows().extent[0];
+  const std::int64_t width = request.logits.width();
+  if (rows > most_rows) checker.refuse("logits has ", rows, " rows; the most is ", most_rows);
+  if (width > most_columns)
+    checker.refuse("logits has ", width, " columns; the most is ", most_columns);
+  const RankShare own = ranks != nullptr ? ranks->own() : RankShare{0, width};
+  const std::int64_t total = ranks != nullptr ? ranks->total_width : width;
+  if (width != own.width) {
+    checker.refuse("logits has ", width, " columns; it must have ", own.width,
+                   ", which is shard.width");
   }
-
- private:
-  Extent rows() const { return {call_.block.rows, "one for each row of the logits"}; }
-  bool reduces() const { return objective_.reduction != Reduction::none; }
-
-  /// Null if the verb makes no gradient.
-  template <class Kind>
-  const Kind* gradient_as(const char* advice) const {
-    const Kind* gradient = std::get_if<Kind>(request_.gradient);
-    if (call_.work.gradient && gradient == nullptr) checker_.refuse(advice);
-    return gradient;
+  if (total == 0) checker.refuse("logits has no columns; a vocabulary needs at least one");
+  const std::int64_t vocab_size = request.objective.vocab_size.value_or(total);
+  if (vocab_size < 1 || vocab_size > total) {
+    checker.refuse("objective.vocab_size is ", vocab_size, "; it must lie in [1, ", total,
+                   "], the width of the logits", ranks != nullptr ? " over all ranks" : "");
   }
+  block.rows = rows;
+  block.width = static_cast<int>(width);
+  block.first_column = static_cast<int>(own.start);
+  block.columns = own.columns(vocab_size);
+  return vocab_size;
+}
 
-  void add_student(const Input& logits) {
-    const auto* gradient = gradient_as<Destination>(
-        "gradient is a LinearGradient; the gradient of stored logits is one array");
-    Argument argument("logits", logits);
-    argument.written = gradient != nullptr && same_array(gradient->array, logits);
-    call_.block.student = checker_.matrix(argument, logit_types);
-    set_shape(logits.extent[0], logits.extent[1]);
-    if (gradient != nullptr) add_gradient(*gradient, argument.written);
+/// Walks the table. Returns the vocabulary's size.
+std::int64_t check_fields(const Request& request, Checker& checker, const Ranks* ranks,
+                          Block& block) {
+  const bool in_place = same_array(request.gradient.array, request.logits.values);
+  auto visit = Overloaded{
+      [&](const OptionField& field, const auto& value, const auto&) {
+        checker.check(field, value);
+      },
+      [&](const ArrayField& field, const Input& array, const auto&) {
+        checker.check(field, array, in_place && &array == &request.logits.values);
+      },
+      [&](const ArrayField& field, const Output& array, const auto&) {
+        if (in_place && &array == &request.gradient.array) return;
+        checker.check(field, array, &array != &request.saved || request.verb == Verb::forward);
+      }};
+  const auto size = [&](const Source& source) {
+    return Sizes::Model{request.logits.with_rows().extent[0], source.width(),
+                        source.layer.hidden.extent[1]};
+  };
+  Sizes sizes{size(request.logits), size(request.teacher)};
+  FieldTable(request, visit, sizes).student();
+  sizes.classes = set_shape(request, checker, ranks, block);
+  FieldTable(request, visit, sizes).rest();
+
+  if (in_place && request.gradient.accumulate) {
+    checker.refuse("gradient is added to the logits themselves; give it a buffer of its own");
   }
-
-  void add_student(const Linear& linear) {
-    const auto* gradient = gradient_as<LinearGradient>(
-        "gradient is one array; the gradient of a Linear is a LinearGradient");
-    call_.linear.student = check_linear(checker_, "logits", linear);
-    set_shape(linear.hidden.extent[0], linear.weight.extent[0]);
-    if (gradient != nullptr) check_linear_gradient(checker_, linear, *gradient, call_.linear);
+  if (request.teacher.with_rows() && request.teacher.width() < block.columns) {
+    checker.refuse("targets.teacher has ", request.teacher.width(),
+                   " columns; it must have at least the vocabulary's ", block.columns,
+                   ". If the logits are padded, set objective.vocab_size");
   }
+  return sizes.classes;
+}
 
-  void set_shape(std::int64_t count, std::int64_t width) {
-    if (count > most_rows) checker_.refuse("logits has ", count, " rows; the most is ", most_rows);
-    if (width > most_columns) {
-      checker_.refuse("logits has ", width, " columns; the most is ", most_columns);
-    }
-    const RankShare own = ranks_ != nullptr ? ranks_->own() : RankShare{0, width};
-    const std::int64_t total = ranks_ != nullptr ? ranks_->total_width : width;
-    if (width != own.width) {
-      checker_.refuse("logits has ", width, " columns; it must have ", own.width,
-                      ", which is shard.width");
-    }
-    vocab_size_ = objective_.vocab_size.value_or(total);
-    if (!objective_.vocab_size && total == 0) {
-      checker_.refuse("logits has no columns; a vocabulary needs at least one");
-    }
-    if (vocab_size_ < 1 || vocab_size_ > total) {
-      checker_.refuse("objective.vocab_size is ", vocab_size_, "; it must lie in [1, ", total,
-                      "], the width of the logits", ranks_ != nullptr ? " over all ranks" : "");
-    }
-    Block& block = call_.block;
-    block.rows = count;
-    block.width = static_cast<int>(width);
-    block.first_column = static_cast<int>(own.start);
-    block.columns = own.columns(vocab_size_);
+LossSpec make_spec(const Request& request, std::int64_t vocab_size) {
+  const Objective& objective = request.objective;
+  const Outputs& outputs = request.outputs;
+  LossSpec spec{.student = LogitMap::of_logits(objective.transform)};
+  spec.labels = static_cast<bool>(request.targets.labels);
+  spec.weights = {spec.labels ? objective.label_weight : 0, objective.z_weight,
+                  objective.log_sum_exp_weight, objective.log_prob_weight,
+                  objective.entropy_weight};
+  spec.smoothed = objective.label_smoothing > 0;
+  spec.label_share = 1 - objective.label_smoothing;
+  spec.uniform_share =
+      static_cast<float>(objective.label_smoothing / static_cast<double>(vocab_size));
+  spec.class_weights = static_cast<const float*>(vector_of(request.targets.class_weights).data);
+  spec.argmax = static_cast<bool>(outputs.argmax);
+  // When `forward` saves, it cannot know which terms will get an upstream gradient.
+  spec.entropy = objective.entropy_weight != 0 || outputs.rows.entropy || outputs.reduced.entropy ||
+                 request.upstream.rows.entropy || (request.verb == Verb::forward && request.saved);
+  if (objective.divergence == Divergence::none) return spec;
+  spec.weights.divergence = objective.divergence_weight;
+  spec.teacher = request.teacher.probabilities ? LogitMap::of_probabilities()
+                                               : LogitMap::of_logits(objective.teacher_transform);
+  set_divergence(spec, objective.divergence, objective.divergence_temperature, request.beta);
+  return spec;
+}
+
+/// A BLAS wants a pitch of at least a row's length, even if there is one row.
+Matrix operand_of(const Input& array) {
+  Matrix matrix = matrix_of(array);
+  if (array.rank == 2 && array.extent[0] < 2) matrix.pitch = array.extent[1];
+  return matrix;
+}
+
+std::optional<LinearSource> linear_source(const Checker& checker, const char* name,
+                                          const Source& source) {
+  if (!source.is_linear()) return std::nullopt;
+  const Linear& layer = source.layer;
+  const std::int64_t features = layer.hidden.extent[1];
+  if (features < 1 || features > most_columns) {
+    checker.refuse(name, ".hidden has ", features, " columns; it must have from 1 to ",
+                   most_columns);
   }
+  return {{operand_of(layer.hidden), operand_of(layer.weight),
+           layer.bias ? std::optional(matrix_of(layer.bias)) : std::nullopt, features,
+           layer.round_logits ? layer.hidden.type : Type::float32}};
+}
 
-  void add_gradient(const Destination& destination, bool in_place) {
-    Block& block = call_.block;
-    block.accumulate = destination.accumulate;
-    if (in_place) {
-      if (block.accumulate)
-        checker_.refuse("gradient is added to the logits themselves; give it a buffer of its own");
-      block.gradient = block.student;
-      return;
-    }
-    const Argument argument("gradient", destination.array);
-    block.gradient = checker_.matrix(argument, {block.student.type});
-    checker_.expect_extent(argument, 0, rows());
-    checker_.expect_extent(argument, 1, {block.width, "as the logits do"});
-  }
+std::optional<Sink> sink(const Destination& destination) {
+  if (!destination.array) return std::nullopt;
+  return Sink{operand_of(destination.array), destination.accumulate};
+}
 
-  void add_teacher(const Input& values) {
-    const Argument argument("targets.teacher", values);
-    call_.block.teacher = checker_.matrix(argument, logit_types);
-    checker_.expect_extent(argument, 0, rows());
-    expect_teacher_width(values.extent[1]);
-  }
+template <class Array>
+Terms<Vector> vectors_of(const Terms<Array>& arrays) {
+  Terms<Vector> vectors;
+  for_each_term([](Vector& vector, const Array& array) { vector = vector_of(array); }, vectors,
+                arrays);
+  return vectors;
+}
 
-  void add_teacher(const Probabilities& probabilities) { add_teacher(probabilities.values); }
-
-  void add_teacher(const Linear& linear) {
-    call_.linear.teacher = check_linear(checker_, "targets.teacher", linear);
-    checker_.expect_extent({"targets.teacher.hidden", linear.hidden}, 0, rows());
-    expect_teacher_width(linear.weight.extent[0]);
-  }
-
-  void expect_teacher_width(std::int64_t width) const {
-    if (width >= call_.block.columns) return;
-    checker_.refuse("targets.teacher has ", width,
-                    " columns; it must have at least the vocabulary's ", call_.block.columns,
-                    ". If the logits are padded, set objective.vocab_size");
-  }
-
-  void add_row_inputs() {
-    const Targets& targets = request_.targets;
-    PrepareJob& job = call_.prepare;
-    job.weights = call_.block.plan.weights;
-    job.vocab_size = vocab_size_;
-    job.ranks_report = ranks_ != nullptr && request_.outputs != nullptr;
-    call_.linear.skip_dropped_rows = targets.skip_dropped_rows;
-    job.ignore_index = targets.ignore_index;
-    job.labels = checker_.vector({"targets.labels", targets.labels}, index_types, rows());
-    job.mask = checker_.vector({"targets.mask", targets.mask},
-                               {Type::boolean, Type::int32, Type::int64}, rows());
-    job.row_weights.vector =
-        checker_.vector({"targets.row_weights", targets.row_weights}, float_type, rows());
-    const Vector class_weights =
-        checker_.adjacent_vector({"targets.class_weights", targets.class_weights}, float_type,
-                                 {vocab_size_, "one for each class of the vocabulary"});
-    job.class_weights = static_cast<const float*>(class_weights.data);
-    call_.block.plan.class_weights = job.class_weights;
-  }
-
-  void add_reduction() {
-    const Reduction reduction = objective_.reduction;
-    const Factor& divisor = objective_.divisor;
-    if (reduction < Reduction::none || reduction > Reduction::mean) {
-      checker_.refuse("objective.reduction is ", static_cast<int>(reduction),
-                      "; it must be none, sum or mean");
-    }
-    if (divisor && !reduces()) {
-      checker_.refuse("objective.divisor is set; it needs Reduction::sum or Reduction::mean");
-    }
-    if (divisor.number && !std::isfinite(*divisor.number)) {
-      checker_.refuse("objective.divisor is ", *divisor.number, "; it must be finite");
-    }
-    call_.prepare.mean = reduction == Reduction::mean && !divisor;
-    call_.prepare.divisor = {
-        checker_.scalar({"objective.divisor", divisor.array},
-                        {Type::float32, Type::float64, Type::int32, Type::int64}),
-        divisor.number.value_or(1)};
-  }
-
-  /// Checks that each term in `given` exists, and has the statistics gather what it needs.
-  template <class Array>
-  void use_terms(const char* owner, const Terms<Array>& given) {
-    Plan& plan = call_.block.plan;
-    if (!plan.labels && (given.cross_entropy || given.log_prob)) {
-      checker_.refuse(owner, given.log_prob ? "log_prob" : "cross_entropy",
-                      " needs targets.labels");
-    }
-    if (!plan.has_teacher() && given.divergence) {
-      checker_.refuse(owner, "divergence needs objective.divergence, which is none");
-    }
-    if (given.entropy) plan.entropy = true;
-  }
-
-  /// Returns whether any term was given.
-  template <class Array>
-  bool add_row_terms(const char* owner, const Terms<Array>& given, Terms<Vector>& vectors) {
-    use_terms(owner, given);
-    bool any = false;
-    for_each_term(
-        [&](const char* name, const Array& array, Vector& vector) {
-          if (!array) return;
-          vector = checker_.vector({std::string(owner) + name, array}, float_type, rows());
-          any = true;
-        },
-        term_names, given, vectors);
-    return any;
-  }
-
-  void add_outputs(const Outputs& outputs) {
-    FinishJob& job = call_.finish;
-    call_.work.statistics = true;
-    const Argument loss("outputs.loss", outputs.loss);
-    if (reduces()) {
-      job.loss = checker_.scalar(loss, float_type);
-    } else {
-      job.row_loss = checker_.vector(loss, float_type, rows());
-    }
-    add_row_terms("outputs.rows.", outputs.rows, job.rows);
-    use_terms("outputs.reduced.", outputs.reduced);
-    for_each_term(
-        [&](const char* term, const Output& array, Vector& scalar) {
-          if (!array) return;
-          const std::string name = std::string("outputs.reduced.") + term;
-          if (!reduces()) checker_.refuse(name, " needs Reduction::sum or Reduction::mean");
-          scalar = checker_.scalar({name, array}, float_type);
-        },
-        term_names, outputs.reduced, job.reduced);
-    job.argmax = checker_.vector({"outputs.argmax", outputs.argmax}, index_types, rows());
-    job.count = checker_.scalar({"outputs.count", outputs.count}, index_types);
-    call_.block.plan.argmax = static_cast<bool>(outputs.argmax);
-  }
-
-  void add_upstream(const Upstream& upstream) {
-    PrepareJob& job = call_.prepare;
-    job.has_own_upstream = add_row_terms("upstream.rows.", upstream.rows, job.own_upstream);
-    const Argument loss("upstream.loss", upstream.loss.array);
-    job.upstream = {reduces() || loss.array.rank == 0 ? checker_.scalar(loss, float_type)
-                                                      : checker_.vector(loss, float_type, rows()),
-                    upstream.loss.number.value_or(job.has_own_upstream ? 0 : 1)};
-  }
-
-  void add_saved(const Argument& argument) {
-    const Matrix saved = checker_.matrix(argument, float_type);
-    checker_.expect_extent(argument, 0, rows());
-    checker_.expect_extent(argument, 1, {saved_width, "which is kloss::saved_width"});
-    if (call_.block.rows > 1 && saved.pitch != saved_width) {
-      checker_.refuse("saved has a row stride of ", saved.pitch, "; it must be ", saved_width);
-    }
-    call_.saved = static_cast<RowStatistics*>(saved.data);
-    // Which terms get an upstream gradient is not known yet.
-    if (argument.written) call_.block.plan.entropy = true;
-  }
-
-  const Request& request_;
-  const Objective& objective_;
-  Checker checker_;
-  const Ranks* ranks_;
-  std::int64_t vocab_size_ = 0;
-  Call call_;
-};
+PrepareJob prepare_job(const Request& request, const LossSpec& spec, std::int64_t vocab_size,
+                       bool sharded) {
+  const Factor& divisor = request.objective.divisor;
+  const Upstream& upstream = request.upstream;
+  bool own_upstream = false;
+  for_each_term([&](const Input& array) { own_upstream = own_upstream || array; }, upstream.rows);
+  return {.weights = spec.weights,
+          .labels = vector_of(request.targets.labels),
+          .mask = vector_of(request.targets.mask),
+          .row_weights = {vector_of(request.targets.row_weights)},
+          .class_weights = spec.class_weights,
+          .ignore_index = request.targets.ignore_index,
+          .vocab_size = vocab_size,
+          .upstream = {vector_of(upstream.loss.array),
+                       upstream.loss.number.value_or(own_upstream ? 0 : 1)},
+          .own_upstream = vectors_of(upstream.rows),
+          .has_own_upstream = own_upstream,
+          .mean = request.objective.reduction == Reduction::mean && !divisor,
+          .divisor = {vector_of(divisor.array), divisor.number.value_or(1)},
+          .ranks_report = sharded && request.verb != Verb::backward};
+}
 
 }  // namespace
 
-Call check_request(const Request& request, Memory memory, const Ranks* ranks) {
-  return CallBuilder(request, memory, ranks).build();
+Call check_request(const Request& request, Checker& checker, const Ranks* ranks) {
+  Call call{.work = {request.verb != Verb::backward, request.verb != Verb::forward}};
+  Block& block = call.block;
+  const std::int64_t vocab_size = check_fields(request, checker, ranks, block);
+  block.spec = make_spec(request, vocab_size);
+  block.student = matrix_of(request.logits.values);
+  block.teacher = matrix_of(request.teacher.values);
+  block.gradient = matrix_of(request.gradient.array);
+  block.accumulate = request.gradient.accumulate;
+
+  const LinearGradient& layer = request.layer_gradient;
+  call.linear = {linear_source(checker, "logits", request.logits),
+                 linear_source(checker, "targets.teacher", request.teacher),
+                 sink(layer.hidden),
+                 sink(layer.weight),
+                 sink(layer.bias),
+                 layer.partial_hidden,
+                 request.targets.skip_dropped_rows};
+  call.prepare = prepare_job(request, block.spec, vocab_size, ranks != nullptr);
+  const Outputs& outputs = request.outputs;
+  call.finish = {.spec = block.spec,
+                 .rows = vectors_of(outputs.rows),
+                 .reduced = vectors_of(outputs.reduced),
+                 .argmax = vector_of(outputs.argmax),
+                 .count = vector_of(outputs.count)};
+  (request.objective.reduction == Reduction::none ? call.finish.row_loss : call.finish.loss) =
+      vector_of(outputs.loss);
+  call.saved = static_cast<PackedStatistics*>(request.saved.data);
+  return call;
 }
 
 }  // namespace kloss::detail

@@ -1,39 +1,38 @@
-// One call, from the caller's arguments to the jobs that carry it out.
+// A request that has been checked, as the jobs that carry it out.
 #pragma once
 
-#include <string_view>
-
-#include "kloss/arguments.hpp"
+#include "api/checker.hpp"
 #include "linear/linear_call.hpp"
 #include "sweep/ranks.hpp"
 #include "sweep/row_jobs.hpp"
 
 namespace kloss::detail {
 
-/// The arguments of any verb. What the verb does not take is null.
-struct Request {
-  std::string_view verb;
-  const Logits& logits;
-  const Targets& targets;
-  const Objective& objective;
-  const Outputs* outputs = nullptr;
-  const Gradient* gradient = nullptr;
-  const Upstream* upstream = nullptr;
-  const Output* save = nullptr;
-  const Input* saved = nullptr;
-};
-
 struct Call {
   Block block;
   LinearCall linear;
   PrepareJob prepare;
   FinishJob finish;
-  RowStatistics* saved = nullptr;
+  PackedStatistics* saved = nullptr;
   Work work;
 };
 
 /// Throws std::invalid_argument for anything that the kernels could not honour. `ranks` is null
 /// unless the vocabulary is sharded.
-Call check_request(const Request& request, Memory memory, const Ranks* ranks);
+Call check_request(const Request& request, Checker& checker, const Ranks* ranks);
+
+// An array that has been checked, as kernels read it.
+
+/// A vector is any number of equal rows.
+inline Matrix matrix_of(const Input& array) {
+  return {const_cast<void*>(array.data), array.rank == 2 ? array.stride[0] : 0, array.type};
+}
+
+/// A scalar is any number of equal elements.
+inline Vector vector_of(const Input& array) {
+  if (!array) return {};
+  const bool scalar = array.rank == 0 || array.extent[0] == 1;
+  return {const_cast<void*>(array.data), scalar ? 0 : array.stride[0], array.type};
+}
 
 }  // namespace kloss::detail

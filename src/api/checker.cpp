@@ -1,6 +1,6 @@
 #include "api/checker.hpp"
 
-#include <algorithm>
+#include <cmath>
 
 namespace kloss::detail {
 namespace {
@@ -32,97 +32,92 @@ bool overlap(const Footprint& a, const Footprint& b) {
   return phase < a.length || phase + b.length > pitch;
 }
 
-const char* name_of(Memory memory) { return memory == Memory::host ? "host" : "device"; }
+const char* place_of(Memory memory) { return memory == Memory::host ? "host" : "device"; }
+
+std::string name_or_number(Type type) {
+  const char* const name = name_of(type);
+  return name != nullptr ? name : "type number " + std::to_string(static_cast<int>(type));
+}
 
 }  // namespace
 
-std::ostream& operator<<(std::ostream& stream, Type type) {
-  switch (type) {
-    case Type::float32: return stream << "float32";
-    case Type::bfloat16: return stream << "bfloat16";
-    case Type::float16: return stream << "float16";
-    case Type::float64: return stream << "float64";
-    case Type::int32: return stream << "int32";
-    case Type::int64: return stream << "int64";
-    case Type::boolean: return stream << "bool";
+void Checker::expect_within_limits(const OptionField& field, double value) const {
+  if (std::isinf(field.most)) {
+    // It may be infinite or NaN, but must not become so as a float.
+    if (!std::isfinite(value) || std::abs(value) <= FLT_MAX) return;
+  } else if (value >= field.least && value <= field.most) {
+    return;
   }
-  return stream << "type number " << static_cast<int>(type);
+  if (field.most < FLT_MAX)
+    refuse(field.name, " is ", value, "; it must lie in [", field.least, ", ", field.most, "]");
+  refuse(field.name, " is ", value, "; it must be finite",
+         std::isfinite(value) ? " as a float32" : "");
 }
 
-Matrix Checker::matrix(const Argument& argument, Types types) {
-  const Input& array = argument.array;
-  if (!array) refuse(argument.name, " is missing");
-  expect_rank(argument, 2);
-  if (array.extent[0] > 0 && array.extent[1] > 1 && array.stride[1] != 1) {
-    refuse(argument.name, " has a column stride of ", array.stride[1],
+void Checker::check(const ArrayField& field, const Input& array, bool written) {
+  if (!array) {
+    if (field.required) refuse(field.name, " is missing");
+    return;
+  }
+  if (field.lacks != nullptr) refuse(field.name, " needs ", field.lacks);
+  check_shape(field, array);
+  if (!field.types.has(array.type)) {
+    std::string allowed;
+    for (unsigned type = 0, left = field.types.bits; left != 0; ++type, left >>= 1) {
+      if (left % 2 == 0) continue;
+      allowed += (allowed.empty() ? ""
+                  : left == 1     ? " or "
+                                  : ", ") +
+                 name_or_number(static_cast<Type>(type));
+    }
+    refuse(field.name, " is ", name_or_number(array.type), "; it must be ", allowed);
+  }
+  check_memory(field, array, written);
+  expect_apart(field.name, array, written);
+}
+
+void Checker::expect_apart(const Name& name, const Input& array, bool written) {
+  for (const Seen& other : seen_) {
+    if ((written || other.written) && overlap(Footprint(array), Footprint(other.array))) {
+      refuse(name, " overlaps ", other.name,
+             "; only a gradient may share memory, and only by being exactly the logits");
+    }
+  }
+  seen_.push_back({name, array, written});
+}
+
+void Checker::check_shape(const ArrayField& field, const Input& array) const {
+  const Name& name = field.name;
+  const int rank = field.shape.rank;
+  if (rank == 0) {
+    if (array.rank > 1) refuse(name, " has rank ", array.rank, "; it must be a scalar");
+    if (array.rank == 1 && array.extent[0] != 1)
+      refuse(name, " has ", array.extent[0], " elements; it must be a scalar");
+    return;
+  }
+  if (array.rank != rank) refuse(name, " has rank ", array.rank, "; it must have rank ", rank);
+  for (int axis = 0; axis < rank; ++axis) {
+    const Extent& extent = field.shape.extent[axis];
+    if (extent.reason == nullptr || array.extent.at(axis) == extent.size) continue;
+    const char* unit = rank == 1 ? " elements" : axis == 0 ? " rows" : " columns";
+    refuse(name, " has ", array.extent.at(axis), unit, "; it must have ", extent.size, ", ",
+           extent.reason);
+  }
+  const std::int64_t columns = rank == 2 ? array.extent[1] : 1;
+  if (array.extent[0] > 0 && columns > 1 && array.stride[1] != 1) {
+    refuse(name, " has a column stride of ", array.stride[1],
            "; a row's columns must be adjacent. Declare the view Kokkos::LayoutRight (a CUDA view "
            "is column-major by default), or copy it into one");
   }
-  admit(argument, types);
-  return {const_cast<void*>(array.data), array.stride[0], array.type};
+  if (array.extent[0] < 2 || field.spacing == Spacing::any) return;
+  const bool packed = field.spacing == Spacing::packed;
+  if (packed ? array.stride[0] == columns : array.stride[0] >= columns) return;
+  refuse(name, rank == 2 ? " has a row stride of " : " has a stride of ", array.stride[0],
+         packed ? "; it must be " : "; it must be at least ", columns);
 }
 
-Vector Checker::vector(const Argument& argument, Types types, const Extent& length) {
-  const Input& array = argument.array;
-  if (!array) return {};
-  expect_rank(argument, 1);
-  expect_extent(argument, 0, length);
-  admit(argument, types);
-  return {const_cast<void*>(array.data), array.stride[0], array.type};
-}
-
-Vector Checker::adjacent_vector(const Argument& argument, Types types, const Extent& length) {
-  const Vector result = vector(argument, types, length);
-  if (result && length.size > 1 && result.stride != 1) {
-    refuse(argument.name, " has a stride of ", result.stride, "; its elements must be adjacent");
-  }
-  return result;
-}
-
-Vector Checker::scalar(const Argument& argument, Types types) {
-  const Input& array = argument.array;
-  if (!array) return {};
-  if (array.rank > 1) refuse(argument.name, " has rank ", array.rank, "; it must be a scalar");
-  if (array.rank == 1 && array.extent[0] != 1) {
-    refuse(argument.name, " has ", array.extent[0], " elements; it must be a scalar");
-  }
-  admit(argument, types);
-  return {const_cast<void*>(array.data), 0, array.type};
-}
-
-void Checker::expect_extent(const Argument& argument, int axis, const Extent& extent) const {
-  const std::int64_t size = argument.array.extent.at(axis);
-  if (size == extent.size) return;
-  const char* unit = argument.array.rank == 1 ? " elements" : axis == 0 ? " rows" : " columns";
-  refuse(argument.name, " has ", size, unit, "; it must have ", extent.size, ", ", extent.source);
-}
-
-void Checker::expect_no_overlap() const {
-  for (auto a = seen_.begin(); a != seen_.end(); ++a) {
-    for (auto b = seen_.begin(); b != a; ++b) {
-      if ((a->written || b->written) && overlap(Footprint(a->array), Footprint(b->array))) {
-        refuse(a->name, " overlaps ", b->name,
-               "; only a gradient may share memory, and only by being exactly the logits");
-      }
-    }
-  }
-}
-
-void Checker::expect_rank(const Argument& argument, int rank) const {
-  if (argument.array.rank == rank) return;
-  refuse(argument.name, " has rank ", argument.array.rank, "; it must have rank ", rank);
-}
-
-void Checker::admit(const Argument& argument, Types types) {
-  const std::string& name = argument.name;
-  const Input& array = argument.array;
-  if (std::find(types.begin(), types.end(), array.type) == types.end()) {
-    std::ostringstream allowed;
-    for (const Type* type = types.begin(); type != types.end(); ++type) {
-      allowed << (type == types.begin() ? "" : type + 1 == types.end() ? " or " : ", ") << *type;
-    }
-    refuse(name, " is ", array.type, "; it must be ", allowed.str());
-  }
+void Checker::check_memory(const ArrayField& field, const Input& array, bool written) const {
+  const Name& name = field.name;
   // With every byte within 2^62 of the first, no offset can overflow.
   double reach = 0;
   for (int axis = 0; axis < array.rank; ++axis) {
@@ -140,17 +135,16 @@ void Checker::admit(const Argument& argument, Types types) {
   if (bytes.empty()) return;
   if (array.data == nullptr) refuse(name, " has no memory: its data pointer is null");
   if (array.memory != Memory::shared && array.memory != memory_) {
-    refuse(name, " is in ", name_of(array.memory), " memory; this context needs ", name_of(memory_),
-           " memory");
+    refuse(name, " is in ", place_of(array.memory), " memory; this context needs ",
+           place_of(memory_), " memory");
   }
   if (bytes.first % size_of(array.type) != 0) {
     refuse(name, " starts at a misaligned address; it must be a multiple of ", size_of(array.type));
   }
-  if (argument.written && bytes.pitch < bytes.length) {
+  if (written && bytes.pitch < bytes.length) {
     refuse(name, " overlaps itself: its stride of ", array.stride[0], " must be at least ",
            bytes.length / size_of(array.type));
   }
-  seen_.push_back(argument);
 }
 
 }  // namespace kloss::detail

@@ -1,23 +1,12 @@
-// Checks the caller's arrays, and turns them into the descriptors that kernels read.
+// Checks the caller's options and arrays against what the table of fields says of them.
 #pragma once
 
-#include <initializer_list>
 #include <sstream>
-#include <string>
-#include <string_view>
 #include <vector>
 
-#include "kloss/array.hpp"
-#include "lanes/storage.hpp"
+#include "api/fields.hpp"
 
 namespace kloss::detail {
-
-std::ostream& operator<<(std::ostream& stream, Type type);
-
-using Types = std::initializer_list<Type>;
-inline constexpr Types logit_types = {Type::float32, Type::bfloat16, Type::float16};
-inline constexpr Types index_types = {Type::int32, Type::int64};
-inline constexpr Types float_type = {Type::float32};
 
 /// Throws std::invalid_argument with `parts` as its message.
 template <class... Parts>
@@ -26,24 +15,6 @@ template <class... Parts>
   ((message << "kloss::" << verb << ": ") << ... << parts);
   throw std::invalid_argument(message.str());
 }
-
-/// An array and the name that the caller knows it by.
-struct Argument {
-  std::string name;
-  Input array;
-  bool written;
-
-  Argument(std::string called, const Input& input)
-      : name(std::move(called)), array(input), written(false) {}
-  Argument(std::string called, const Output& output)
-      : name(std::move(called)), array(output), written(true) {}
-};
-
-/// What an extent must equal, and why.
-struct Extent {
-  std::int64_t size;
-  std::string_view source;
-};
 
 class Checker {
  public:
@@ -54,26 +25,39 @@ class Checker {
     detail::refuse(verb_, parts...);
   }
 
-  /// Required. Its columns must be adjacent.
-  Matrix matrix(const Argument& argument, Types types);
-  void expect_extent(const Argument& argument, int axis, const Extent& extent) const;
+  /// A front end that has a double checks it here before it narrows it.
+  void expect_within_limits(const OptionField& field, double value) const;
 
-  // These are optional: an absent argument gives an absent vector.
-  Vector vector(const Argument& argument, Types types, const Extent& length);
-  Vector adjacent_vector(const Argument& argument, Types types, const Extent& length);
-  /// Rank 0, or one element.
-  Vector scalar(const Argument& argument, Types types);
+  template <class Value>
+  void check(const OptionField& field, const Value& value) const {
+    const std::optional<double> number = number_of(value);
+    if (!number) return;
+    if constexpr (std::is_enum_v<Value>) {
+      if (name_of(value) == nullptr) refuse(field.name, " is ", *number, ", which names nothing");
+    }
+    expect_within_limits(field, *number);
+    if (field.lacks != nullptr && *number != field.neutral)
+      refuse(field.name, " needs ", field.lacks);
+  }
 
-  /// Refuses a written array that shares memory with any other seen so far.
-  void expect_no_overlap() const;
+  void check(const ArrayField& field, const Input& array, bool written);
+
+  /// Remembers an array, and refuses it if it overlaps an earlier one and either is written.
+  void expect_apart(const Name& name, const Input& array, bool written);
 
  private:
-  void admit(const Argument& argument, Types types);
-  void expect_rank(const Argument& argument, int rank) const;
+  struct Seen {
+    Name name;
+    Input array;
+    bool written;
+  };
+
+  void check_shape(const ArrayField& field, const Input& array) const;
+  void check_memory(const ArrayField& field, const Input& array, bool written) const;
 
   std::string_view verb_;
   Memory memory_;
-  std::vector<Argument> seen_;
+  std::vector<Seen> seen_;
 };
 
 }  // namespace kloss::detail

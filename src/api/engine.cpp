@@ -2,9 +2,6 @@
 
 #include <utility>
 
-#include "api/checker.hpp"
-#include "api/summary.hpp"
-
 namespace kloss::detail {
 namespace {
 
@@ -12,6 +9,18 @@ namespace {
   refuse(verb, "targets.labels holds ", bad.label, " in row ", bad.row,
          "; a label must lie in [0, ", bad.vocab_size, ") or equal targets.ignore_index");
 }
+
+class Region {
+ public:
+  Region(const Backend& backend, const char* verb) : backend_(backend) {
+    backend.push_region(std::string("kloss::") + verb);
+  }
+  Region(const Region&) = delete;
+  ~Region() { backend_.pop_region(); }
+
+ private:
+  const Backend& backend_;
+};
 
 }  // namespace
 
@@ -22,7 +31,10 @@ Engine::Engine(const std::any& space, const char* name, const ContextOptions& op
       workspace_(*backend_),
       budget_(options.workspace_budget) {
   backend_->fill(state(), sizeof(SharedState), 0);
-  if (options.shard) agreement_.emplace(*backend_, options);
+  if (!options.shard) return;
+  const Agreement agreement(*backend_, options.shard->communicator);
+  ranks_.emplace(agreement.set_up(options));
+  if (options.shard->check_calls) agreement_.emplace(agreement);
 }
 
 Engine& Engine::of(const Context& context) {
@@ -30,65 +42,57 @@ Engine& Engine::of(const Context& context) {
   return *context.engine_;
 }
 
-void Engine::run(const Request& request) {
-  if (rehearsed_bytes_) {
-    const Call call = check(request);
+void Engine::run(Verb verb, const Translate& translate, const Allocate& allocate) {
+  const Region region(*backend_, name_of(verb));
+  const Ranks* const ranks = ranks_ ? &*ranks_ : nullptr;
+  const bool together = agreement_ && !dry_run_bytes_;
+  Request request{verb};
+  Call call;
+  std::optional<Planner::Parts> parts;
+  try {
+    Checker checker(name_of(verb), backend_->memory());
+    translate(request);
+    call = check_request(request, checker, ranks);
+    const Planner planner(
+        call, {*backend_, *gemm_, ranks != nullptr ? &ranks->communicator : nullptr}, ranks);
+    const Plan& chosen = plan(request, checker, planner);
     if (call.linear) gemm_->start();
-    rehearsed_bytes_ = std::max(*rehearsed_bytes_, lay_out(request.verb, call).bytes());
-    return;
-  }
-  const bool together = agreement_ && agreement_->checks_calls();
-  Ready ready = together ? prepare_together(request) : prepare(request);
-  try {
-    queue(request.verb, ready);
-  } catch (const BadLabelFound& found) {
-    refuse_label(request.verb, found.label);
-  }
-}
-
-std::size_t Engine::rehearse(const std::function<void()>& calls) {
-  const std::optional<std::size_t> outer = std::exchange(rehearsed_bytes_, 0);
-  try {
-    calls();
-  } catch (...) {
-    rehearsed_bytes_ = outer;
+    if (dry_run_bytes_) {
+      dry_run_bytes_ = std::max(*dry_run_bytes_, chosen.bytes);
+      return;
+    }
+    void* const memory = allocate ? allocate(chosen.bytes) : workspace_.reserve(chosen.bytes);
+    const auto bytes = static_cast<std::int64_t>(chosen.bytes);
+    checker.expect_apart({{}, "the workspace"},
+                         {memory, Type::boolean, backend_->memory(), 2, {1, bytes}, {0, 1}}, true);
+    Arena arena(memory);
+    parts.emplace(planner.lay_out(chosen.blocking, arena));
+  } catch (const std::exception& error) {
+    if (together) agreement_->share_error(error.what());
     throw;
   }
-  return *std::exchange(rehearsed_bytes_, outer);
-}
-
-Call Engine::check(const Request& request) const {
-  return check_request(request, backend_->memory(), ranks());
-}
-
-CallLayout Engine::lay_out(std::string_view verb, const Call& call) const {
-  const Tools tools{*backend_, *gemm_, agreement_ ? &ranks()->communicator : nullptr};
-  return {verb, call, tools, ranks(), budget_};
-}
-
-Engine::Ready Engine::prepare(const Request& request) {
-  const Call call = check(request);
-  const CallLayout layout = lay_out(request.verb, call);
-  if (call.linear) gemm_->start();
-  return {call, layout.place(workspace_.reserve(layout.bytes()), state())};
-}
-
-Engine::Ready Engine::prepare_together(const Request& request) {
-  std::optional<Ready> ready;
-  std::string error;
+  if (together) agreement_->compare(request, *ranks);
   try {
-    ready.emplace(prepare(request));
-  } catch (const std::exception& failure) {
-    error = failure.what();
+    queue(name_of(verb), call, *parts);
+  } catch (const BadLabelFound& found) {
+    refuse_label(name_of(verb), found.label);
   }
-  agreement_->compare(request.verb, error, summarise(request));
-  return *ready;
 }
 
-void Engine::queue(std::string_view verb, Ready& ready) const {
-  Call& call = ready.call;
-  const RowMemory& rows = ready.parts.rows;
-  const auto* sweeper = std::get_if<Sweeper>(&ready.parts.sweep);
+const Plan& Engine::plan(const Request& request, const Checker& checker, const Planner& planner) {
+  const std::optional<std::size_t> budget = ranks_ ? ranks_->least_budget : budget_;
+  Plan& latest = plans_[static_cast<int>(request.verb)];
+  if (std::vector<double> key = plan_key(request, budget); key != latest.key) {
+    latest = planner.plan(checker, budget);
+    latest.key = std::move(key);
+  }
+  return latest;
+}
+
+void Engine::queue(std::string_view verb, Call& call, Planner::Parts parts) const {
+  RowMemory& rows = parts.rows;
+  const auto* sweeper = std::get_if<Sweeper>(&parts.sweep);
+  rows.state = state();
   call.block.tasks = rows.tasks;
   call.block.denominators = &state()->denominators;
   if (sweeper != nullptr) call.prepare.mailbox = sweeper->mailbox(call.block, call.work);
@@ -98,12 +102,24 @@ void Engine::queue(std::string_view verb, Ready& ready) const {
   if (sweeper != nullptr) {
     sweeper->run(call.block, rows, call.work);
   } else {
-    std::get<BlockedSweep>(ready.parts.sweep).run(call.block, rows);
+    std::get<BlockedSweep>(parts.sweep).run(call.block, rows);
   }
   if (call.work.statistics) backend_->run(call.finish, rows);
 }
 
+std::size_t Engine::dry_run(const std::function<void()>& calls) {
+  const std::optional<std::size_t> outer = std::exchange(dry_run_bytes_, 0);
+  try {
+    calls();
+  } catch (...) {
+    dry_run_bytes_ = outer;
+    throw;
+  }
+  return *std::exchange(dry_run_bytes_, outer);
+}
+
 void Engine::rescale(const Output& gradient, const Factor& factor) const {
+  const Region region(*backend_, "rescale");
   Checker checker("rescale", backend_->memory());
   // A vector, such as a bias's gradient, is one row.
   Output matrix = gradient;
@@ -111,13 +127,16 @@ void Engine::rescale(const Output& gradient, const Factor& factor) const {
     matrix = {gradient.data,           gradient.type,          gradient.memory, 2,
               {1, gradient.extent[0]}, {0, gradient.stride[0]}};
   }
-  const Matrix values = checker.matrix({"gradient", matrix}, logit_types);
-  if (!factor) checker.refuse("factor is missing");
-  const Vector scalar = checker.scalar({"factor", factor.array}, float_type);
-  checker.expect_no_overlap();
-  if (factor.number == 1.0 || rehearsed_bytes_) return;
-  backend_->run(CopyJob{
-      {values}, {values}, matrix.extent[0], matrix.extent[1], {scalar, factor.number.value_or(1)}});
+  checker.check({{{}, "gradient"}, logit_types, {2}, {}, nullptr, true}, matrix, true);
+  checker.check({{{}, "factor"}, float_type, {}, {}, nullptr, !factor.number}, factor.array, false);
+  checker.check({{{}, "factor"}}, factor.number);
+  if (factor.number == 1.0 || dry_run_bytes_) return;
+  const Rows values{matrix_of(matrix)};
+  backend_->run(CopyJob{values,
+                        values,
+                        matrix.extent[0],
+                        matrix.extent[1],
+                        {vector_of(factor.array), factor.number.value_or(1)}});
 }
 
 void Engine::report_bad_label(std::string_view verb) const {

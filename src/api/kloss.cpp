@@ -5,6 +5,52 @@
 namespace kloss {
 
 using detail::Engine;
+using detail::Request;
+using detail::Verb;
+
+namespace {
+
+void set_source(detail::Source& source, const Input& values) { source.values = values; }
+void set_source(detail::Source& source, const Probabilities& given) {
+  source = {given.values, {}, true};
+}
+void set_source(detail::Source& source, const Linear& layer) { source.layer = layer; }
+
+void run(Context& context, Verb verb, const Logits& logits, const Targets& targets,
+         const Objective& objective, const Outputs& outputs, const Input& saved,
+         const Upstream& upstream, const Gradient& gradient) {
+  Engine::of(context).run(verb, [&](Request& request) {
+    request = {verb,
+               {},
+               {},
+               objective.beta,
+               targets,
+               objective,
+               outputs,
+               {const_cast<void*>(saved.data), saved.type, saved.memory, saved.rank, saved.extent,
+                saved.stride},
+               upstream};
+    std::visit([&](const auto& given) { set_source(request.logits, given); }, logits);
+    std::visit([&](const auto& given) { set_source(request.teacher, given); }, targets.teacher);
+    const auto* layer = std::get_if<LinearGradient>(&gradient);
+    if (verb != Verb::forward && (layer != nullptr) != std::holds_alternative<Linear>(logits)) {
+      detail::refuse(
+          name_of(verb),
+          layer != nullptr
+              ? "gradient is a LinearGradient; the gradient of stored logits is one array"
+              : "gradient is one array; the gradient of a Linear is a LinearGradient");
+    }
+    if (layer != nullptr) {
+      request.layer_gradient = *layer;
+    } else {
+      request.gradient = std::get<Destination>(gradient);
+    }
+  });
+}
+
+}  // namespace
+
+int version() { return KLOSS_VERSION; }
 
 Context::Context(const std::any& space, const char* name, const ContextOptions& options)
     : engine_(std::make_unique<Engine>(space, name, options)) {}
@@ -22,7 +68,7 @@ std::size_t Context::allocated_bytes() const {
 }
 
 std::size_t Context::workspace_bytes(const std::function<void()>& calls) const {
-  return Engine::of(*this).rehearse(calls);
+  return Engine::of(*this).dry_run(calls);
 }
 
 // NOLINTNEXTLINE(readability-make-member-function-const): it changes later calls
@@ -33,21 +79,18 @@ void Context::use_workspace(void* memory, std::size_t bytes) {
 void forward_backward(Context& context, const Logits& logits, const Targets& targets,
                       const Objective& objective, const Outputs& outputs, const Gradient& gradient,
                       const Upstream& upstream) {
-  Engine::of(context).run(
-      {"forward_backward", logits, targets, objective, &outputs, &gradient, &upstream});
+  run(context, Verb::forward_backward, logits, targets, objective, outputs, {}, upstream, gradient);
 }
 
 void forward(Context& context, const Logits& logits, const Targets& targets,
              const Objective& objective, const Outputs& outputs, const Output& saved) {
-  Engine::of(context).run(
-      {"forward", logits, targets, objective, &outputs, nullptr, nullptr, &saved});
+  run(context, Verb::forward, logits, targets, objective, outputs, saved, {}, {});
 }
 
 void backward(Context& context, const Logits& logits, const Targets& targets,
               const Objective& objective, const Input& saved, const Upstream& upstream,
               const Gradient& gradient) {
-  Engine::of(context).run(
-      {"backward", logits, targets, objective, nullptr, &gradient, &upstream, nullptr, &saved});
+  run(context, Verb::backward, logits, targets, objective, {}, saved, upstream, gradient);
 }
 
 void rescale(Context& context, const Output& gradient, const Factor& factor) {

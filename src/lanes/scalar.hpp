@@ -15,6 +15,13 @@
 #endif
 #define KLOSS_LAMBDA_INLINE __attribute__((always_inline))
 
+// Before a template that calls what it is given, which may exist on the host alone.
+#if defined(__NVCC__) && !defined(KLOSS_HOST_VECTORS)
+#define KLOSS_CALLS_EITHER_SIDE _Pragma("nv_exec_check_disable")
+#else
+#define KLOSS_CALLS_EITHER_SIDE
+#endif
+
 #if defined(__CUDA_ARCH__)
 #define KLOSS_UNROLL _Pragma("unroll")
 #define KLOSS_UNROLL_BY_TEMPLATE_ARGUMENT _Pragma("unroll kUnroll")
@@ -31,6 +38,15 @@ namespace kloss::detail {
 inline constexpr float infinity = __builtin_huge_valf();
 inline constexpr float not_a_number = __builtin_nanf("");
 inline constexpr double ln2 = 0.693147180559945309417;
+
+/// Follows a switch that has a case for every enumerator, which the build enforces.
+[[noreturn]] KLOSS_INLINE void unreachable() {
+#ifdef __CUDA_ARCH__
+  __builtin_unreachable();
+#else
+  __builtin_trap();
+#endif
+}
 
 /// The operations on `Part`, one register's worth of floats, that operators do not provide.
 template <class Part>

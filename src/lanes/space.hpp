@@ -85,6 +85,13 @@ void fill_bytes(const Space& space, void* target, std::size_t bytes, std::uint8_
   }
 }
 
+/// Made before a launch, and asked after it.
+template <class Space>
+struct LaunchCheck {
+  explicit LaunchCheck(const Space& /*space*/) {}
+  void expect_queued(const std::string& /*label*/) const {}
+};
+
 #ifdef KOKKOS_ENABLE_CUDA
 template <>
 inline constexpr bool is_cuda<Kokkos::Cuda> = true;
@@ -94,6 +101,18 @@ inline void check_cuda(cudaError_t status, const char* call) {
   throw std::runtime_error(std::string("kloss: ") + call +
                            " failed: " + cudaGetErrorString(status));
 }
+
+template <>
+struct LaunchCheck<Kokkos::Cuda> {
+  /// An error that the caller has yet to collect is not this launch's, and stays for the caller.
+  cudaError_t earlier = cudaPeekAtLastError();
+
+  explicit LaunchCheck(const Kokkos::Cuda& /*space*/) {}
+  void expect_queued(const std::string& label) const {
+    if (cudaPeekAtLastError() == earlier) return;
+    check_cuda(cudaGetLastError(), ("the launch of " + label).c_str());
+  }
+};
 
 inline std::string hardware(const Kokkos::Cuda& space) { return space.cuda_device_prop().name; }
 

@@ -9,31 +9,64 @@
 
 namespace kloss::detail {
 
+constexpr KLOSS_INLINE Type type_of_storage(float /*value*/) { return Type::float32; }
+constexpr KLOSS_INLINE Type type_of_storage(bfloat16 /*value*/) { return Type::bfloat16; }
+constexpr KLOSS_INLINE Type type_of_storage(float16 /*value*/) { return Type::float16; }
+
 template <class T>
-inline constexpr Type storage_type = std::is_same_v<T, float>      ? Type::float32
-                                     : std::is_same_v<T, bfloat16> ? Type::bfloat16
-                                                                   : Type::float16;
+inline constexpr Type storage_type = type_of_storage(T{});
 
 template <class Integer>
 KLOSS_INLINE constexpr Integer divide_up(Integer count, std::type_identity_t<Integer> group) {
   return (count + group - 1) / group;
 }
 
-KLOSS_INLINE constexpr int size_of(Type type) {
-  if (type == Type::float32 || type == Type::int32) return 4;
-  if (type == Type::bfloat16 || type == Type::float16) return 2;
-  return type == Type::boolean ? 1 : 8;
+template <class Integer>
+KLOSS_INLINE constexpr Integer round_up(Integer count, std::type_identity_t<Integer> multiple) {
+  return divide_up(count, multiple) * multiple;
 }
 
-/// Calls `use` with a value of the C++ type that stores `type`: float32, bfloat16 or float16.
-#if defined(__NVCC__) && !defined(KLOSS_HOST_VECTORS)
-#pragma nv_exec_check_disable
-#endif
+/// Null for a number that is no Type.
+constexpr const char* name_of(Type type) {
+  switch (type) {
+    case Type::float32: return "float32";
+    case Type::bfloat16: return "bfloat16";
+    case Type::float16: return "float16";
+    case Type::float64: return "float64";
+    case Type::int32: return "int32";
+    case Type::int64: return "int64";
+    case Type::boolean: return "bool";
+  }
+  return nullptr;
+}
+
+KLOSS_INLINE int size_of(Type type) {
+  switch (type) {
+    case Type::boolean: return 1;
+    case Type::bfloat16:
+    case Type::float16: return 2;
+    case Type::float32:
+    case Type::int32: return 4;
+    case Type::float64:
+    case Type::int64: return 8;
+  }
+  unreachable();
+}
+
+/// Calls `use` with a value of the C++ type that stores logits of `type`.
+KLOSS_CALLS_EITHER_SIDE
 template <class Use>
 KLOSS_INLINE auto with_storage(Type type, Use use) {
-  if (type == Type::float32) return use(float{});
-  if (type == Type::bfloat16) return use(bfloat16{});
-  return use(float16{});
+  switch (type) {
+    case Type::float32: return use(float{});
+    case Type::bfloat16: return use(bfloat16{});
+    case Type::float16: return use(float16{});
+    case Type::float64:
+    case Type::int32:
+    case Type::int64:
+    case Type::boolean: break;
+  }
+  unreachable();
 }
 
 /// Rows of adjacent elements, `pitch` elements apart.
@@ -65,17 +98,8 @@ struct Vector {
     return static_cast<T*>(data)[index * stride];
   }
 
-  KLOSS_INLINE std::int64_t integer(std::int64_t index) const {
-    if (type == Type::int64) return as<std::int64_t>(index);
-    if (type == Type::int32) return as<std::int32_t>(index);
-    return as<std::uint8_t>(index);
-  }
-
-  KLOSS_INLINE double real(std::int64_t index) const {
-    if (type == Type::float32) return as<float>(index);
-    if (type == Type::float64) return as<double>(index);
-    return static_cast<double>(integer(index));
-  }
+  KLOSS_INLINE std::int64_t integer(std::int64_t index) const { return read<std::int64_t>(index); }
+  KLOSS_INLINE double real(std::int64_t index) const { return read<double>(index); }
 
   /// The `set_` functions do nothing to an absent vector.
   KLOSS_INLINE void set_integer(std::int64_t index, std::int64_t value) const {
@@ -89,6 +113,21 @@ struct Vector {
 
   KLOSS_INLINE void set_float(std::int64_t index, double value) const {
     if (data != nullptr) as<float>(index) = static_cast<float>(value);
+  }
+
+ private:
+  template <class Result>
+  KLOSS_INLINE Result read(std::int64_t index) const {
+    switch (type) {
+      case Type::int64: return static_cast<Result>(as<std::int64_t>(index));
+      case Type::int32: return as<std::int32_t>(index);
+      case Type::boolean: return as<std::uint8_t>(index);
+      case Type::float32: return static_cast<Result>(as<float>(index));
+      case Type::float64: return static_cast<Result>(as<double>(index));
+      case Type::bfloat16:
+      case Type::float16: break;
+    }
+    unreachable();
   }
 };
 

@@ -113,6 +113,31 @@ KLOSS_INLINE Stored<T, kWidth> load_wide(const void* source) {
   return *static_cast<const Stored<T, kWidth>*>(source);
 }
 
+/// Loads the runs of a row that start at the columns `first`, `first + step` and so on, with -inf
+/// outside [0, end). `step` keeps the alignment. The wide loads come first, and so overlap.
+template <class T, int kWidth, int kCount>
+KLOSS_INLINE void load_columns(const void* row, int first, int step, int end,
+                               Stored<T, kWidth> (&runs)[kCount]) {
+  const T* const source = static_cast<const T*>(row) + first;
+  const bool aligned = reinterpret_cast<std::uintptr_t>(source) % alignof(Stored<T, kWidth>) == 0;
+  const auto is_whole = [&](int i) KLOSS_LAMBDA_INLINE {
+    return aligned && first + i * step >= 0 && first + i * step + kWidth <= end;
+  };
+  KLOSS_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    runs[i] = pack<T>(Pack<float, kWidth>(-infinity));
+    if (is_whole(i)) runs[i] = load_wide<T, kWidth>(source + i * step);
+  }
+  KLOSS_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    if (is_whole(i) || first + i * step >= end) continue;
+    runs[i] = pack<T>(Pack<float, kWidth>::of([&](int lane) KLOSS_LAMBDA_INLINE {
+      const int column = first + i * step + lane;
+      return column >= 0 && column < end ? widen(source[i * step + lane]) : -infinity;
+    }));
+  }
+}
+
 /// Stores what will not be read again soon.
 template <class T, int kWidth>
 KLOSS_INLINE void store_wide(void* target, const Stored<T, kWidth>& stored) {

@@ -17,7 +17,7 @@ BlockedSweep::BlockedSweep(const Tools& tools, const LinearCall& call, const Blo
       student_(tools, call.student, shape.student, call.skip_dropped_rows,
                call.weight_gradient.has_value(), blocking, arena),
       teacher_(tools, call.teacher, shape.teacher,
-               call.skip_dropped_rows && shape.plan.has_teacher(), false, blocking, arena),
+               call.skip_dropped_rows && shape.spec.has_teacher(), false, blocking, arena),
       sweeper_(tools.backend, tools.communicator, largest_block(shape),
                work.statistics && blocking.columns < shape.columns, arena),
       gradient_(student_.tile()) {
@@ -44,7 +44,7 @@ BlockedSweep::BlockedSweep(const Tools& tools, const LinearCall& call, const Blo
 
 Block BlockedSweep::largest_block(const Block& shape) const {
   const auto columns = static_cast<int>(blocking_.columns);
-  return {.plan = shape.plan,
+  return {.spec = shape.spec,
           .student = student_.tile(),
           .teacher = teacher_.tile(),
           .rows = blocking_.rows,
@@ -105,8 +105,8 @@ void BlockedSweep::sweep_in_several_blocks(const Block& whole, const RowGroup& r
       sweeper_.round(block, kind, rows.memory, place);
     });
   };
-  if (work_.statistics) round(Pass::softmax);
-  if (work_.statistics && whole.plan.has_mixture()) round(Pass::mixture);
+  if (work_.statistics) round(Pass::first_round);
+  if (work_.statistics && whole.spec.second_round) round(Pass::second_round);
   if (!work_.gradient) return;
   if (scales_) choose_scale(whole, rows);
   for_each_block([&](const Block& block, const Range& columns, BlockPlace /*place*/) {
@@ -123,7 +123,7 @@ Block BlockedSweep::make_block(const Block& whole, const RowGroup& rows,
   block.columns = block.width = static_cast<int>(columns.count);
   block.first_column += static_cast<int>(columns.first);
   block.student = student_.logits(rows, columns, scratch_);
-  if (whole.plan.has_teacher()) block.teacher = teacher_.logits(rows, columns, scratch_);
+  if (whole.spec.has_teacher()) block.teacher = teacher_.logits(rows, columns, scratch_);
   if (call_.student || rows.order != nullptr) {
     block.gradient = gradient_;
     block.accumulate = false;
@@ -134,7 +134,7 @@ Block BlockedSweep::make_block(const Block& whole, const RowGroup& rows,
 }
 
 void BlockedSweep::choose_scale(const Block& whole, const RowGroup& rows) const {
-  tools_.backend.run(ScaleJob{whole.plan, rows.memory});
+  tools_.backend.run(ScaleJob{whole.spec, rows.memory});
 }
 
 /// Takes a block's gradient to where the caller wants it.

@@ -37,8 +37,8 @@ class BlockedSweep {
   /// A float16 gradient is scaled into its range, which the statistics must tell first.
   bool scales_;
   RowOrder order_;
-  Source student_;
-  Source teacher_;
+  BlockSource student_;
+  BlockSource teacher_;
   Sweeper sweeper_;
   std::optional<LayerGradient> layer_;
   Matrix gradient_;  ///< of a block of logits that is in the workspace

@@ -31,7 +31,7 @@ std::int64_t multiple_for(std::int64_t extent) {
 
 std::int64_t rows_per_group(std::int64_t rows, std::int64_t groups) {
   const std::int64_t share = divide_up(rows, groups);
-  const std::int64_t rounded = divide_up(share, multiple_for(share)) * multiple_for(share);
+  const std::int64_t rounded = round_up(share, multiple_for(share));
   return std::max<std::int64_t>(1, std::min(rounded, rows));
 }
 
@@ -89,7 +89,7 @@ Blocking BlockPlanner::widened(Blocking blocking, std::size_t budget) const {
 }
 
 double BlockPlanner::cost(const Blocking& blocking) const {
-  const int rounds = !work_.statistics ? 0 : shape_.plan.has_mixture() ? 2 : 1;
+  const int rounds = !work_.statistics ? 0 : shape_.spec.second_round ? 2 : 1;
   const int passes = blocking.columns >= shape_.columns ? 1 : rounds + (work_.gradient ? 1 : 0);
   const int sources = (call_.student ? 1 : 0) + (call_.teacher ? 1 : 0);
   double per_group = operand_reread + (sharded_ ? rounds * collective : 0);

@@ -24,9 +24,12 @@ void check(cublasStatus_t status, const char* call) {
                            " failed: " + cublasGetStatusString(status));
 }
 
+cudaDataType cuda_type(float /*value*/) { return CUDA_R_32F; }
+cudaDataType cuda_type(bfloat16 /*value*/) { return CUDA_R_16BF; }
+cudaDataType cuda_type(float16 /*value*/) { return CUDA_R_16F; }
+
 cudaDataType type_of(const Matrix& matrix) {
-  if (matrix.type == Type::float32) return CUDA_R_32F;
-  return matrix.type == Type::bfloat16 ? CUDA_R_16BF : CUDA_R_16F;
+  return with_storage(matrix.type, [](auto value) { return cuda_type(value); });
 }
 
 cublasOperation_t operation(const Operand& operand) {
@@ -62,7 +65,8 @@ class CublasGemm final : public Gemm {
     check(cublasCreate(&made), "cublasCreate");
     Handle handle(made, cublasDestroy);
     check(cublasSetStream(made, static_cast<cudaStream_t>(backend_.stream())), "cublasSetStream");
-    // Otherwise a product that is split along its depth may add its parts in the result's type.
+    // Otherwise a product that is split along its inner axis may add its parts in the result's
+    // type.
     check(cublasSetMathMode(made, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION),
           "cublasSetMathMode");
     handle_ = std::move(handle);
@@ -75,14 +79,14 @@ class CublasGemm final : public Gemm {
   void multiply(const Product& product, std::span<char> scratch) const override {
     check(cublasSetWorkspace(handle_.get(), scratch.data(), scratch.size()), "cublasSetWorkspace");
     const bool halves = size_of(product.left.matrix.type) == 2;
-    const bool deep_runs = !product.left.transposed || product.right.transposed;
-    // Parts along the depth meet in the result, which must not round them.
+    const bool inner_runs = !product.left.transposed || product.right.transposed;
+    // Parts along the inner axis meet in the result, which must not round them.
     const bool exact = product.result.type == Type::float32;
     for (const Range& down : main_and_tail(product.rows, halves && product.left.transposed)) {
       for (const Range& across : main_and_tail(product.columns, halves)) {
-        for (const Range& deep : main_and_tail(product.depth, halves && deep_runs && exact)) {
-          if (down.count > 0 && across.count > 0 && deep.count > 0) {
-            launch(product.part(down, across, deep));
+        for (const Range& along : main_and_tail(product.inner, halves && inner_runs && exact)) {
+          if (down.count > 0 && across.count > 0 && along.count > 0) {
+            launch(product.part(down, across, along));
           }
         }
       }
@@ -102,7 +106,7 @@ class CublasGemm final : public Gemm {
     const Matrix& result = product.result;
     check(
         cublasGemmEx_64(handle_.get(), operation(product.right), operation(product.left),
-                        product.columns, product.rows, product.depth, &scalars->factor, right.data,
+                        product.columns, product.rows, product.inner, &scalars->factor, right.data,
                         type_of(right), right.pitch, left.data, type_of(left), left.pitch,
                         product.accumulate ? &scalars->one : &scalars->zero, result.data,
                         type_of(result), result.pitch, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),

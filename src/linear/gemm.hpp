@@ -29,7 +29,7 @@ struct Operand {
   }
 };
 
-/// result [rows, columns] = left [rows, depth] * right [depth, columns], summed in float32 and
+/// result [rows, columns] = left [rows, inner] * right [inner, columns], summed in float32 and
 /// rounded once. The operands have one type; the result has that, or float32.
 struct Product {
   Operand left;
@@ -37,19 +37,19 @@ struct Product {
   Matrix result;
   std::int64_t rows;
   std::int64_t columns;
-  std::int64_t depth;
+  std::int64_t inner;
   bool accumulate = false;
   const Unscale* unscale = nullptr;  ///< multiplies the product, if given
 
-  /// A part that starts deeper than 0 adds to the parts before it.
-  Product part(const Range& down, const Range& across, const Range& deep) const {
-    return {left.from(down.first, deep.first),
-            right.from(deep.first, across.first),
+  /// A part that starts past 0 on the inner axis adds to the parts before it.
+  Product part(const Range& down, const Range& across, const Range& along) const {
+    return {left.from(down.first, along.first),
+            right.from(along.first, across.first),
             result.from(down.first, across.first),
             down.count,
             across.count,
-            deep.count,
-            accumulate || deep.first > 0,
+            along.count,
+            accumulate || along.first > 0,
             unscale};
   }
 };
@@ -64,7 +64,7 @@ class Gemm {
 
   void run(const Product& product, std::span<char> scratch) const {
     if (product.rows == 0 || product.columns == 0) return;
-    if (product.depth > 0) return multiply(product, scratch);
+    if (product.inner > 0) return multiply(product, scratch);
     if (product.accumulate) return;
     backend_.run(CopyJob::fill({product.result}, product.rows, product.columns, 0));
   }

@@ -25,8 +25,8 @@ class KokkosGemm final : public StagedGemm {
   }
 
   void multiply_floats(const Product& product) const override {
-    const View<const float> left = view(product.left, product.rows, product.depth);
-    const View<const float> right = view(product.right, product.depth, product.columns);
+    const View<const float> left = view(product.left, product.rows, product.inner);
+    const View<const float> right = view(product.right, product.inner, product.columns);
     KokkosBlas::gemm(
 #if KOKKOS_VERSION >= 40000
         space_,

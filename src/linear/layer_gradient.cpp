@@ -20,8 +20,8 @@ LayerGradient::LayerGradient(const Tools& tools, const LinearCall& call, const B
   }
   if (call.bias_gradient) {
     const Type type = call.student->weight.type;
-    const std::int64_t pitch = divide_up(blocking.rows, 8) * 8;
-    bias_sums_ = floats(1, divide_up(shape.columns, 8) * 8);
+    const std::int64_t pitch = round_up(blocking.rows, 8);
+    bias_sums_ = floats(1, round_up(shape.columns, 8));
     ones_ = {arena.take<char>(pitch * size_of(type)), pitch, type};
   }
 }
@@ -40,7 +40,7 @@ void LayerGradient::add(const GradientBlock& block, std::span<char> scratch) con
          .result = hidden_sums_.from(sums_over_ranks_ ? block.rows.first : 0),
          .rows = rows,
          .columns = features_,
-         .depth = columns,
+         .inner = columns,
          .accumulate = first > 0});
   }
   if (call_.weight_gradient) {
@@ -49,7 +49,7 @@ void LayerGradient::add(const GradientBlock& block, std::span<char> scratch) con
          .result = weight_sums_.from(first),
          .rows = columns,
          .columns = features_,
-         .depth = rows,
+         .inner = rows,
          .accumulate = later_rows || (call_.weight_gradient->accumulate && !wide_weight_)});
   }
   if (call_.bias_gradient) {
@@ -59,7 +59,7 @@ void LayerGradient::add(const GradientBlock& block, std::span<char> scratch) con
          .result = bias_sums_.from(0, first),
          .rows = 1,
          .columns = columns,
-         .depth = rows,
+         .inner = rows,
          .accumulate = later_rows});
   }
 }

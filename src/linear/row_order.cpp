@@ -22,7 +22,7 @@ RowOrder::RowOrder(const Backend& backend, bool skips_dropped_rows, std::int64_t
       skips_(skips_dropped_rows),
       order_(arena.take<int>(skips_ ? rows : 0)),
       tasks_(arena.take<RowTask>(skips_ ? rows : 0)),
-      statistics_(arena.take<RowStatistics>(skips_ ? rows : 0)) {}
+      statistics_(arena.take<PackedStatistics>(skips_ ? rows : 0)) {}
 
 RowOrder::Groups RowOrder::arrange(const RowMemory& memory, bool has_statistics) const {
   const std::int64_t rows = memory.rows;
@@ -42,7 +42,7 @@ RowOrder::Groups RowOrder::arrange(const RowMemory& memory, bool has_statistics)
     if (has_statistics) {
       backend_.run(move_records(memory.statistics, order_, statistics_, nullptr, rows));
     } else {
-      backend_.fill(statistics_, rows * sizeof(RowStatistics), 0);
+      backend_.fill(statistics_, rows * sizeof(PackedStatistics), 0);
     }
     all = {{rows, tasks_, statistics_, memory.team_sums, memory.state}, 0, order_};
   }

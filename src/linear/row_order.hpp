@@ -53,7 +53,7 @@ class RowOrder {
   bool skips_;
   int* order_;
   RowTask* tasks_;
-  RowStatistics* statistics_;
+  PackedStatistics* statistics_;
 };
 
 }  // namespace kloss::detail

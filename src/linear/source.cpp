@@ -5,12 +5,13 @@ namespace kloss::detail {
 Matrix take_tile(Arena& arena, const Blocking& blocking, Type type) {
   // Whole cache lines, unless that would waste much of a narrow block.
   const std::int64_t multiple = blocking.columns < 1024 ? 8 : 64;
-  const std::int64_t pitch = divide_up(blocking.columns, multiple) * multiple;
+  const std::int64_t pitch = round_up(blocking.columns, multiple);
   return {arena.take<char>(blocking.rows * pitch * size_of(type)), pitch, type};
 }
 
-Source::Source(const Tools& tools, const std::optional<LinearSource>& linear, const Matrix& stored,
-               bool reordered, bool weight_gradient, const Blocking& blocking, Arena& arena)
+BlockSource::BlockSource(const Tools& tools, const std::optional<LinearSource>& linear,
+                         const Matrix& stored, bool reordered, bool weight_gradient,
+                         const Blocking& blocking, Arena& arena)
     : tools_(tools), linear_(linear), stored_(stored), tile_{nullptr, 1, stored.type} {
   if (!linear) {
     // In float32, so that a gradient written over the block is not rounded twice.
@@ -27,15 +28,16 @@ Source::Source(const Tools& tools, const std::optional<LinearSource>& linear, co
              type};
 }
 
-CopyJob Source::gather_hidden(const RowGroup& rows) const {
+CopyJob BlockSource::gather_hidden(const RowGroup& rows) const {
   return {rows.of(linear_->hidden), {hidden_}, rows.count(), linear_->features};
 }
 
-void Source::start(const RowGroup& rows) const {
+void BlockSource::start(const RowGroup& rows) const {
   if (linear_ && rows.order != nullptr) tools_.backend.run(gather_hidden(rows));
 }
 
-Matrix Source::logits(const RowGroup& rows, const Range& columns, std::span<char> scratch) const {
+Matrix BlockSource::logits(const RowGroup& rows, const Range& columns,
+                           std::span<char> scratch) const {
   const auto copy = [&](const Rows& source, const Matrix& target) {
     tools_.backend.run(CopyJob{source, {target}, rows.count(), columns.count});
   };
@@ -51,14 +53,14 @@ Matrix Source::logits(const RowGroup& rows, const Range& columns, std::span<char
                    .result = unrounded_,
                    .rows = rows.count(),
                    .columns = columns.count,
-                   .depth = linear_->features,
+                   .inner = linear_->features,
                    .accumulate = linear_->bias.has_value()},
                   scratch);
   if (unrounded_.type != tile_.type) copy({unrounded_}, tile_);
   return tile_;
 }
 
-void Source::clean_hidden(const RowGroup& rows) const {
+void BlockSource::clean_hidden(const RowGroup& rows) const {
   tools_.backend.run(rows.cleaning(gather_hidden(rows)));
 }
 

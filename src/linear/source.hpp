@@ -9,11 +9,11 @@ namespace kloss::detail {
 Matrix take_tile(Arena& arena, const Blocking& blocking, Type type);
 
 /// The student's or the teacher's logits, block by block: made from a linear layer, or stored.
-class Source {
+class BlockSource {
  public:
   /// `stored` counts if there is no `linear`.
-  Source(const Tools& tools, const std::optional<LinearSource>& linear, const Matrix& stored,
-         bool reordered, bool weight_gradient, const Blocking& blocking, Arena& arena);
+  BlockSource(const Tools& tools, const std::optional<LinearSource>& linear, const Matrix& stored,
+              bool reordered, bool weight_gradient, const Blocking& blocking, Arena& arena);
 
   /// Has the type of every block, and as little alignment as any.
   const Matrix& tile() const { return tile_; }

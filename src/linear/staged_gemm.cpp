@@ -43,11 +43,11 @@ void StagedGemm::multiply(const Product& product, std::span<char> scratch) const
       const Range down = Range::part(i, edge, product.rows);
       const Range across = Range::part(j, edge, product.columns);
       const Matrix square{sums, across.count};
-      for (std::int64_t k = 0; k * edge < product.depth; ++k) {
-        const Product part = product.part(down, across, Range::part(k, edge, product.depth));
-        multiply_floats({staged(part.left, part.rows, part.depth, left),
-                         staged(part.right, part.depth, part.columns, right), square, part.rows,
-                         part.columns, part.depth, k > 0});
+      for (std::int64_t k = 0; k * edge < product.inner; ++k) {
+        const Product part = product.part(down, across, Range::part(k, edge, product.inner));
+        multiply_floats({staged(part.left, part.rows, part.inner, left),
+                         staged(part.right, part.inner, part.columns, right), square, part.rows,
+                         part.columns, part.inner, k > 0});
       }
       backend_.run(CopyJob{{square},
                            {product.result.from(down.first, across.first)},

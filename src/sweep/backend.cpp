@@ -3,7 +3,7 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "lanes/solo_team.hpp"
+#include "lanes/small_teams.hpp"
 #include "sweep/copy_kernel.hpp"
 #include "sweep/host_schedule.hpp"
 #include "sweep/merge_kernels.hpp"
@@ -34,7 +34,7 @@ class KokkosBackend final : public Backend {
 
   Memory memory() const override { return is_host<Space> ? Memory::host : Memory::device; }
 
-  const SweepSchedule& schedule() const override { return *schedule_; }
+  SweepSchedule& schedule() const override { return *schedule_; }
 
   bool capturing() const override { return is_capturing(space_); }
 
@@ -54,6 +54,9 @@ class KokkosBackend final : public Backend {
     if (bytes > 0) fill_bytes(space_, target, bytes, value);
   }
 
+  void push_region(const std::string& name) const override { Kokkos::Profiling::pushRegion(name); }
+  void pop_region() const override { Kokkos::Profiling::popRegion(); }
+
   void* stream() const override { return native_stream(space_); }
 
   void wait() const override {
@@ -70,13 +73,13 @@ class KokkosBackend final : public Backend {
   }
 
   void run(const PrepareJob& job, const RowMemory& memory) const override {
-    launch_small_teams<PrepareKernel>("kloss::prepare", space_, RowMemory::teams(memory.rows), job,
-                                      memory);
+    launch_small_teams("kloss::prepare", space_, RowMemory::teams(memory.rows),
+                       PrepareKernel{job, memory});
   }
 
   void run(const FinishJob& job, const RowMemory& memory) const override {
-    launch_small_teams<FinishKernel>("kloss::finish", space_, RowMemory::teams(memory.rows), job,
-                                     memory);
+    launch_small_teams("kloss::finish", space_, RowMemory::teams(memory.rows),
+                       FinishKernel{job, memory});
   }
 
   void run(const MergeJob& job) const override {
@@ -90,11 +93,11 @@ class KokkosBackend final : public Backend {
   }
 
   void run(const ScaleJob& job) const override {
-    launch_small_teams<ScaleKernel>("kloss::scale", space_, 1, job);
+    launch_small_teams("kloss::scale", space_, 1, ScaleKernel{job});
   }
 
   void run(const CopyJob& job) const override {
-    launch_small_teams<CopyKernel>("kloss::copy", space_, CopyKernel<Space>{job}.teams(), job);
+    launch_small_teams("kloss::copy", space_, CopyKernel{job}.teams(), CopyKernel{job});
   }
 
  private:

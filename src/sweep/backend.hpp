@@ -17,12 +17,16 @@ namespace kloss::detail {
 class Backend : public Queue {
  public:
   virtual std::string description() const = 0;
-  virtual const SweepSchedule& schedule() const = 0;
+  virtual SweepSchedule& schedule() const = 0;
 
   /// Whether calls are being recorded in a graph, and not run.
   virtual bool capturing() const = 0;
   virtual std::shared_ptr<void> allocate(const std::string& label, std::size_t bytes) const = 0;
   virtual void fill(void* target, std::size_t bytes, std::uint8_t value) const = 0;
+
+  /// Brackets work for Kokkos's profiling tools.
+  virtual void push_region(const std::string& name) const = 0;
+  virtual void pop_region() const = 0;
 
   virtual void run(const PrepareJob& job, const RowMemory& memory) const = 0;
   virtual void run(const FinishJob& job, const RowMemory& memory) const = 0;

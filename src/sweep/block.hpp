@@ -22,7 +22,7 @@ struct Denominators {
   std::int64_t count;
   float gradient_scale;  ///< 1, except on the way to a float16 GEMM
   bool empty;            ///< no rows, or a denominator of 0: the loss is 0 whatever the rows hold
-  bool silent;           ///< so is the gradient
+  bool no_gradient;      ///< so is the gradient
 };
 
 /// What the caller's per-row arrays say about one row.
@@ -54,7 +54,7 @@ struct Work {
 };
 
 struct Block {
-  Plan plan;
+  LossSpec spec;
   Matrix student;
   Matrix teacher;
   Matrix gradient;

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "lanes/team.hpp"
 #include "lanes/wide.hpp"
 #include "sweep/copy_job.hpp"
 
@@ -8,7 +7,6 @@ namespace kloss::detail {
 
 /// A fixed number of teams share the pieces of the matrix, so that scaling in place by a factor of
 /// 1, which only the kernel can see, costs one small launch.
-template <class Space>
 struct CopyKernel {
   static constexpr int most_teams = 2048;
   static constexpr int piece = 4096;
@@ -20,16 +18,16 @@ struct CopyKernel {
   KLOSS_INLINE std::int64_t pieces() const { return job.rows * pieces_per_row(); }
   std::int64_t teams() const { return Least{}(pieces(), std::int64_t{most_teams}); }
 
-  KLOSS_INLINE void operator()(const typename Team<Space>::Member& member) const {
+  template <class Team>
+  KLOSS_INLINE void operator()(const Team& team) const {
     const auto factor = static_cast<float>(job.factor.at(0));
     if (factor == 1 && job.source.matrix.data == job.target.matrix.data) return;
-    const Team<Space> team(member);
-    for (std::int64_t index = team.number(); index < pieces(); index += team.count()) {
+    for (std::int64_t index = team.league_rank(); index < pieces(); index += team.league_size()) {
       const std::int64_t row = index / pieces_per_row();
       const std::int64_t column = index % pieces_per_row() * piece;
       const auto count = static_cast<int>(Least{}(std::int64_t{piece}, job.columns - column));
       const bool zeros =
-          job.tasks != nullptr && (job.tasks[row].skipped() || job.denominators->silent);
+          job.tasks != nullptr && (job.tasks[row].skipped() || job.denominators->no_gradient);
       const char* source =
           zeros || job.source.matrix.data == nullptr ? nullptr : job.source.at(row, column);
       with_storage(job.source.matrix.type, [&](auto from) {
@@ -42,18 +40,18 @@ struct CopyKernel {
     }
   }
 
-  template <class From, class To>
-  KLOSS_INLINE void copy(const Team<Space>& team, const From* source, To* target, int count,
+  template <class Team, class From, class To>
+  KLOSS_INLINE void copy(const Team& team, const From* source, To* target, int count,
                          float factor) const {
     const int wide = is_wide_aligned(source) && is_wide_aligned(target) ? count & -width : 0;
-    for (int i = team.rank() * width; i < wide; i += team.size() * width) {
+    for (int i = team.team_rank() * width; i < wide; i += team.team_size() * width) {
       Pack<float, width> values = 1;
       if (source != nullptr) values = unpack(load_wide<From, width>(source + i));
       if (factor != 1) values = values * factor;
       if (job.accumulate) values = values + unpack(load_wide<To, width>(target + i));
       store_wide(target + i, pack<To>(values));
     }
-    for (int i = wide + team.rank(); i < count; i += team.size()) {
+    for (int i = wide + team.team_rank(); i < count; i += team.team_size()) {
       float value = source == nullptr ? 1 : widen(source[i]);
       if (factor != 1) value *= factor;
       if (job.accumulate) value += widen(target[i]);

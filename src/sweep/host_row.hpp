@@ -5,13 +5,13 @@
 
 #include "lanes/vector_storage.hpp"
 #include "sweep/block.hpp"
-#include "terms/objective.hpp"
+#include "terms/row.hpp"
 
 namespace kloss::detail {
 
 /// A lane adds this many chunks in float before the sum moves to a double. Each addition may lose
 /// half a unit in the last place, and 16 of those stay inside the loss's tolerance. Such a span
-/// also stays in the first-level cache between the search for its peak and its sums.
+/// also stays in the first-level cache between the search for its maximum and its sums.
 inline constexpr int chunks_per_span = 16;
 /// How far ahead memory is requested. The hardware's own prefetcher stops at every page.
 inline constexpr int prefetch_bytes = 8192;
@@ -77,35 +77,36 @@ struct HostRow {
         : block(of), student(of.student, row, of.columns), teacher(of.teacher, row, of.columns) {}
 
     KLOSS_INLINE Chunk<HostLanes> load(int column) const {
-      return {student.load(column), block.plan.has_teacher() ? teacher.load(column) : 0,
+      return {student.load(column), block.spec.has_teacher() ? teacher.load(column) : 0,
               block.first_column + column, 0, block.columns - column};
     }
 
     template <int kLocality>
     KLOSS_INLINE void prefetch(int column, int ahead) const {
       student.template prefetch<kLocality>(column, ahead);
-      if (block.plan.has_teacher()) teacher.template prefetch<kLocality>(column, ahead);
+      if (block.spec.has_teacher()) teacher.template prefetch<kLocality>(column, ahead);
     }
   };
 
-  [[gnu::noinline]] Statistics<float> softmax_round(const RowTask& task) const {
+  [[gnu::noinline]] Statistics<float> first_round(const RowTask& task) const {
     const Block block = Variant::narrow(general);
-    const Plan& plan = block.plan;
+    const LossSpec& spec = block.spec;
     const Readers readers(block, row);
-    Statistics<double> total = empty_statistics<double>(plan);
+    const Merge<double> merge{spec, Fields::first_round};
+    Statistics<double> total = merge.identity();
     for (int begin = 0; begin < block.columns; begin += span) {
       const int end = std::min(begin + span, block.columns);
-      // Measured from the highest peak so far, most spans merge by plain addition.
+      // Relative to the running maximum, most spans merge by plain addition.
       Statistics<float> part;
-      part.student_peak = peak(readers.student, begin, end, total.student_peak);
-      if (plan.has_teacher()) {
-        part.teacher_peak = peak(readers.teacher, begin, end, total.teacher_peak);
+      part.student_max = maximum(readers.student, begin, end, total.student_max);
+      if (spec.has_teacher()) {
+        part.teacher_max = maximum(readers.teacher, begin, end, total.teacher_max);
       }
-      tally(readers, Fields::softmax, begin, end, part);
-      merge(plan, Fields::softmax, total, part);
+      accumulate(readers, Fields::first_round, begin, end, part);
+      merge.join(total, part);
     }
     Statistics<float> result;
-    copy_fields(plan, Fields::softmax, result, total);
+    copy_fields(spec, Fields::first_round, result, total);
     if (const int label = block.label_column(task); label != no_column) {
       const auto* logit =
           reinterpret_cast<typename Variant::Student*>(block.student.at(row, label));
@@ -114,17 +115,18 @@ struct HostRow {
     return result;
   }
 
-  [[gnu::noinline]] Statistics<float> mixture_round(Statistics<float> statistics) const {
+  [[gnu::noinline]] Statistics<float> second_round(Statistics<float> statistics) const {
     const Block block = Variant::narrow(general);
-    if (!block.plan.has_mixture()) return statistics;
+    if (!block.spec.second_round) return statistics;
     const Readers readers(block, row);
-    Statistics<double> total;
+    const Merge<double> merge{block.spec, Fields::second_round};
+    Statistics<double> total = merge.identity();
     for (int begin = 0; begin < block.columns; begin += span) {
       const int end = std::min(begin + span, block.columns);
-      tally(readers, Fields::mixture, begin, end, statistics);
-      merge(block.plan, Fields::mixture, total, statistics);
+      accumulate(readers, Fields::second_round, begin, end, statistics);
+      merge.join(total, statistics);
     }
-    copy_fields(block.plan, Fields::mixture, statistics, total);
+    copy_fields(block.spec, Fields::second_round, statistics, total);
     return statistics;
   }
 
@@ -135,7 +137,8 @@ struct HostRow {
     const Readers readers(block, row);
     const Readers next(block, cached ? next_row : row);
     const RowReader former(block.gradient, row, block.columns);
-    const RowGradient gradient(block.plan, task.label, statistics, block.factors(task));
+    const RowGradient gradient =
+        Row(block.spec, task.label, statistics).gradient(block.factors(task));
     const int label = block.label_column(task);
     char* const target = block.gradient.at(row);
     for (int column = 0; column < block.columns; column += width) {
@@ -158,7 +161,7 @@ struct HostRow {
     }
   }
 
-  static KLOSS_INLINE float peak(const RowReader& reader, int begin, int end, float floor) {
+  static KLOSS_INLINE float maximum(const RowReader& reader, int begin, int end, float floor) {
     HostLanes best = floor;
     for (int column = begin; column < end; column += width) {
       best = at_least(reader.load(column), best);
@@ -167,17 +170,17 @@ struct HostRow {
   }
 
   /// Replaces the sums of `round` in `statistics` by those of the columns [begin, end).
-  static KLOSS_INLINE void tally(const Readers& readers, Fields round, int begin, int end,
-                                 Statistics<float>& statistics) {
-    const Plan& plan = readers.block.plan;
-    const Tally tally(plan, round, statistics);
+  static KLOSS_INLINE void accumulate(const Readers& readers, Fields round, int begin, int end,
+                                      Statistics<float>& statistics) {
+    const LossSpec& spec = readers.block.spec;
+    const Accumulator accumulator(spec, round, statistics);
     Statistics<Floats> sums;
     for (int column = begin; column < end; column += width) {
       readers.template prefetch<3>(column, prefetch_bytes);
-      tally.add(readers.load(column), sums);
+      accumulator.add(readers.load(column), sums);
     }
     for_each_field(
-        plan, sums_of(round),
+        spec, sums_of(round),
         []<class Field>(auto, Field& field, const auto& lanes) KLOSS_LAMBDA_INLINE {
           if constexpr (std::is_integral_v<Field>) {
             field = lanes;

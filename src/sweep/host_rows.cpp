@@ -9,27 +9,26 @@ namespace {
 
 template <class Variant>
 void run_row(const Block& block, const Pass& pass, std::int64_t index, std::int64_t next) {
-  const Plan& plan = block.plan;
+  const LossSpec& spec = block.spec;
   const RowTask& task = block.tasks[index];
   const HostRow<Variant> row{block, index, next};
 
-  if (pass.kind == Pass::softmax || pass.kind == Pass::mixture) {
-    Statistics<float> statistics = empty_statistics<float>(plan);
+  if (pass.kind == Pass::first_round || pass.kind == Pass::second_round) {
+    Statistics<float> statistics = empty_statistics<float>(spec);
     if (!task.skipped()) {
-      statistics = pass.kind == Pass::softmax ? row.softmax_round(task)
-                                              : row.mixture_round(pass.rows[index]);
+      statistics = pass.kind == Pass::first_round ? row.first_round(task)
+                                                  : row.second_round(pass.rows[index].load(spec));
     }
-    encode(plan, pass.round(), statistics, pass.words + index * word_count(plan, pass.round()));
+    encode(spec, pass.round(), statistics, pass.words + index * word_count(spec, pass.round()));
     return;
   }
 
   if (pass.kind == Pass::single_read && !task.skipped()) {
-    Statistics<float>& statistics = pass.rows[index];
-    statistics = row.softmax_round(task);
-    if (plan.has_mixture()) statistics = row.mixture_round(statistics);
+    const Statistics<float> statistics = row.first_round(task);
+    pass.rows[index].store(spec, spec.second_round ? row.second_round(statistics) : statistics);
   }
-  const bool zero = task.skipped() || block.denominators->silent;
-  if (!zero) row.write_gradient(task, pass.rows[index], pass.kind == Pass::single_read);
+  const bool zero = task.skipped() || block.denominators->no_gradient;
+  if (!zero) row.write_gradient(task, pass.rows[index].load(spec), pass.kind == Pass::single_read);
   if (!block.accumulate) {
     const int first = zero ? 0 : block.columns;
     std::fill(block.gradient.at(index, first), block.gradient.at(index, block.width), 0);

@@ -25,9 +25,8 @@ class HostSchedule final : public SweepSchedule {
     constexpr int groups_per_thread = 16;
     const std::int64_t group =
         std::max<std::int64_t>(1, block.rows / (space_.concurrency() * groups_per_thread));
-    const auto run_rows = block.student.type == Type::float32    ? run_host_rows<float>
-                          : block.student.type == Type::bfloat16 ? run_host_rows<bfloat16>
-                                                                 : run_host_rows<float16>;
+    const auto run_rows =
+        with_storage(block.student.type, []<class T>(T) { return &run_host_rows<T>; });
     const Kokkos::RangePolicy<HostSpace, Kokkos::Schedule<Kokkos::Dynamic>> groups(
         space_, 0, divide_up(block.rows, group), Kokkos::ChunkSize(1));
     Kokkos::parallel_for("kloss::host_rows", groups, [=](std::int64_t index) {

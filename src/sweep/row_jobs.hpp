@@ -1,6 +1,8 @@
 // The steps around a sweep that do a little for each row.
 #pragma once
 
+#include <algorithm>
+
 #include "sweep/block.hpp"
 
 namespace kloss::detail {
@@ -32,20 +34,43 @@ struct SharedState {
 /// A team takes this many rows, whatever the thread count, so sums over rows keep their order.
 inline constexpr int rows_per_team = 128;
 
-/// Sums over one team's rows.
-struct RowSums {
-  Terms<double> terms;
+/// What `prepare` sums over rows. Each such sum is also the rule of its own reduction.
+struct RowCounts {
   double count = 0;
   double class_weight = 0;
   int first_bad_row = no_column;
+
+  static KLOSS_INLINE RowCounts identity() { return {}; }
+  static KLOSS_INLINE void join(RowCounts& into, const RowCounts& part) {
+    into.count += part.count;
+    into.class_weight += part.class_weight;
+    into.first_bad_row = Least{}(into.first_bad_row, part.first_bad_row);
+  }
+};
+
+/// What `finish` sums over rows.
+struct RowSums {
+  Terms<double> terms;
+  int bad_rows = 0;
+
+  static KLOSS_INLINE RowSums identity() { return {}; }
+  static KLOSS_INLINE void join(RowSums& into, const RowSums& part) {
+    for_each_term([](double& sum, double more) { sum += more; }, into.terms, part.terms);
+    into.bad_rows += part.bad_rows;
+  }
+};
+
+/// Where one team leaves either for the last team to add up.
+struct TeamSums {
+  alignas(double) char room[std::max(sizeof(RowCounts), sizeof(RowSums))];
 };
 
 /// The per-row memory of one call.
 struct RowMemory {
   std::int64_t rows = 0;
   RowTask* tasks = nullptr;
-  RowStatistics* statistics = nullptr;
-  RowSums* team_sums = nullptr;
+  PackedStatistics* statistics = nullptr;
+  TeamSums* team_sums = nullptr;
   SharedState* state = nullptr;
 
   /// A call without rows still writes its loss.
@@ -80,7 +105,7 @@ struct PrepareJob {
 
 /// One round's encoded statistics, as [part][row][word]. The parts are slices, or ranks.
 struct Parts {
-  Plan plan;
+  LossSpec spec;
   Fields round;
   const std::uint32_t* words;
   int count;
@@ -94,7 +119,7 @@ struct Messages {
   int count;
 
   static std::int64_t bytes_for(std::int64_t words) {
-    return std::int64_t{sizeof(BadLabel)} + divide_up(words, 4) * 16;
+    return std::int64_t{sizeof(BadLabel)} + round_up(words * 4, 16);
   }
   static KLOSS_INLINE std::uint32_t* words_of(BadLabel* header) {
     return reinterpret_cast<std::uint32_t*>(header + 1);
@@ -138,7 +163,7 @@ struct CollectJob {
 
 /// Turns each row's statistics into the outputs.
 struct FinishJob {
-  Plan plan;
+  LossSpec spec;
   Vector row_loss;
   Vector loss;
   Terms<Vector> rows;
@@ -150,7 +175,7 @@ struct FinishJob {
 /// Sets the gradient's scale to the power of two that brings these rows' largest element near the
 /// top of float16's range. Unscaled, a typical element is below its bottom.
 struct ScaleJob {
-  Plan plan;
+  LossSpec spec;
   RowMemory memory;
 };
 

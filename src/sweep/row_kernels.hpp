@@ -1,58 +1,59 @@
 // The kernels before and after a sweep.
 #pragma once
 
-#include "lanes/team.hpp"
-#include "lanes/wide.hpp"
+#include "lanes/reducer.hpp"
+#include "lanes/small_teams.hpp"
 #include "sweep/row_jobs.hpp"
-#include "terms/objective.hpp"
+#include "terms/row.hpp"
 
 namespace kloss::detail {
 
-/// Calls `add(row, sums)` for the team's rows. The last team to finish adds up all teams' sums, in
-/// team order, and one of its threads gets true with the total. `fields` lists the sums in use.
-template <class Space, class Add, class Fields>
-KLOSS_INLINE bool sum_over_rows(Team<Space>& team, const RowMemory& memory, RowSums& sums, Add add,
-                                Fields fields) {
-  const auto fold = [&] { team.fold([&](auto combine) { fields(combine, sums); }); };
-  const std::int64_t first = std::int64_t{team.number()} * rows_per_team;
-  const std::int64_t last = Least{}(first + rows_per_team, memory.rows);
-  for (std::int64_t row = first + team.rank(); row < last; row += team.size()) add(row);
-  fold();
-  if (team.count() == 1) return team.rank() == 0;
+/// Reduces `add(row, sums)` over the team's rows. The last team to finish then reduces all teams'
+/// sums, and one of its threads gets true with the total. The order of the additions is fixed.
+template <class Team, class Sums, class Add>
+KLOSS_INLINE bool sum_over_rows(const Team& team, const RowMemory& memory, Sums& sums, Add add) {
+  const Reducer reducer(sums, Sums{});
+  const auto sums_of_team = [&](int number) {
+    return reinterpret_cast<Sums*>(memory.team_sums + number);
+  };
+  const std::int64_t first = std::int64_t{team.league_rank()} * rows_per_team;
+  const auto rows = static_cast<int>(Least{}(std::int64_t{rows_per_team}, memory.rows - first));
+  reduce_in_team(
+      team, rows, [&](int i, Sums& part) { add(first + i, part); }, reducer);
+  const bool leads = team.team_rank() == 0;
+  if (team.league_size() == 1) return leads;
 
-  if (team.rank() == 0) memory.team_sums[team.number()] = sums;
-  Kokkos::memory_fence();
-  if (static_cast<int>(team.draw(&memory.state->arrivals)) + 1 != team.count()) return false;
-  Kokkos::memory_fence();
-  sums = {};
-  for (int other = team.rank(); other < team.count(); other += team.size()) {
-    fields([](auto join, auto& a, const auto& b) { a = join(a, b); }, sums,
-           memory.team_sums[other]);
+  unsigned arrived = 0;
+  if (leads) {
+    *sums_of_team(team.league_rank()) = sums;
+    Kokkos::memory_fence();
+    arrived = Kokkos::atomic_fetch_add(&memory.state->arrivals, 1U) + 1;
   }
-  fold();
-  if (team.rank() == 0) memory.state->arrivals = 0;
-  return team.rank() == 0;
+  team.team_broadcast(arrived, 0);
+  if (static_cast<int>(arrived) != team.league_size()) return false;
+  Kokkos::memory_fence();
+  reduce_in_team(
+      team, team.league_size(), [&](int i, Sums& part) { Sums::join(part, *sums_of_team(i)); },
+      reducer);
+  if (leads) memory.state->arrivals = 0;
+  return leads;
 }
 
-template <class Space>
 struct PrepareKernel {
   PrepareJob job;
   RowMemory memory;
 
-  KLOSS_INLINE void operator()(const typename Team<Space>::Member& member) const {
-    Team<Space> team(member);
-    for (std::int64_t i = team.number() * team.size() + team.rank(); i < job.mailbox.count;
-         i += team.count() * team.size()) {
+  template <class Team>
+  KLOSS_INLINE void operator()(const Team& team) const {
+    for (std::int64_t i = team.league_rank() * team.team_size() + team.team_rank();
+         i < job.mailbox.count; i += team.league_size() * team.team_size()) {
       job.mailbox.words[i] = blank_word;
     }
-    RowSums sums;
-    const auto fields = [](auto visit, auto&... each) {
-      visit(Plus{}, each.count...);
-      visit(Plus{}, each.class_weight...);
-      visit(Least{}, each.first_bad_row...);
+    RowCounts sums;
+    const auto add = [&](std::int64_t row, RowCounts& part) {
+      memory.tasks[row] = read(row, part);
     };
-    const auto add = [&](std::int64_t row) { memory.tasks[row] = read(row, sums); };
-    if (!sum_over_rows(team, memory, sums, add, fields)) return;
+    if (!sum_over_rows(team, memory, sums, add)) return;
 
     SharedState& state = *memory.state;
     state.denominators = denominators(sums);
@@ -64,7 +65,7 @@ struct PrepareKernel {
     if (!job.ranks_report && !state.bad_label.found) state.bad_label = bad;
   }
 
-  KLOSS_INLINE RowTask read(std::int64_t row, RowSums& sums) const {
+  KLOSS_INLINE RowTask read(std::int64_t row, RowCounts& sums) const {
     RowTask task{{no_column, 1},
                  static_cast<float>(job.row_weights.at(row)),
                  static_cast<float>(job.upstream.at(row)),
@@ -89,13 +90,13 @@ struct PrepareKernel {
     return task;
   }
 
-  KLOSS_INLINE Denominators denominators(const RowSums& sums) const {
+  KLOSS_INLINE Denominators denominators(const RowCounts& sums) const {
     const double of_rows = job.mean ? sums.count : job.divisor.at(0);
     const double of_labels = job.mean ? sums.class_weight : of_rows;
     Denominators result{.gradient_scale = 1};
     result.empty =
         sums.count == 0 || of_rows == 0 || (of_labels == 0 && job.weights.cross_entropy != 0);
-    result.silent = result.empty && !job.has_own_upstream;
+    result.no_gradient = result.empty && !job.has_own_upstream;
     if (result.empty) return result;
     result.count = static_cast<std::int64_t>(sums.count);
     for_each_term([&](double& inverse) { inverse = 1 / of_rows; }, result.inverse);
@@ -109,23 +110,18 @@ struct PrepareKernel {
   }
 };
 
-template <class Space>
 struct FinishKernel {
   FinishJob job;
   RowMemory memory;
 
-  KLOSS_INLINE void operator()(const typename Team<Space>::Member& member) const {
-    Team<Space> team(member);
+  template <class Team>
+  KLOSS_INLINE void operator()(const Team& team) const {
     RowSums sums;
-    const auto fields = [](auto visit, auto&... each) {
-      for_each_term([&](auto&... term) { visit(Plus{}, term...); }, each.terms...);
-      visit(Least{}, each.first_bad_row...);
-    };
-    const auto add = [&](std::int64_t row) { finish_row(row, sums); };
-    if (!sum_over_rows(team, memory, sums, add, fields)) return;
+    const auto add = [&](std::int64_t row, RowSums& part) { finish_row(row, part); };
+    if (!sum_over_rows(team, memory, sums, add)) return;
 
     const Denominators& denominators = memory.state->denominators;
-    const bool bad = sums.first_bad_row != no_column;
+    const bool bad = sums.bad_rows > 0;
     for_each_term(
         [&](double& sum, double inverse, const Vector& output) {
           sum = bad ? not_a_number : weighted(inverse, sum);
@@ -144,15 +140,14 @@ struct FinishKernel {
     if (task.label.column == bad_row) {
       for_each_term([](double& value) { value = not_a_number; }, values);
       loss = not_a_number;
-      sums.first_bad_row = static_cast<int>(row);
+      ++sums.bad_rows;
     } else if (!task.skipped()) {
-      const Statistics<float>& statistics = memory.statistics[row];
-      values = finish(job.plan, task.label, statistics);
+      const Row finished(job.spec, task.label, memory.statistics[row].load(job.spec));
+      values = finished.values();
       loss = task.weight * objective(values);
       for_each_term([&](double& sum, double value) { sum += task.weight * value; }, sums.terms,
                     values);
-      // A row without a number has no peak.
-      if (job.plan.argmax) argmax = statistics.argmax == no_column ? 0 : statistics.argmax;
+      if (job.spec.argmax) argmax = finished.argmax();
     }
     for_each_term([&](const Vector& output, double value) { output.set_float(row, value); },
                   job.rows, values);
@@ -163,7 +158,7 @@ struct FinishKernel {
   KLOSS_INLINE double objective(const Terms<double>& values) const {
     double total = 0;
     for_each_term([&](float weight, double value) { total += weighted<double>(weight, value); },
-                  job.plan.weights, values);
+                  job.spec.weights, values);
     return total;
   }
 };

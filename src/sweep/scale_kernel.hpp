@@ -1,13 +1,12 @@
 #pragma once
 
-#include "lanes/team.hpp"
+#include "lanes/small_teams.hpp"
 #include "sweep/row_jobs.hpp"
-#include "terms/objective.hpp"
+#include "terms/row.hpp"
 
 namespace kloss::detail {
 
 /// Launched as one team.
-template <class Space>
 struct ScaleKernel {
   /// float16 ends at 2^16.
   static constexpr int top_exponent = 15;
@@ -16,24 +15,22 @@ struct ScaleKernel {
 
   ScaleJob job;
 
-  KLOSS_INLINE void operator()(const typename Team<Space>::Member& member) const {
-    Team<Space> team(member);
+  template <class Team>
+  KLOSS_INLINE void operator()(const Team& team) const {
     const RowMemory& memory = job.memory;
     SharedState& state = *memory.state;
     float largest = 0;
-    for (std::int64_t row = team.rank(); row < memory.rows; row += team.size()) {
+    const auto add = [&](int row, float& so_far) {
       const RowTask& task = memory.tasks[row];
-      if (task.skipped()) continue;
-      const Statistics<float>& statistics = memory.statistics[row];
-      const float bound =
-          RowGradient(job.plan, task.label, statistics, task.factors(state.denominators))
-              .bound(statistics);
-      if (bound < infinity) largest = Greatest{}(largest, bound);
-    }
-    team.fold([&](auto combine) { combine(Greatest{}, largest); });
-    if (team.rank() != 0) return;
+      if (task.skipped()) return;
+      const float bound = Row(job.spec, task.label, memory.statistics[row].load(job.spec))
+                              .gradient_bound(task.factors(state.denominators));
+      if (bound < infinity) so_far = Greatest{}(so_far, bound);
+    };
+    reduce_in_team(team, static_cast<int>(memory.rows), add, Kokkos::Max<float>(largest));
+    if (team.team_rank() != 0) return;
     int exponent = 0;
-    frexpf(largest, &exponent);
+    frexpf(Greatest{}(largest, 0.0F), &exponent);
     const int shift = Least{}(Greatest{}(top_exponent - exponent, -most_shift), +most_shift);
     state.denominators.gradient_scale = ldexpf(1, shift);
     state.unscale = {ldexpf(1, -shift), 0, 1};

@@ -10,17 +10,19 @@ namespace kloss::detail {
 /// One pass of a schedule over a block.
 struct Pass {
   enum Kind {
-    softmax,      ///< encodes each slice's first round in `words`, as [slice][row][word]
-    mixture,      ///< the same for the second round, given the first in `rows`
-    gradient,     ///< writes the gradient, given `rows`
-    single_read,  ///< writes `rows` and the gradient; `words` is its mailbox, and blank
+    first_round,   ///< encodes each slice's first round in `words`, as [slice][row][word]
+    second_round,  ///< the same for the second round, given the first in `rows`
+    gradient,      ///< writes the gradient, given `rows`
+    single_read,   ///< writes `rows` and the gradient; `words` is its mailbox, and blank
   };
 
   Kind kind;
-  RowStatistics* rows;
+  PackedStatistics* rows;
   std::uint32_t* words;
 
-  KLOSS_INLINE Fields round() const { return kind == mixture ? Fields::mixture : Fields::softmax; }
+  KLOSS_INLINE Fields round() const {
+    return kind == second_round ? Fields::second_round : Fields::first_round;
+  }
 };
 
 /// How threads cover a matrix of logits.
@@ -40,9 +42,13 @@ class SweepSchedule {
 
   virtual void run(const Block& block, const Pass& pass) const = 0;
 
+  /// For the portable schedule's tests. The order of a team's joins follows its size, which cannot
+  /// exceed the number of threads, so only the default of 1 gives the same bits with any number.
+  virtual void set_host_team_size(int /*threads*/) {}
+
   /// The size of Pass::words that suffices for any pass.
   std::int64_t word_capacity(const Block& block) const {
-    return 1 + block.rows * slices(block) * word_count(block.plan, Fields::all);
+    return 1 + block.rows * slices(block) * word_count(block.spec, Fields::all);
   }
 };
 

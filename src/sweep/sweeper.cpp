@@ -10,7 +10,7 @@ Sweeper::Sweeper(const Backend& backend, Communicator* communicator, const Block
       words_(arena.take<std::uint32_t>(schedule_.word_capacity(largest))),
       carry_(arena.take<Statistics<double>>(carries ? largest.rows : 0)) {
   if (communicator == nullptr) return;
-  const std::int64_t words = largest.rows * word_count(largest.plan, Fields::softmax);
+  const std::int64_t words = largest.rows * word_count(largest.spec, Fields::first_round);
   messages_ = arena.take<char>(communicator->size() * Messages::bytes_for(words));
 }
 
@@ -34,8 +34,8 @@ void Sweeper::round(const Block& block, Pass::Kind kind, const RowMemory& rows,
                     BlockPlace place) const {
   const Pass pass{kind, rows.statistics, words_};
   schedule_.run(block, pass);
-  const std::int64_t words = block.rows * word_count(block.plan, pass.round());
-  const Parts slices{block.plan, pass.round(), words_, schedule_.slices(block), words};
+  const std::int64_t words = block.rows * word_count(block.spec, pass.round());
+  const Parts slices{block.spec, pass.round(), words_, schedule_.slices(block), words};
   if (communicator_ == nullptr || !place.last) {
     return backend_.run(MergeJob{slices, rows, place, carry_});
   }
@@ -57,8 +57,8 @@ void Sweeper::collect(Parts parts, const Messages& messages, const RowMemory& ro
 }
 
 void Sweeper::statistics(const Block& block, const RowMemory& rows) const {
-  round(block, Pass::softmax, rows);
-  if (block.plan.has_mixture()) round(block, Pass::mixture, rows);
+  round(block, Pass::first_round, rows);
+  if (block.spec.second_round) round(block, Pass::second_round, rows);
 }
 
 void Sweeper::gradient(const Block& block, const RowMemory& rows) const {

@@ -3,26 +3,31 @@
 
 #include <algorithm>
 
-#include "lanes/team.hpp"
+#include "lanes/launch.hpp"
 #include "sweep/schedule.hpp"
 #include "sweep/tiling.hpp"
 
+#ifdef KOKKOS_ENABLE_CUDA
+#include "lanes/cuda_partition.hpp"
+#endif
+
 namespace kloss::detail {
 
-/// Defined in team_kernels.hpp, and compiled in one file for each type.
+/// Defined in team_kernels.cpp.
 template <class Space, class Student>
-void run_team_pass(const Space& space, const Block& block, const Pass& pass);
+void run_team_pass(const Space& space, const Block& block, const Pass& pass, int team_size);
 
 template <class Space>
 class TeamSchedule final : public SweepSchedule {
  public:
   TeamSchedule(const Space& space, [[maybe_unused]] bool portable) : space_(space) {
 #ifdef KOKKOS_ENABLE_CUDA
-    // A row's teams wait for one another, so they must fit on the device together: one for each
-    // multiprocessor leaves room for other streams. And each sibling needs a thread to fetch it.
+    // A row's teams wait for one another, so they must fit on the stream's part of the device
+    // together: one for each multiprocessor leaves room for other streams. And each sibling needs a
+    // thread to fetch it.
     if constexpr (is_cuda<Space>) {
       if (!portable) {
-        most_siblings_ = std::min(space.cuda_device_prop().multiProcessorCount, most_team_size);
+        most_siblings_ = std::min(usable_multiprocessors(space), most_team_size);
       }
     }
 #endif
@@ -40,13 +45,18 @@ class TeamSchedule final : public SweepSchedule {
     return slices(block) > 1 ? word_capacity(block) : 0;
   }
 
+  void set_host_team_size(int threads) override { host_team_size_ = threads; }
+
   void run(const Block& block, const Pass& pass) const override {
+    const int team_size =
+        is_host<Space> ? host_team_size_ : Tiling(block).team_size(least_team_size, most_team_size);
     with_storage(block.student.type,
-                 [&](auto type) { run_team_pass<Space, decltype(type)>(space_, block, pass); });
+                 [&]<class T>(T) { run_team_pass<Space, T>(space_, block, pass, team_size); });
   }
 
  private:
   Space space_;
+  int host_team_size_ = 1;
   int most_siblings_ = 0;
 };
 

@@ -17,9 +17,15 @@ inline constexpr int teams_per_multiprocessor = 6;
 inline constexpr int bytes_ahead = 16 << 20;
 /// The best distance grows with the arithmetic per byte: float32 has less, and a 16-bit JSD more.
 inline constexpr int bytes_ahead_of_floats = 14 << 20;
-inline constexpr int bytes_ahead_of_mixture = 20 << 20;
+inline constexpr int bytes_ahead_of_two_rounds = 20 << 20;
 /// Two chunks in flight per thread hide the latency of scratch; four gain nothing more.
 inline constexpr int chunks_unrolled = 2;
+/// The portable schedule keeps its loads in registers: 64 bytes for each thread, with as many teams
+/// as those registers leave room for.
+template <class Variant>
+inline constexpr int chunks_in_flight = Variant::has_teacher ? 2 : 4;
+template <class Variant>
+inline constexpr int portable_teams_per_multiprocessor = Variant::is_general ? 5 : 8;
 /// With fewer bytes per thread, combining the threads' sums costs more than making them.
 inline constexpr int least_bytes_per_thread = 128;
 /// Slices start at multiples of this, so each starts as its row does, relative to 16 bytes.
@@ -35,7 +41,7 @@ struct Tiling {
 
   explicit Tiling(const Block& block) {
     const int student_size = size_of(block.student.type);
-    const int teacher_size = block.plan.has_teacher() ? size_of(block.teacher.type) : 0;
+    const int teacher_size = block.spec.has_teacher() ? size_of(block.teacher.type) : 0;
     // A row that starts between 16-byte boundaries is covered from the boundary before it.
     const bool aligned = reinterpret_cast<std::uintptr_t>(block.student.data) % 16 == 0 &&
                          block.student.pitch * student_size % 16 == 0;
@@ -45,13 +51,13 @@ struct Tiling {
     columns = divide_up(granules, slices) * slice_granule;
     student_bytes = columns * student_size;
     teacher_bytes = columns * teacher_size;
-    const int ahead = student_size == 4          ? bytes_ahead_of_floats
-                      : block.plan.has_mixture() ? bytes_ahead_of_mixture
-                                                 : bytes_ahead;
+    const int ahead = student_size == 4         ? bytes_ahead_of_floats
+                      : block.spec.second_round ? bytes_ahead_of_two_rounds
+                                                : bytes_ahead;
     rows_ahead = ahead / bytes() / slices;
   }
 
-  int bytes() const { return student_bytes + teacher_bytes; }
+  KLOSS_INLINE int bytes() const { return student_bytes + teacher_bytes; }
 
   int team_size(int least, int most) const {
     int size = most;

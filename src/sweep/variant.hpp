@@ -5,86 +5,89 @@
 #pragma once
 
 #include "sweep/block.hpp"
+#include "terms/divergences.hpp"
 
 namespace kloss::detail {
 
 /// What a block needs, or what a variant serves, as a set of bits.
 namespace feature {
-// A block needs one of these curves, and one of these divergences.
+// A block needs one of each of these two pairs.
 inline constexpr unsigned linear = 1U << 0;
 inline constexpr unsigned capped = 1U << 1;
 inline constexpr unsigned no_teacher = 1U << 2;
-inline constexpr unsigned forward_kl = 1U << 3;  ///< or a soft cross-entropy: the same sweep
-inline constexpr unsigned reverse_kl = 1U << 4;
-inline constexpr unsigned jsd = 1U << 5;
+inline constexpr unsigned teacher = 1U << 3;
 
-inline constexpr unsigned smoothing = 1U << 6;
-inline constexpr unsigned entropy = 1U << 7;
-inline constexpr unsigned softening = 1U << 8;
-inline constexpr unsigned accumulation = 1U << 9;
-inline constexpr unsigned rare = 1U << 10;  ///< all other options
+inline constexpr unsigned smoothing = 1U << 4;
+inline constexpr unsigned entropy = 1U << 5;
+inline constexpr unsigned softening = 1U << 6;
+inline constexpr unsigned accumulation = 1U << 7;
+inline constexpr unsigned rare = 1U << 8;  ///< all other options
 
-inline constexpr unsigned teachers = forward_kl | reverse_kl | jsd;
+/// Not a need: the variant is compiled once for each class of divergence.
+inline constexpr unsigned per_divergence = 1U << 9;
+
 inline constexpr unsigned common_labels = linear | no_teacher | smoothing | entropy | accumulation;
-inline constexpr unsigned common_teacher = linear | teachers | entropy | softening | accumulation;
+inline constexpr unsigned common_teacher = linear | teacher | entropy | softening | accumulation;
 inline constexpr unsigned any_labels = common_labels | capped | rare;
 inline constexpr unsigned any_teacher = common_teacher | capped | smoothing | rare;
 }  // namespace feature
 
 inline unsigned features_of(const Block& block) {
-  const Plan& plan = block.plan;
-  const bool odd_teacher = plan.has_teacher() && (plan.teacher.curve != Curve::linear ||
+  const LossSpec& spec = block.spec;
+  const bool odd_teacher = spec.has_teacher() && (spec.teacher.curve != Curve::linear ||
                                                   block.teacher.type != block.student.type);
-  const bool rare = odd_teacher || plan.argmax || plan.student.high_cap ||
-                    (plan.smoothed && plan.class_weights != nullptr);
-  const unsigned divergence = !plan.has_teacher()                         ? feature::no_teacher
-                              : plan.has_mixture()                        ? feature::jsd
-                              : plan.divergence == Divergence::reverse_kl ? feature::reverse_kl
-                                                                          : feature::forward_kl;
-  return (plan.student.curve == Curve::capped ? feature::capped : feature::linear) | divergence |
-         (plan.smoothed ? feature::smoothing : 0) | (plan.entropy ? feature::entropy : 0) |
-         (plan.softened ? feature::softening : 0) | (block.accumulate ? feature::accumulation : 0) |
+  const bool rare = odd_teacher || spec.argmax || spec.student.high_cap ||
+                    (spec.smoothed && spec.class_weights != nullptr);
+  return (spec.student.curve == Curve::capped ? feature::capped : feature::linear) |
+         (spec.has_teacher() ? feature::teacher : feature::no_teacher) |
+         (spec.smoothed ? feature::smoothing : 0) | (spec.entropy ? feature::entropy : 0) |
+         (spec.softened ? feature::softening : 0) | (block.accumulate ? feature::accumulation : 0) |
          (rare ? feature::rare : 0);
 }
 
-template <class StudentType, unsigned kServed>
+/// `Term` is the class of the one divergence that it serves, or void.
+template <class StudentType, unsigned kServed, class Term = void>
 struct Variant {
   using Student = StudentType;
+  static constexpr bool has_teacher = (kServed & feature::teacher) != 0;
+  static constexpr bool is_general = (kServed & feature::rare) != 0;
 
   static KLOSS_INLINE constexpr bool serves(unsigned features) {
     return (features & ~kServed) == 0;
   }
 
   static KLOSS_INLINE Block narrow(Block block) {
-    Plan& plan = block.plan;
+    LossSpec& spec = block.spec;
     block.student.type = storage_type<Student>;
     // Only float32 logits, those of a linear source, have a gradient of another type.
     if (sizeof(Student) == 2) block.gradient.type = storage_type<Student>;
 
     const bool capped = serves(feature::capped) &&
-                        (!serves(feature::linear) || plan.student.curve == Curve::capped);
-    plan.student.curve = capped ? Curve::capped : Curve::linear;
-    switch (kServed & feature::teachers) {
-      case 0: plan.divergence = Divergence::none; break;
-      case feature::forward_kl: plan.divergence = Divergence::forward_kl; break;
-      case feature::reverse_kl: plan.divergence = Divergence::reverse_kl; break;
-      case feature::jsd: plan.divergence = Divergence::jsd; break;
-      default:
-        if (!plan.has_teacher()) __builtin_unreachable();
+                        (!serves(feature::linear) || spec.student.curve == Curve::capped);
+    spec.student.curve = capped ? Curve::capped : Curve::linear;
+    if constexpr (!has_teacher) {
+      spec.divergence = Divergence::none;
+      spec.divergence_sums = 0;
+      spec.second_round = false;
+    } else if constexpr (!std::is_void_v<Term>) {
+      spec.divergence = Term::kind;
+      set_rounds<Term>(spec);
+    } else if (!spec.has_teacher()) {
+      unreachable();
     }
-    if (!serves(feature::smoothing)) plan.smoothed = false;
-    if (!serves(feature::entropy)) plan.entropy = false;
+    if (!serves(feature::smoothing)) spec.smoothed = false;
+    if (!serves(feature::entropy)) spec.entropy = false;
     if (!serves(feature::softening)) {
-      plan.softened = false;
-      plan.soft_bits = plan.student.bits;
+      spec.softened = false;
+      spec.soft_bits = spec.student.bits;
     }
     if (!serves(feature::accumulation)) block.accumulate = false;
-    plan.student.pairs = !serves(feature::rare);
+    spec.student.pairs = !serves(feature::rare);
     if (!serves(feature::rare)) {
-      plan.teacher.curve = Curve::linear;
+      spec.teacher.curve = Curve::linear;
       block.teacher.type = storage_type<Student>;
-      plan.argmax = plan.student.high_cap = false;
-      plan.class_weights = nullptr;
+      spec.argmax = spec.student.high_cap = false;
+      spec.class_weights = nullptr;
     }
     return block;
   }
@@ -97,11 +100,20 @@ struct Variants {
   template <class Student, class Use>
   static void choose(const Block& block, Use use) {
     const unsigned needed = features_of(block);
-    const auto attempt = [&](auto variant) {
-      if (variant.serves(needed)) use(variant);
-      return variant.serves(needed);
-    };
-    (attempt(Variant<Student, kServed>{}) || ...);
+    (attempt<Student, kServed>(block, needed, use) || ...);
+  }
+
+ private:
+  template <class Student, unsigned kFeatures, class Use>
+  static bool attempt(const Block& block, unsigned needed, Use& use) {
+    if (!Variant<Student, kFeatures>::serves(needed)) return false;
+    if constexpr ((kFeatures & feature::per_divergence) != 0) {
+      with_divergence(block.spec.divergence,
+                      [&]<class Term>(Term) { use(Variant<Student, kFeatures, Term>{}); });
+    } else {
+      use(Variant<Student, kFeatures>{});
+    }
+    return true;
   }
 };
 
@@ -113,8 +125,7 @@ using CommonVariants = Variants<feature::common_labels, feature::common_teacher,
 /// For the single-read schedules, which have half the time per column that two passes have.
 using TunedVariants =
     Variants<feature::linear | feature::no_teacher, feature::capped | feature::no_teacher,
-             feature::linear | feature::forward_kl, feature::linear | feature::reverse_kl,
-             feature::linear | feature::jsd,
+             feature::linear | feature::teacher | feature::per_divergence,
              feature::linear | feature::no_teacher | feature::smoothing, feature::common_labels,
              feature::common_teacher, feature::any_labels, feature::any_teacher>;
 

@@ -25,30 +25,36 @@ struct Chunk {
   }
 };
 
-/// A chunk measured from its peaks.
+/// A chunk with each model's maximum subtracted.
 template <class Lanes>
-struct Measured {
-  Lanes depth;
-  Lanes slope;
-  Lanes exp;
-  Lanes soft_exp;
-  Lanes teacher_depth;
+struct Shifted {
+  Lanes student;
+  Lanes slope;     ///< of the student's cap
+  Lanes exp;       ///< of the student's
+  Lanes soft_exp;  ///< the same at the divergence's temperature
+  Lanes teacher;
 };
 
 template <class Lanes>
-KLOSS_INLINE Lanes teacher_exp(const Plan& plan, const Measured<Lanes>& measured) {
-  return exp2(measured.teacher_depth * plan.teacher.bits);
+KLOSS_INLINE Lanes teacher_exp(const LossSpec& spec, const Shifted<Lanes>& shifted) {
+  return exp2(shifted.teacher * spec.teacher.bits);
 }
 
-/// How far the peaks of a part lie below those of the whole, and what that does to its
-/// exponentials.
+/// When the maxima rise: the former ones as shifted logits, and the factors of their exponentials.
 template <class Sum>
-struct Shift {
+struct Rescaling {
   Sum student;
   Sum teacher;
   Sum exp;
   Sum soft_exp;
   Sum teacher_exp;
+};
+
+/// What a divergence works out once for a row, for its second round and its gradient.
+struct DivergenceCoefficients {
+  float student = 0;  ///< multiplies the student's exponential; 0 if there is no gradient
+  float teacher = 0;  ///< normalises the teacher's
+  float mean = 0;     ///< of what the gradient centres
 };
 
 /// NaN if a row has no distribution: it holds NaN or +inf, or nothing but -inf.
@@ -58,6 +64,11 @@ KLOSS_INLINE Real checked(Real sum) {
 }
 
 KLOSS_INLINE float inverse(float sum) { return Math<float>::reciprocal(checked(sum)); }
+
+/// The student's sum at the divergence's temperature, or NaN unless both have a distribution.
+KLOSS_INLINE float shared_normaliser(const LossSpec& spec, const Statistics<float>& row) {
+  return row.teacher_sum > 0 ? checked(soft_sum(spec, row)) : not_a_number;
+}
 
 /// A weight of 0 removes its term, even an infinite one.
 template <class Real>

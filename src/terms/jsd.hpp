@@ -9,50 +9,55 @@
 
 namespace kloss::detail {
 
-class JsdTerm {
+class Jsd {
  public:
-  static KLOSS_INLINE void finish(const Plan& plan, const Statistics<float>& row,
-                                  Terms<double>& values) {
-    if (!plan.has_mixture()) return;
-    const double beta = plan.beta;
-    const double excess = beta * row.teacher_excess + (1 - beta) * row.student_excess;
-    values.divergence = not_negative(ln2 * excess / normaliser(plan, row));
-  }
-
-  /// Without a factor, this serves the second round.
-  KLOSS_INLINE JsdTerm(const Plan& plan, const Statistics<float>& row, float factor = 0) {
-    if (!plan.has_mixture()) return;
-    const float sum = normaliser(plan, row);
-    teacher_offset_ = Math<float>::log2_normal(sum * inverse(row.teacher_sum));
-    if (factor == 0) return;
-    mean_excess_ = row.student_excess * inverse(sum);
-    factor_ = factor * (1 - plan.beta) * static_cast<float>(ln2) * inverse(sum);
-  }
+  static constexpr Divergence kind = Divergence::jsd;
+  static constexpr bool second_round = true;
+  static constexpr int sums = 2;
 
   template <class Lanes, class Sum>
-  KLOSS_INLINE void add(const Plan& plan, const Measured<Lanes>& measured,
-                        Statistics<Sum>& sums) const {
-    const Mixture<Lanes> mixture = mix(plan, measured);
-    sums.student_excess += (measured.soft_exp * (mixture.log_q - mixture.log_m)).fold();
-    sums.teacher_excess += (mixture.p * (mixture.log_p - mixture.log_m)).fold();
+  static KLOSS_INLINE void add(const LossSpec& spec, const DivergenceCoefficients& row,
+                               const Shifted<Lanes>& shifted, Statistics<Sum>& sums) {
+    const Mixture<Lanes> mixture = mix(spec, row, shifted);
+    sums.divergence[student_kl] += (shifted.soft_exp * (mixture.log_q - mixture.log_m)).fold();
+    sums.divergence[teacher_kl] += (mixture.p * (mixture.log_p - mixture.log_m)).fold();
+  }
+
+  static KLOSS_INLINE double value(const LossSpec& spec, const Statistics<float>& row) {
+    const double sum =
+        spec.beta * row.divergence[teacher_kl] + (1 - spec.beta) * row.divergence[student_kl];
+    return not_negative(ln2 * sum / shared_normaliser(spec, row));
+  }
+
+  /// The teacher's coefficient is added to its log2.
+  static KLOSS_INLINE DivergenceCoefficients coefficients(const LossSpec& spec,
+                                                          const Statistics<float>& row,
+                                                          float factor) {
+    const float sum = shared_normaliser(spec, row);
+    const float teacher = Math<float>::log2_normal(sum * inverse(row.teacher_sum));
+    if (factor == 0) return {0, teacher};
+    return {factor * spec.student_share * static_cast<float>(ln2) * inverse(sum), teacher,
+            row.divergence[student_kl] * inverse(sum)};
   }
 
   template <class Lanes>
-  KLOSS_INLINE void add_gradient(const Plan& plan, const Measured<Lanes>& measured,
-                                 Lanes& gradient) const {
-    if (!plan.has_mixture() || factor_ == 0) return;
-    const Mixture<Lanes> mixture = mix(plan, measured);
+  static KLOSS_INLINE void add_gradient(const LossSpec& spec, const DivergenceCoefficients& row,
+                                        const Shifted<Lanes>& shifted, Lanes& gradient) {
+    const Mixture<Lanes> mixture = mix(spec, row, shifted);
     gradient =
-        gradient + measured.soft_exp * factor_ * (mixture.log_q - mixture.log_m - mean_excess_);
+        gradient + shifted.soft_exp * row.student * (mixture.log_q - mixture.log_m - row.mean);
   }
 
   /// q log2(q / m) lies between -1 and -log2(1 - beta), and so does its sum.
-  KLOSS_INLINE float bound(const Plan& plan, const Statistics<float>& row) const {
-    if (factor_ == 0) return 0;
-    return fabsf(factor_) * soft_sum(plan, row) * (1 - Math<float>::log2(1 - plan.beta));
+  static KLOSS_INLINE float bound(const LossSpec& spec, const DivergenceCoefficients& row,
+                                  float student_sum) {
+    return fabsf(row.student) * student_sum * (1 - Math<float>::log2(spec.student_share));
   }
 
  private:
+  static constexpr int student_kl = 0;  ///< the sum of q log2(q / m)
+  static constexpr int teacher_kl = 1;  ///< the sum of p log2(p / m)
+
   template <class Lanes>
   struct Mixture {
     Lanes p;
@@ -61,24 +66,16 @@ class JsdTerm {
     Lanes log_m;
   };
 
-  static KLOSS_INLINE float normaliser(const Plan& plan, const Statistics<float>& row) {
-    return row.teacher_sum > 0 ? checked(soft_sum(plan, row)) : not_a_number;
-  }
-
   /// The logarithms stay finite where a probability is 0, so that 0 log 0 is 0.
   template <class Lanes>
-  KLOSS_INLINE Mixture<Lanes> mix(const Plan& plan, const Measured<Lanes>& measured) const {
-    const Lanes log_q = at_least(measured.depth * plan.soft_bits, bottom);
-    const Lanes log_p =
-        at_least(measured.teacher_depth * plan.teacher.bits + teacher_offset_, bottom);
+  static KLOSS_INLINE Mixture<Lanes> mix(const LossSpec& spec, const DivergenceCoefficients& row,
+                                         const Shifted<Lanes>& shifted) {
+    const Lanes log_q = at_least(shifted.student * spec.soft_bits, log_of_zero);
+    const Lanes log_p = at_least(shifted.teacher * spec.teacher.bits + row.teacher, log_of_zero);
     const Lanes p = exp2(log_p);
-    const Lanes m = p * plan.beta + (measured.soft_exp * (1 - plan.beta) + FLT_MIN);
+    const Lanes m = p * spec.teacher_share + (shifted.soft_exp * spec.student_share + FLT_MIN);
     return {p, log_p, log_q, log2_normal(m)};
   }
-
-  float teacher_offset_ = 0;
-  float mean_excess_ = 0;
-  float factor_ = 0;
 };
 
 }  // namespace kloss::detail

@@ -1,106 +1,100 @@
 // The divergences that need one round: -sum p log q, KL(p, q) and KL(q, p).
 //
-// Each is the mean of a gap between two depths, plus the logarithms of the normalisers. The gap is
-// taken column by column: near p = q, the difference of two separate sums would be all rounding.
+// Each is the mean of a log-ratio of unnormalised probabilities, plus the logarithms of the
+// normalisers. The ratio is taken column by column: near p = q, the difference of two separate sums
+// would be all rounding.
 #pragma once
 
 #include "terms/chunk.hpp"
 
 namespace kloss::detail {
 
-class KlTerm {
+/// The forward form serves the cross-entropy too, whose log-ratio leaves the teacher out.
+template <bool kReverse>
+class Kl {
  public:
-  /// Sets the plan's gap for its divergence.
-  static void prepare(Plan& plan) {
-    plan.gap_bits = std::fmax(plan.soft_bits, plan.teacher.bits);
-    const float sign = reverse(plan) ? 1 : -1;
-    plan.student_gap = sign * plan.soft_bits / plan.gap_bits;
-    if (plan.divergence != Divergence::cross_entropy) {
-      plan.teacher_gap = -sign * plan.teacher.bits / plan.gap_bits;
+  static constexpr Divergence kind = kReverse ? Divergence::reverse_kl : Divergence::forward_kl;
+  static constexpr bool second_round = false;
+  /// Of e * log-ratio, with the e of the model that the divergence averages over.
+  static constexpr int sums = 1;
+
+  static void prepare(LossSpec& spec) {
+    spec.log_ratio_bits = std::fmax(spec.soft_bits, spec.teacher.bits);
+    const float sign = kReverse ? 1 : -1;
+    spec.student_slope = sign * spec.soft_bits / spec.log_ratio_bits;
+    if (spec.divergence != Divergence::cross_entropy) {
+      spec.teacher_slope = -sign * spec.teacher.bits / spec.log_ratio_bits;
     }
   }
 
   template <class Lanes, class Sum>
-  static KLOSS_INLINE void add(const Plan& plan, const Measured<Lanes>& measured,
+  static KLOSS_INLINE void add(const LossSpec& spec, const Shifted<Lanes>& shifted,
                                const Lanes& teacher_exp, Statistics<Sum>& sums) {
-    if (!plan.has_gap()) return;
-    if (reverse(plan)) {
-      sums.gap_sum += (measured.soft_exp * gap(plan, measured)).fold();
-    } else {
-      sums.gap_sum += (teacher_exp * gap(plan, measured)).fold();
-    }
+    const Lanes& averaging = kReverse ? shifted.soft_exp : teacher_exp;
+    sums.divergence[0] += (averaging * log_ratio(spec, shifted)).fold();
   }
 
   template <class Sum>
-  static KLOSS_INLINE void rebase(const Plan& plan, const Shift<Sum>& shift,
-                                  Statistics<Sum>& sums) {
-    if (!plan.has_gap()) return;
-    const Sum step = plan.student_gap * shift.student + plan.teacher_gap * shift.teacher;
-    sums.gap_sum = reverse(plan) ? shift.soft_exp * (sums.gap_sum + soft_sum(plan, sums) * step)
-                                 : shift.teacher_exp * (sums.gap_sum + sums.teacher_sum * step);
+  static KLOSS_INLINE void rescale_sums(const LossSpec& spec, const Rescaling<Sum>& by,
+                                        Statistics<Sum>& sums) {
+    const Sum step = spec.student_slope * by.student + spec.teacher_slope * by.teacher;
+    Sum& sum = sums.divergence[0];
+    sum = kReverse ? by.soft_exp * (sum + soft_sum(spec, sums) * step)
+                   : by.teacher_exp * (sum + sums.teacher_sum * step);
   }
 
-  static KLOSS_INLINE void finish(const Plan& plan, const Statistics<float>& row,
-                                  Terms<double>& values) {
-    if (!plan.has_gap()) return;
-    const double student = checked(soft_sum(plan, row));
+  static KLOSS_INLINE double value(const LossSpec& spec, const Statistics<float>& row) {
+    const double student = checked(soft_sum(spec, row));
     const double teacher = checked(row.teacher_sum);
-    // NaN comes from an infinite gap whose probability, though positive, underflowed.
-    const double gaps = ln2 * plan.gap_bits * (row.gap_sum == row.gap_sum ? row.gap_sum : infinity);
-    if (reverse(plan)) {
-      values.divergence = not_negative(gaps / student + log(teacher / student));
-    } else {
-      const double ratio = plan.divergence == Divergence::forward_kl ? student / teacher : student;
-      values.divergence = not_negative(gaps / teacher + log(ratio));
-    }
+    // NaN comes from an infinite ratio whose probability, though positive, underflowed.
+    const float sum = row.divergence[0] == row.divergence[0] ? row.divergence[0] : infinity;
+    const double log_ratios = ln2 * spec.log_ratio_bits * sum;
+    if (kReverse) return not_negative(log_ratios / student + log(teacher / student));
+    const double ratio = spec.divergence == Divergence::forward_kl ? student / teacher : student;
+    return not_negative(log_ratios / teacher + log(ratio));
   }
 
   /// The gradient is q - p, or q (log q - log p - KL) in reverse, where the normalisers cancel.
-  KLOSS_INLINE KlTerm(const Plan& plan, const Statistics<float>& row, float factor) {
-    if (!plan.has_gap() || factor == 0) return;
-    student_factor_ = factor * inverse(soft_sum(plan, row));
-    teacher_factor_ = factor * inverse(row.teacher_sum);
-    if (reverse(plan)) {
-      mean_gap_ = row.gap_sum * inverse(soft_sum(plan, row));
-      student_factor_ *= static_cast<float>(ln2) * plan.gap_bits;
-      if (!(mean_gap_ < infinity && row.teacher_sum > 0)) student_factor_ = not_a_number;
+  static KLOSS_INLINE DivergenceCoefficients coefficients(const LossSpec& spec,
+                                                          const Statistics<float>& row,
+                                                          float factor) {
+    if (factor == 0) return {};
+    DivergenceCoefficients result{factor * inverse(soft_sum(spec, row)),
+                                  factor * inverse(row.teacher_sum)};
+    if (kReverse) {
+      result.mean = row.divergence[0] * inverse(soft_sum(spec, row));
+      result.student *= static_cast<float>(ln2) * spec.log_ratio_bits;
+      if (!(result.mean < infinity && row.teacher_sum > 0)) result.student = not_a_number;
     }
+    return result;
   }
 
   template <class Lanes>
-  KLOSS_INLINE void add_gradient(const Plan& plan, const Measured<Lanes>& measured,
-                                 Lanes& gradient) const {
-    if (!plan.has_gap() || student_factor_ == 0) return;
-    const Lanes student = measured.soft_exp * student_factor_;
-    if (reverse(plan)) {
-      gradient = gradient + student * (gap(plan, measured) - mean_gap_);
+  static KLOSS_INLINE void add_gradient(const LossSpec& spec, const DivergenceCoefficients& row,
+                                        const Shifted<Lanes>& shifted, Lanes& gradient) {
+    const Lanes student = shifted.soft_exp * row.student;
+    if (kReverse) {
+      gradient = gradient + student * (log_ratio(spec, shifted) - row.mean);
     } else {
-      gradient = gradient + student - teacher_exp(plan, measured) * teacher_factor_;
+      gradient = gradient + student - teacher_exp(spec, shifted) * row.teacher;
     }
   }
 
-  /// In reverse, one column's share of the mean gap exceeds that mean by the entropy at most.
-  KLOSS_INLINE float bound(const Plan& plan, const Statistics<float>& row) const {
-    if (!reverse(plan)) return fabsf(student_factor_) + fabsf(teacher_factor_);
-    const float most_entropy = 30 / plan.gap_bits;
-    return fabsf(student_factor_) * soft_sum(plan, row) * (2 * fabsf(mean_gap_) + most_entropy);
+  /// In reverse, one column's share of the mean exceeds that mean by the entropy at most.
+  static KLOSS_INLINE float bound(const LossSpec& spec, const DivergenceCoefficients& row,
+                                  float student_sum) {
+    if (!kReverse) return fabsf(row.student) + fabsf(row.teacher);
+    const float most_entropy = 30 / spec.log_ratio_bits;
+    return fabsf(row.student) * student_sum * (2 * fabsf(row.mean) + most_entropy);
   }
 
  private:
-  static KLOSS_INLINE bool reverse(const Plan& plan) {
-    return plan.divergence == Divergence::reverse_kl;
-  }
-
   /// Finite wherever the averaging model's probability is 0, so that 0 log 0 is 0.
   template <class Lanes>
-  static KLOSS_INLINE Lanes gap(const Plan& plan, const Measured<Lanes>& measured) {
-    return at_least(measured.depth * plan.student_gap + measured.teacher_depth * plan.teacher_gap,
-                    bottom);
+  static KLOSS_INLINE Lanes log_ratio(const LossSpec& spec, const Shifted<Lanes>& shifted) {
+    return at_least(shifted.student * spec.student_slope + shifted.teacher * spec.teacher_slope,
+                    log_of_zero);
   }
-
-  float student_factor_ = 0;
-  float teacher_factor_ = 0;
-  float mean_gap_ = 0;
 };
 
 }  // namespace kloss::detail

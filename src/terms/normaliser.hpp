@@ -6,26 +6,26 @@
 namespace kloss::detail {
 
 struct NormaliserTerms {
-  /// L - u(peak), which a constant added to u leaves alone.
+  /// L - u(max), which a constant added to u leaves alone.
   static KLOSS_INLINE double log_sum(const Statistics<float>& row) {
     return log(checked(double{row.student_sum}));
   }
 
-  static KLOSS_INLINE double log_sum_exp(const Plan& plan, const Statistics<float>& row) {
-    return plan.student.logit(row.student_peak) + log_sum(row);
+  static KLOSS_INLINE double log_sum_exp(const LossSpec& spec, const Statistics<float>& row) {
+    return spec.student.logit(row.student_max) + log_sum(row);
   }
 
-  static KLOSS_INLINE void finish(const Plan& plan, const Statistics<float>& row,
+  static KLOSS_INLINE void finish(const LossSpec& spec, const Statistics<float>& row,
                                   Terms<double>& values) {
-    values.log_sum_exp = log_sum_exp(plan, row);
+    values.log_sum_exp = log_sum_exp(spec, row);
     values.z_loss = values.log_sum_exp * values.log_sum_exp;
   }
 
   /// The gradient is this times q.
-  static KLOSS_INLINE float probability_factor(const Plan& plan, const Statistics<float>& row,
+  static KLOSS_INLINE float probability_factor(const LossSpec& spec, const Statistics<float>& row,
                                                const Terms<float>& factors) {
     if (factors.z_loss == 0) return factors.log_sum_exp;
-    return static_cast<float>(factors.log_sum_exp + 2 * log_sum_exp(plan, row) * factors.z_loss);
+    return static_cast<float>(factors.log_sum_exp + 2 * log_sum_exp(spec, row) * factors.z_loss);
   }
 };
 

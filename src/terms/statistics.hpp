@@ -1,8 +1,8 @@
-// What a run of columns reduces to. Below, e is exp(u - u(peak)) for the student.
+// What a run of columns reduces to. Below, e is exp(u - u(max)) for the student.
 #pragma once
 
 #include "kloss/arguments.hpp"
-#include "terms/plan.hpp"
+#include "terms/spec.hpp"
 
 namespace kloss::detail {
 
@@ -13,99 +13,91 @@ inline constexpr int no_column = most_columns + most_columns / 2;
 /// `Sum` is float in memory, a register of lanes while summing, and double in a long merge.
 template <class Sum>
 struct Statistics {
-  float student_peak = -FLT_MAX;
-  float teacher_peak = -FLT_MAX;
-  int argmax = no_column;  ///< the first column at the student's peak
+  float student_max = -FLT_MAX;
+  float teacher_max = -FLT_MAX;
+  int argmax = no_column;  ///< the first column at the student's maximum
 
-  Sum student_sum{};     ///< of e
-  Sum label_logit{};     ///< the label's x, or 0 if the label is elsewhere
-  Sum depth_sum{};       ///< of class weight * depth
-  Sum weight_sum{};      ///< of class weight
-  Sum entropy_sum{};     ///< of e * depth
-  Sum soft_sum{};        ///< of e at the divergence's temperature
-  Sum teacher_sum{};     ///< of the teacher's e
-  Sum gap_sum{};         ///< of e * gap, with the e of the model that the divergence averages over
-  Sum student_excess{};  ///< of q log2(q / m), times the soft sum
-  Sum teacher_excess{};  ///< of p log2(p / m), times the soft sum
+  Sum student_sum{};    ///< of e
+  Sum label_logit{};    ///< the label's x, or 0 if the label is elsewhere
+  Sum shifted_sum{};    ///< of class weight * shifted logit
+  Sum weight_sum{};     ///< of class weight
+  Sum entropy_sum{};    ///< of e * shifted logit
+  Sum soft_sum{};       ///< of e at the divergence's temperature
+  Sum teacher_sum{};    ///< of the teacher's e
+  Sum divergence[2]{};  ///< each divergence says what it sums here
 };
 
-/// A whole row's statistics, as `forward` saves them.
-struct RowStatistics : Statistics<float> {
-  float unused[saved_width - sizeof(Statistics<float>) / sizeof(float)] = {};
-};
-static_assert(sizeof(RowStatistics) == saved_width * sizeof(float));
-
-/// A set of fields. Every objective needs the `softmax` round; JSD then needs `mixture`.
-enum class Fields { peaks = 1, sums = 2, softmax = 3, mixture = 4, all = 7 };
+/// A set of fields. Every objective needs the first round, of maxima and sums.
+enum class Fields { maxima = 1, sums = 2, first_round = 3, second_round = 4, all = 7 };
 
 KLOSS_INLINE constexpr bool includes(Fields whole, Fields part) {
   return (static_cast<int>(whole) & static_cast<int>(part)) != 0;
 }
 
 KLOSS_INLINE constexpr Fields sums_of(Fields round) {
-  return round == Fields::softmax ? Fields::sums : round;
+  return round == Fields::first_round ? Fields::sums : round;
 }
 
-/// For each of `fields` that the plan uses, calls `visit` with the way that field combines, and
-/// with that field of each of `statistics`.
-#if defined(__NVCC__) && !defined(KLOSS_HOST_VECTORS)
-#pragma nv_exec_check_disable
-#endif
+/// For each of `fields` that the objective uses, calls `visit` with the way that field combines,
+/// and with that field of each of `statistics`.
+KLOSS_CALLS_EITHER_SIDE
 template <class Visit, class... Each>
-KLOSS_INLINE void for_each_field(const Plan& plan, Fields fields, Visit visit,
+KLOSS_INLINE void for_each_field(const LossSpec& spec, Fields fields, Visit visit,
                                  Each&... statistics) {
-  if (includes(fields, Fields::peaks)) {
-    visit(Greatest{}, statistics.student_peak...);
-    if (plan.has_teacher()) visit(Greatest{}, statistics.teacher_peak...);
+  if (includes(fields, Fields::maxima)) {
+    visit(Greatest{}, statistics.student_max...);
+    if (spec.has_teacher()) visit(Greatest{}, statistics.teacher_max...);
   }
   if (includes(fields, Fields::sums)) {
     visit(Plus{}, statistics.student_sum...);
-    if (plan.labels) visit(Plus{}, statistics.label_logit...);
-    if (plan.smoothed) {
-      visit(Plus{}, statistics.depth_sum...);
+    if (spec.labels) visit(Plus{}, statistics.label_logit...);
+    if (spec.smoothed) {
+      visit(Plus{}, statistics.shifted_sum...);
       visit(Plus{}, statistics.weight_sum...);
     }
-    if (plan.entropy) visit(Plus{}, statistics.entropy_sum...);
-    if (plan.argmax) visit(Least{}, statistics.argmax...);
-    if (plan.softened) visit(Plus{}, statistics.soft_sum...);
-    if (plan.has_teacher()) visit(Plus{}, statistics.teacher_sum...);
-    if (plan.has_gap()) visit(Plus{}, statistics.gap_sum...);
+    if (spec.softened) visit(Plus{}, statistics.soft_sum...);
+    if (spec.has_teacher()) visit(Plus{}, statistics.teacher_sum...);
   }
-  if (includes(fields, Fields::mixture) && plan.has_mixture()) {
-    visit(Plus{}, statistics.student_excess...);
-    visit(Plus{}, statistics.teacher_excess...);
+  if (includes(fields, spec.second_round ? Fields::second_round : Fields::sums)) {
+    if (spec.divergence_sums > 0) visit(Plus{}, statistics.divergence[0]...);
+    if (spec.divergence_sums > 1) visit(Plus{}, statistics.divergence[1]...);
+  }
+  // What `forward` may have and `backward` may lack comes last, so that they pack the rest alike.
+  if (includes(fields, Fields::sums)) {
+    if (spec.entropy) visit(Plus{}, statistics.entropy_sum...);
+    if (spec.argmax) visit(Least{}, statistics.argmax...);
   }
 }
 
 /// The student's sum at the divergence's temperature.
 template <class Sum>
-KLOSS_INLINE Sum soft_sum(const Plan& plan, const Statistics<Sum>& statistics) {
-  return plan.softened ? statistics.soft_sum : statistics.student_sum;
+KLOSS_INLINE Sum soft_sum(const LossSpec& spec, const Statistics<Sum>& statistics) {
+  return spec.softened ? statistics.soft_sum : statistics.student_sum;
 }
 
 /// Statistics of no columns.
 template <class Sum>
-KLOSS_INLINE Statistics<Sum> empty_statistics(const Plan& plan) {
-  return {.student_peak = plan.student.floor, .teacher_peak = plan.teacher.floor};
+KLOSS_INLINE Statistics<Sum> empty_statistics(const LossSpec& spec) {
+  return {.student_max = spec.student.floor, .teacher_max = spec.teacher.floor};
 }
 
 /// Copies `fields` from one precision to another.
 template <class To, class From>
-KLOSS_INLINE void copy_fields(const Plan& plan, Fields fields, Statistics<To>& to,
+KLOSS_INLINE void copy_fields(const LossSpec& spec, Fields fields, Statistics<To>& to,
                               const Statistics<From>& from) {
   for_each_field(
-      plan, fields,
+      spec, fields,
       [](auto, auto& target, const auto& source) KLOSS_LAMBDA_INLINE {
         target = static_cast<std::remove_reference_t<decltype(target)>>(source);
       },
       to, from);
 }
 
-// Between teams and ranks, only the fields in use travel, as 32-bit words.
+// In memory, and between teams and ranks, there are only the fields in use, as 32-bit words.
 
-KLOSS_INLINE int word_count(const Plan& plan, Fields fields) {
+KLOSS_INLINE int word_count(const LossSpec& spec, Fields fields) {
   int count = 0;
-  for_each_field(plan, fields, [&](auto) { ++count; });
+  for_each_field(spec, fields, [&](auto) { ++count; });
   return count;
 }
 
@@ -113,10 +105,10 @@ KLOSS_INLINE int word_count(const Plan& plan, Fields fields) {
 inline constexpr std::uint32_t blank_word = 0xffffffffU;
 
 template <class Word>
-KLOSS_INLINE void encode(const Plan& plan, Fields fields, const Statistics<float>& statistics,
+KLOSS_INLINE void encode(const LossSpec& spec, Fields fields, const Statistics<float>& statistics,
                          Word* words) {
   for_each_field(
-      plan, fields,
+      spec, fields,
       [&](auto, const auto& field) KLOSS_LAMBDA_INLINE {
         // The blank is a NaN, and so is the word below it.
         *words++ = Least{}(bit_cast<std::uint32_t>(field), blank_word - 1);
@@ -126,11 +118,11 @@ KLOSS_INLINE void encode(const Plan& plan, Fields fields, const Statistics<float
 
 /// Returns whether every word had been written.
 template <class Word>
-KLOSS_INLINE bool decode(const Plan& plan, Fields fields, const Word* words,
+KLOSS_INLINE bool decode(const LossSpec& spec, Fields fields, const Word* words,
                          Statistics<float>& statistics) {
   bool complete = true;
   for_each_field(
-      plan, fields,
+      spec, fields,
       [&](auto, auto& field) KLOSS_LAMBDA_INLINE {
         const std::uint32_t word = *words++;
         complete &= word != blank_word;
@@ -139,5 +131,21 @@ KLOSS_INLINE bool decode(const Plan& plan, Fields fields, const Word* words,
       statistics);
   return complete;
 }
+
+/// A whole row's statistics, as `forward` saves them. Statistics may have any number of fields, so
+/// long as no one objective uses more than fit here.
+struct PackedStatistics {
+  std::uint32_t words[saved_width];
+
+  KLOSS_INLINE Statistics<float> load(const LossSpec& spec) const {
+    Statistics<float> statistics;
+    decode(spec, Fields::all, words, statistics);
+    return statistics;
+  }
+
+  KLOSS_INLINE void store(const LossSpec& spec, const Statistics<float>& statistics) {
+    encode(spec, Fields::all, statistics, words);
+  }
+};
 
 }  // namespace kloss::detail

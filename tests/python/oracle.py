@@ -3,6 +3,7 @@
 import kloss
 import torch
 import torch.nn.functional as F
+from exact import Term, exact_gradients
 
 
 def _devices():
@@ -46,22 +47,44 @@ def cross_entropy(u, labels, **options):
     return loss.view(labels.shape) if loss.dim() else loss
 
 
+def _loss(value):
+    """A term that is itself a loss brings its absolute tolerance along."""
+    return value.abs()[..., None] + 2e-6 / 3e-5
+
+
+def _kl(log_a, log_b):
+    return (log_a.exp() * (log_a - log_b)).sum(-1)
+
+
+def _kl_magnitude(log_q, log_other):
+    return log_q.exp() * (log_q.abs() + log_other.abs() + _loss(_kl(log_q, log_other)))
+
+
 def divergence(u, v, kind, beta=0.5):
-    log_q, log_p = u.log_softmax(-1), v.log_softmax(-1)
+    log_p = v.detach().log_softmax(-1)
 
-    def kl(a, b):
-        return (a.exp() * (a - b)).sum(-1)
+    def log_mixture(log_q):
+        return (beta * log_p.exp() + (1 - beta) * log_q.exp()).log()
 
-    if kind == "jsd":
-        log_m = (beta * log_p.exp() + (1 - beta) * log_q.exp()).log()
-        return beta * kl(log_p, log_m) + (1 - beta) * kl(log_q, log_m)
-    if kind == "cross_entropy":
-        return -(log_p.exp() * log_q).sum(-1)
-    return kl(log_p, log_q) if kind == "forward_kl" else kl(log_q, log_p)
+    def jsd(log_q):
+        log_m = log_mixture(log_q)
+        return beta * _kl(log_p, log_m) + (1 - beta) * _kl(log_q, log_m)
+
+    log_q = u.detach().log_softmax(-1)
+    both = log_q.exp() + log_p.exp()
+    formula, magnitude = {
+        "cross_entropy": (lambda log_q: -(log_p.exp() * log_q).sum(-1), both),
+        "forward_kl": (lambda log_q: _kl(log_p, log_q), both),
+        "reverse_kl": (lambda log_q: _kl(log_q, log_p), _kl_magnitude(log_q, log_p)),
+        "jsd": (jsd, (1 - beta) * _kl_magnitude(log_q, log_mixture(log_q))),
+    }[kind]
+    return Term.apply(u, lambda u: formula(u.log_softmax(-1)), magnitude)
 
 
 def entropy(u):
-    return -(u.softmax(-1) * u.log_softmax(-1)).sum(-1)
+    log_q = u.detach().log_softmax(-1)
+    magnitude = _kl_magnitude(log_q, torch.zeros_like(log_q))
+    return Term.apply(u, lambda u: -(u.softmax(-1) * u.log_softmax(-1)).sum(-1), magnitude)
 
 
 def assert_loss(actual, expected):
@@ -69,16 +92,20 @@ def assert_loss(actual, expected):
     torch.testing.assert_close(actual.double(), expected.detach(), rtol=1e-5, atol=2e-6)
 
 
-def assert_gradient(actual, expected, roundings=1, summed=None):
-    """Element by element. The C++ tests bound each element by its own formula's terms; here a
-    share of the largest element stands in for those. `summed` is the type of a GEMM's operands."""
+def assert_gradient(actual, exact, roundings=1, summed=None, parts=1):
+    """The tolerance of docs/losses.md. `summed` is the type of a linear layer's operands.
+
+    A gradient that is rescaled in backward has two `roundings`.
+    """
     info = torch.finfo(actual.dtype)
-    largest = expected.abs().max().item() if expected.numel() else 0
-    share = 1e-5 if summed in (None, torch.float32) else torch.finfo(summed).eps
-    atol = share * largest + info.smallest_normal * info.eps
-    torch.testing.assert_close(
-        actual.double(), expected, rtol=roundings * info.eps + 3e-5, atol=atol
-    )
+    size = exact.value.abs().clamp(min=info.smallest_normal)
+    last_place = size.log2().floor().exp2() * info.eps
+    share = 3e-5 + (0 if summed in (None, torch.float32) else torch.finfo(summed).eps)
+    share += (parts - 1) * info.eps / 2
+    allowed = (roundings * last_place + share * exact.magnitude).clamp(min=1e-30)
+    assert actual.shape == exact.value.shape
+    excess = (actual.double() - exact.value).abs() / allowed
+    assert (excess <= 1).all(), f"{excess.max()} times the tolerance"
 
 
 def assert_same_training(inputs, ours, theirs, upstream=None, **tolerance):
@@ -88,7 +115,7 @@ def assert_same_training(inputs, ours, theirs, upstream=None, **tolerance):
     assert_loss(actual, expected)
     upstream = torch.rand_like(actual) + 0.5 if upstream is None else upstream
     gradients = torch.autograd.grad(actual, inputs, upstream)
-    exact = torch.autograd.grad(expected, doubles, upstream.double())
+    exact = exact_gradients(expected, doubles, upstream)
     for each, gradient, answer in zip(inputs, gradients, exact, strict=True):
         assert gradient.dtype == each.dtype
         assert_gradient(gradient, answer, **tolerance)

@@ -1,6 +1,7 @@
 """What each rank runs for test_shards.py: python sharded_checks.py BACKEND FILE RANK SIZE."""
 
 import datetime
+import itertools
 import sys
 
 import kloss
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from exact import exact_gradients
 from kloss.compat import fast_llm, megatron, transformer_engine
 from oracle import KINDS, assert_gradient, assert_loss, double, labels_for, leaf
 
@@ -29,7 +31,7 @@ def check_stored(device):
     labels = labels_for((6,), 45, device)
     for columns in map(own, splits(50)):
         shard = kloss.Shard(columns.start)
-        for kind, inplace in zip(KINDS, [False, True] * 2, strict=True):
+        for kind, inplace in zip(KINDS, itertools.cycle([False, True])):
             exact, part = double(x), x[:, columns].detach().requires_grad_()
             soft = oracle.divergence(exact[:, :45], teacher[:, :45].double(), kind)[labels >= 0]
             expected = F.cross_entropy(exact[:, :45], labels, label_smoothing=0.25) + soft.mean()
@@ -41,8 +43,8 @@ def check_stored(device):
             }
             loss = kloss.objective(part.clone(), labels, teacher[:, columns], kind, **options).loss
             assert_loss(loss, expected)
-            (3 * (loss + expected)).backward()
-            assert_gradient(part.grad, exact.grad[:, columns])
+            (3 * loss).backward()
+            assert_gradient(part.grad, exact_gradients(3 * expected, [exact])[0][:, columns])
 
 
 def check_linear(device):
@@ -50,7 +52,7 @@ def check_linear(device):
     labels, columns = labels_for((40,), 50, device), own(splits(50)[0])
     exact = [double(hidden), double(weight)]
     expected = F.cross_entropy(F.linear(*exact), labels, reduction="sum")
-    answers = torch.autograd.grad(expected, exact)
+    answers = exact_gradients(expected, exact)
     for partial, reduction, compiled in [(0, "sum", 0), (1, "none", 0), (0, "sum", 1)]:
         shard = kloss.Shard(columns.start, dist.group.WORLD, partial_hidden=bool(partial))
         part = weight[columns].detach().requires_grad_()
@@ -87,12 +89,48 @@ def check_mistakes(device):
         kloss.check()
 
 
+def check_strays(device):
+    """With check_calls, rank 1 alone does something else. All raise, and all go on."""
+    x, labels = leaf(2, 4, device=device), labels_for((2,), 4, device)
+    shard, strays = kloss.Shard(4 * dist.get_rank(), check_calls=True), dist.get_rank() == 1
+    usual = {"logits": x, "labels": labels, "shard": shard, "vocab_size": 4 * dist.get_world_size()}
+    expected = kloss.cross_entropy(**usual)
+    kloss.cross_entropy(**usual, workspace_budget=1 << 21)
+    changes = {
+        "labels holds": {"labels": (labels + 1).clamp(min=0) % 4},
+        "vocab_size": {"vocab_size": 5},
+        "width": {"logits": x[:, :3]},
+        "a context is being made": {"workspace_budget": 1 << 20},
+        "budget is 2097152": {"workspace_budget": 1 << 21},
+        "logits is a list": {"logits": []},
+        "softcap is 1e": {"softcap": 1e39},
+    }
+    for text, change in changes.items():
+        with pytest.raises(ValueError, match=text):
+            kloss.cross_entropy(**(usual | change if strays else usual))
+        assert kloss.cross_entropy(**usual) == expected
+    with pytest.raises(ValueError, match="backward, but on rank 1 the call is forward"):
+        kloss.cross_entropy(**usual) if strays else expected.backward()
+    kloss.cross_entropy(**usual).backward()
+
+
+def check_a_rank_that_never_comes():
+    group = dist.new_group(timeout=datetime.timedelta(seconds=5))
+    shard = kloss.Shard(4 * dist.get_rank(), group, check_calls=True)
+    dist.barrier()
+    loss = kloss.cross_entropy(leaf(2, 4), labels_for((2,), 4), shard=shard, vocab_size=8)
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match="may have skipped a backward"):
+            loss.backward()
+    dist.barrier()
+
+
 def check_drop_ins(device):
     group, size = dist.group.WORLD, 8 * dist.get_world_size()
     x, labels = leaf(2, 3, size, device=device), torch.randint(size, (2, 3), device=device)
     exact = double(x)
     expected = oracle.cross_entropy(exact, labels, reduction="none")
-    expected.mean().backward()
+    (answer,) = exact_gradients(expected.mean(), [exact])
     part = x.detach().chunk(group.size(), -1)[group.rank()].contiguous()
     assert_loss(transformer_engine.parallel_cross_entropy(part, labels, 0, False, group), expected)
     assert_loss(megatron.vocab_parallel_cross_entropy(part, labels, tp_group=group), expected)
@@ -100,7 +138,7 @@ def check_drop_ins(device):
         part, labels, None, None, 1.0, group
     )
     assert_loss(loss, expected.mean())
-    assert_gradient(gradient, exact.grad.chunk(group.size(), -1)[group.rank()])
+    assert_gradient(gradient, answer[..., 8 * group.rank() : 8 * group.rank() + 8])
 
 
 def check_graph():
@@ -121,8 +159,10 @@ if __name__ == "__main__":
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group(backend, f"file://{store}", timeout, int(size), int(rank))
     torch.manual_seed(0)
-    for check in (check_stored, check_linear, check_mistakes, check_drop_ins):
+    for check in (check_stored, check_linear, check_mistakes, check_strays, check_drop_ins):
         check("cuda" if backend == "nccl" else "cpu")
     if backend == "nccl":
         check_graph()
+    elif size == "2":
+        check_a_rank_that_never_comes()
     dist.destroy_process_group()

@@ -7,6 +7,7 @@ import oracle
 import pytest
 import torch
 import torch.nn.functional as F
+from exact import exact_gradients
 from oracle import assert_gradient, assert_loss, assert_same_training, double, labels_for, leaf
 
 
@@ -26,7 +27,7 @@ def test_a_second_backward_is_right_and_leaves_the_first_alone(device, linear, r
     second = torch.autograd.grad(-8 * loss, inputs)
     for one, copy, other in zip(first, copies, second, strict=True):
         assert torch.equal(one, copy)
-        assert_gradient(other, -4 * copy.double())
+        assert torch.equal(other, -4 * copy)
 
 
 def test_second_derivatives_are_refused(device):
@@ -184,7 +185,22 @@ def test_torch_compile_takes_the_whole_graph_at_any_shape(device, case):
         assert_loss(actual, expected.double())
         gradients = [torch.autograd.grad(each, inputs) for each in (actual, expected)]
         for gradient, answer in zip(*gradients, strict=True):
-            assert_gradient(gradient, answer.double())
+            torch.testing.assert_close(gradient, answer, rtol=2e-7, atol=0)
+
+
+def test_a_call_allocates_its_workspace_once_and_enters_the_library_once(device, monkeypatch):
+    calls = []
+    run = kloss._core.Context.run
+    inputs, labels = layer(device), labels_for((12,), 500, device)
+
+    def counted(context, *arguments):
+        *first, allocate = arguments
+        calls.append("run")
+        return run(context, *first, lambda size: calls.append("allocate") or allocate(size))
+
+    monkeypatch.setattr(kloss._core.Context, "run", counted)
+    kloss.cross_entropy(kloss.Linear(*inputs), labels).backward()
+    assert calls == ["run", "allocate"]
 
 
 def test_threads_share_the_library(device):
@@ -203,5 +219,4 @@ def test_threads_share_the_library(device):
         thread.join()
     for x in inputs:
         exact = double(x)
-        F.cross_entropy(exact, labels).backward()
-        assert_gradient(x.grad, exact.grad)
+        assert_gradient(x.grad, *exact_gradients(F.cross_entropy(exact, labels), [exact]))

@@ -4,6 +4,7 @@ import oracle
 import pytest
 import torch
 import torch.nn.functional as F
+from exact import Exact, exact_gradients
 from kloss.compat import fast_llm, liger, megatron, transformer_engine
 from kloss.compat.liger import chunked_loss
 from oracle import assert_gradient, assert_loss, assert_same_training, double, labels_for, leaf
@@ -146,7 +147,7 @@ def test_fast_llm_labels(device):
     x, labels = leaf(2, 2, 9, device=device), torch.tensor([[1, -1], [-100, 8]], device=device)
     exact = double(x)
     expected = oracle.cross_entropy(2 * exact, labels.where(labels >= 0, -100), reduction="sum") / 4
-    (3 * expected).backward()
+    (answer,) = exact_gradients(3 * expected, [exact])
     former = torch.ones_like(x)
     loss, z_loss, gradient = fast_llm.triton_entropy_loss_forward_backward(
         x, labels, None, former, grad_output=3.0, logits_scale_factor=2.0
@@ -154,7 +155,7 @@ def test_fast_llm_labels(device):
     assert_loss(loss, expected)
     assert z_loss is None
     assert gradient is former
-    assert_gradient(gradient, exact.grad + 1)
+    assert_gradient(gradient, Exact(answer.value + 1, answer.magnitude))
     assert fast_llm.triton_entropy_loss_forward_backward(x, labels, None)[2] is None
 
 
@@ -166,16 +167,15 @@ def test_fast_llm_teacher_and_z_loss(device, kind, form):
     exact = double(x)
     expected = oracle.divergence(2 * exact, teacher.double() / 2, kind)[mask].sum() / 7
     expected_z = ((2 * exact).logsumexp(-1) ** 2)[mask].sum() / 7
-    of_loss, of_z = (torch.autograd.grad(each, exact)[0] for each in (expected, expected_z))
     target = teacher if form == "logits" else (teacher / 2).softmax(-1)
     loss, z_loss, gradient = fast_llm.triton_entropy_loss_forward_backward(
         x, target, mask, None, 3.0, None, 2.0, 4.0, form, kind, z=(0.5,), divisor=7
     )
     assert_loss(loss, expected)
     assert_loss(z_loss, expected_z)
-    assert_gradient(gradient, 3 * of_loss + 0.5 * of_z)
+    assert_gradient(gradient, *exact_gradients(3 * expected + 0.5 * expected_z, [exact]))
     z_loss, gradient = fast_llm.triton_z_loss_forward_backward(
         x, mask, None, 0.5, None, 2.0, divisor=7
     )
     assert_loss(z_loss, expected_z)
-    assert_gradient(gradient, 0.5 * of_z)
+    assert_gradient(gradient, *exact_gradients(0.5 * expected_z, [exact]))

@@ -26,6 +26,7 @@ def test_cross_entropy(device, dtype, reduction, inplace, width):
         lambda x: oracle.cross_entropy(
             oracle.transformed(x, **TRANSFORM), labels, weight=weights.double(), **options
         ),
+        roundings=2 if inplace and reduction != "none" else 1,
     )
 
 
@@ -71,6 +72,16 @@ def test_divergence(device, dtype, kind, form):
     )
 
 
+@pytest.mark.parametrize("beta", [1 - 1e-8, 1e-50])
+def test_a_beta_that_a_float_would_round_stays_a_jsd(device, beta):
+    teacher = leaf(4, 30, device=device).detach()
+    assert_same_training(
+        [leaf(4, 30, device=device)],
+        lambda x: kloss.divergence(x, teacher, "jsd", beta=beta),
+        lambda x: oracle.divergence(x, teacher.double(), "jsd", beta).mean(),
+    )
+
+
 def test_a_teacher_gets_no_gradient(device):
     student, teacher = leaf(2, 5, device=device), leaf(2, 5, device=device)
     kloss.divergence(student, teacher, "jsd").backward()
@@ -91,7 +102,8 @@ def test_linear(device, dtype, reduction, budget, skip):
         [leaf(*shape, device=device, dtype=dtype, spread=1) for shape in shapes],
         lambda *layer: kloss.cross_entropy(kloss.Linear(*layer), labels, **options),
         lambda *layer: oracle.cross_entropy(F.linear(*layer), labels, reduction=reduction),
-        roundings=4,
+        roundings=1 if reduction == "none" else 2,
+        parts=1 if budget is None else 8,
         summed=dtype,
     )
 

@@ -35,12 +35,16 @@ void expect_working(const ShardedPlace& place, Context& context) {
   EXPECT_NEAR(stored.observe().loss.at(0), std::log(4 * world_size()), 1e-6);
 }
 
+Context checking_context(const ShardedPlace& place, std::optional<std::size_t> budget = {}) {
+  ContextOptions options = sharded(place.communicator, own_four(), {.workspace_budget = budget});
+  options.shard->check_calls = true;
+  return make_context(place, options);
+}
+
 /// The last rank alone makes the mistake.
 void call_refused(const std::string& text, const std::function<void(StoredProblem&)>& spoil) {
   for (const ShardedPlace& place : sharded_places()) {
-    ContextOptions options = sharded(place.communicator, own_four());
-    options.shard->check_calls = true;
-    Context context = make_context(place, options);
+    Context context = checking_context(place);
     StoredProblem stored(place.memory, own_problem(), {.all_outputs = false});
     if (is_last()) spoil(stored);
     refused_everywhere(text, [&] { stored.call(context); });
@@ -79,6 +83,7 @@ TEST(ShardMistakes, InOneRanksArgumentsAreFoundOnRequest) {
   call_refused("objective.label_smoothing is 2",
                [](StoredProblem& c) { c.objective.label_smoothing = 2; });
   if (world_size() == 1) return;
+  call_refused("objective.vocab_size is 3", [](StoredProblem& c) { c.objective.vocab_size = 3; });
   call_refused(
       "on rank 0 objective.z_weight is 0, but on " + last_rank() + " objective.z_weight is 0.5",
       [](StoredProblem& c) { c.objective.z_weight = 0.5; });
@@ -88,6 +93,61 @@ TEST(ShardMistakes, InOneRanksArgumentsAreFoundOnRequest) {
     c.targets.labels.extent[0] = 2;
   });
   call_refused("targets.labels is absent", [](StoredProblem& c) { c.targets.labels = {}; });
+}
+
+TEST(ShardMistakes, InWhatTheArraysHoldAreFoundOnRequest) {
+  if (world_size() == 1) return;
+  const auto differ = [](const std::string& text, const std::function<void(Problem&)>& spoil) {
+    Problem problem{.logits = Matrix(3000, 4),
+                    .labels = Labels(3000),
+                    .mask = std::vector<bool>(3000, true),
+                    .row_weights = std::vector<double>(3000, 1),
+                    .class_weights = std::vector<double>(4 * world_size(), 1)};
+    if (is_last()) spoil(problem);
+    for (const ShardedPlace& place : sharded_places()) {
+      Context context = checking_context(place);
+      // Neither their type nor their stride matters.
+      const StoredProblem stored(
+          place.memory, problem,
+          {.index_type = is_last() ? Type::int32 : Type::int64,
+           .vectors = {.gap = is_last() && place.memory == Memory::host ? 2 : 0}});
+      refused_everywhere("but on " + last_rank() + " " + text, [&] { stored.call(context); });
+      EXPECT_TRUE(stored.outputs_untouched());
+      expect_working(place, context);
+    }
+  };
+  differ("targets.labels holds 3 in row 2999", [](Problem& p) { p.labels->back() = 3; });
+  differ("targets.mask holds 0 in row 7", [](Problem& p) { p.mask[7] = false; });
+  differ("targets.row_weights holds 0.5 in row 0", [](Problem& p) { p.row_weights[0] = 0.5; });
+  differ("targets.class_weights holds 2 in row 5", [](Problem& p) { p.class_weights[5] = 2; });
+  // The table's last fields, after thousands of lines.
+  differ("upstream.rows.entropy is given",
+         [](Problem& p) { p.row_upstream[reference::entropy] = p.row_weights; });
+}
+
+TEST(ShardMistakes, InTheOrderOfCallsAreFoundOnRequest) {
+  if (world_size() == 1) return;
+  for (const ShardedPlace& place : sharded_places()) {
+    Context context = checking_context(place);
+    Context other = checking_context(place, 1 << 20);
+    const StoredProblem c(place.memory, own_problem(), {.path = Path::forward_then_backward});
+    const auto first = [&] {
+      forward(context, c.logits, c.targets, c.objective, c.outputs, c.saved);
+    };
+    const auto last_rank_alone = [&](const std::string& text, const std::function<void()>& strays) {
+      first();
+      refused_everywhere("but on " + last_rank() + " " + text, [&] {
+        is_last() ? strays()
+                  : backward(context, c.logits, c.targets, c.objective, c.saved, {}, c.gradient);
+      });
+      expect_working(place, context);
+    };
+    last_rank_alone("the call is forward", first);
+    last_rank_alone("a context is being made", [&] { checking_context(place); });
+    last_rank_alone("the workspace budget is 1048576", [&] {
+      backward(other, c.logits, c.targets, c.objective, c.saved, {}, c.gradient);
+    });
+  }
 }
 
 TEST(ShardMistakes, InALabelAreReportedOnAllRanks) {

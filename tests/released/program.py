@@ -45,7 +45,9 @@ functions()
 functions(scale=2, temperature=2.0, softcap=None, vocab_size=2, shard=None, mask=torch.ones(1))
 functions(softcap=float("inf"), skip_dropped_rows=True, workspace_budget=1 << 20)
 dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=0, world_size=1)
-functions(shard=kloss.Shard(0, dist.group.WORLD, partial_hidden=True, check_calls=True), vocab_size=2)
+functions(
+    shard=kloss.Shard(0, dist.group.WORLD, partial_hidden=True, check_calls=True), vocab_size=2
+)
 kloss.check()
 
 twos = torch.full((2,), 2.0)

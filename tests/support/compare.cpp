@@ -18,6 +18,7 @@ Problem rounded(Problem problem, const Layout& layout) {
       round_all(*values, type);
     layer.format = format_of(type);
     layer.weight_gradient_format = format_of(layout.gradient_type());
+    layer.weight_gradient_parts = layout.parts(layer.hidden.rows);
   };
   if (problem.linear) round_layer(*problem.linear, layout.type);
   if (problem.teacher_linear)
@@ -67,12 +68,13 @@ void expect_gradient(std::string_view what, std::vector<reference::Value> expect
 
 /// The buffer's former value is one more summand of the weight's gradient, and is rounded with it.
 std::vector<reference::Value> with_roundings(std::vector<reference::Value> values,
-                                             const Layout& layout) {
+                                             const Layout& layout, int parts) {
   const reference::Format format = format_of(layout.gradient_type());
   for (std::size_t i = 0; i < values.size(); ++i) {
     if (values[i].tolerance == 0) continue;
     const double former = layout.write == Write::accumulate ? std::abs(former_gradient(i)) : 0;
-    values[i].tolerance += 3e-5 * former + 4 * reference::unit_in_last_place(format, former);
+    values[i].tolerance +=
+        3e-5 * former + parts * reference::unit_in_last_place(format, former) / 2;
   }
   return values;
 }
@@ -85,8 +87,10 @@ void expect_layer_gradients(const Problem& problem, const reference::Result& exp
                     layout, type);
   }
   if (layout.weight_gradient) {
-    expect_gradient("weight gradient", with_roundings(expected.weight_gradient.values, layout),
-                    observed.weight_gradient, layout, type);
+    expect_gradient(
+        "weight gradient",
+        with_roundings(expected.weight_gradient.values, layout, layout.parts(rows_of(problem))),
+        observed.weight_gradient, layout, type);
   }
   if (!problem.linear->bias.empty()) {
     expect_gradient("bias gradient", expected.bias_gradient, observed.bias_gradient, layout, type);
@@ -128,11 +132,17 @@ Observed run(const Place& place, const Problem& problem, const Layout& layout,
   return stored.observe();
 }
 
-void expect_matches_reference(const Problem& problem, const std::vector<Layout>& layouts) {
-  const Problem stored = rounded(problem, layouts.at(0));
-  const reference::Result expected = reference::evaluate(stored);
+void expect_matches_reference(const Problem& problem, const std::vector<Layout>& layouts,
+                              const std::vector<Place>& where) {
+  Problem stored;
+  reference::Result expected;
   for (const Layout& layout : layouts) {
-    for (const Place& place : places()) {
+    // A layer's tolerances depend on the layout.
+    if (problem.linear || &layout == layouts.data()) {
+      stored = rounded(problem, layout);
+      expected = reference::evaluate(stored);
+    }
+    for (const Place& place : where) {
       SCOPED_TRACE(testing::Message() << place.name << "; " << rows_of(problem) << " x "
                                       << width_of(problem) << "; " << layout);
       expect_results(stored, expected, run(place, stored, layout), layout);

@@ -24,8 +24,9 @@ void expect_results(const Problem& problem, const reference::Result& expected,
 Observed run(const Place& place, const Problem& problem, const Layout& layout = {},
              ContextOptions options = {});
 
-/// Checks the problem in every place and each layout. All layouts have the same types.
-void expect_matches_reference(const Problem& problem, const std::vector<Layout>& layouts);
+/// Checks the problem in each place and each layout. All layouts have the same types.
+void expect_matches_reference(const Problem& problem, const std::vector<Layout>& layouts,
+                              const std::vector<Place>& where = places());
 
 /// Both ways to a gradient; with and without the outputs that select the general kernels; aligned
 /// and not.

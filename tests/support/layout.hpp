@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <ostream>
 
 #include "kloss/reference.hpp"
@@ -47,6 +48,12 @@ struct Layout {
   bool weight_gradient = true;
   bool partial_hidden = false;
 
+  /// The most parts in which the weight's gradient can be summed. None has fewer than 8 rows.
+  int parts(std::size_t rows) const {
+    return budget.value_or(1) == 1
+               ? 1
+               : static_cast<int>(std::clamp<std::size_t>((rows + 7) / 8, 1, 8));
+  }
   Type gradient_type() const { return wide_gradients ? Type::float32 : type; }
 };
 

@@ -4,6 +4,7 @@
 
 #include <Kokkos_Core.hpp>
 
+#include "api/engine.hpp"
 #include "support/tool_events.hpp"
 
 namespace kloss::test {
@@ -48,8 +49,13 @@ const std::vector<Place>& places() {
 // NOLINTBEGIN(bugprone-branch-clone,misc-redundant-expression): the device may be the host
 Context make_context(const Place& place, ContextOptions options) {
   options.schedule = place.schedule;
-  return place.memory == Memory::host ? Context(Host(), options) : Context(Device(), options);
+  Context context =
+      place.memory == Memory::host ? Context(Host(), options) : Context(Device(), options);
+  detail::Engine::of(context).backend().schedule().set_host_team_size(place.host_team_size);
+  return context;
 }
+
+int host_threads() { return Host().concurrency(); }
 
 std::shared_ptr<char> allocate(Memory memory, std::size_t bytes) {
   return memory == Memory::host ? allocate_in<Host>(bytes) : allocate_in<Device>(bytes);
@@ -84,6 +90,8 @@ ToolEvents record_events(const std::function<void()>& action) {
       [](Kokkos_Profiling_SpaceHandle, const char*, const void*, std::uint64_t bytes) {
         live_bytes -= static_cast<std::int64_t>(bytes);
       });
+  tools::set_push_region_callback([](const char* name) { events.regions.emplace_back(name); });
+  tools::set_pop_region_callback([] { events.regions.emplace_back(); });
   action();
   tools::set_callbacks({});
   return events;

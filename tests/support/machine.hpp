@@ -15,12 +15,15 @@ struct Place {
   std::string name;
   Memory memory;
   Schedule schedule;
+  int host_team_size = 1;
 };
 
 /// Each schedule of the host and, if there is one, of the device.
 const std::vector<Place>& places();
 
 Context make_context(const Place& place, ContextOptions options = {});
+
+int host_threads();
 
 std::shared_ptr<char> allocate(Memory memory, std::size_t bytes);
 

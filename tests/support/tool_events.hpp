@@ -11,7 +11,8 @@ namespace kloss::test {
 struct ToolEvents {
   std::vector<std::string> kernels;
   std::vector<std::string> fences;
-  std::size_t peak_bytes = 0;  ///< allocated, beyond what was at the start
+  std::vector<std::string> regions;  ///< each name as it is pushed, and "" for a pop
+  std::size_t peak_bytes = 0;        ///< allocated, beyond what was at the start
 };
 
 ToolEvents record_events(const std::function<void()>& action);

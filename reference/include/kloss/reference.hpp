@@ -63,6 +63,8 @@ struct Linear {
   // How the layer and its weight's gradient are stored, on which the tolerances depend.
   Format format = Format::float32;
   Format weight_gradient_format = Format::float32;
+  /// In how many parts that gradient is summed: at most this, and 1 if the budget holds all logits.
+  int weight_gradient_parts = 8;
 };
 
 enum Term { cross_entropy, z_loss, log_sum_exp, log_prob, entropy, divergence, term_count };

@@ -6,9 +6,9 @@
 
 namespace kloss::detail {
 
-struct Plan {
-  Mapping student;
-  Mapping teacher;
+struct LossSpec {
+  LogitMap student;
+  LogitMap teacher;
   Terms<float> weights;
 
   // What the statistics must hold, for the objective or for an output.
@@ -23,24 +23,31 @@ struct Plan {
   float label_share = 1;    ///< 1 - smoothing
   float uniform_share = 0;  ///< smoothing / V
 
-  float soft_bits = 0;  ///< the student's bits per depth, at the divergence's temperature
+  float soft_bits = 0;  ///< the student's bits, at the divergence's temperature
   float softening = 1;  ///< 1 / that temperature
-  float beta = 0;
-  /// A column's gap is student_gap * its student's depth + teacher_gap * its teacher's, in units of
-  /// gap_bits: the logarithm that a KL or a soft cross-entropy averages.
-  float student_gap = 0;
-  float teacher_gap = 0;
-  float gap_bits = 0;
+
+  // Set from the divergence's class.
+  int divergence_sums = 0;    ///< how many of Statistics::divergence it uses
+  bool second_round = false;  ///< they need both normalisers, and so come after all other sums
+
+  /// The JSD's mixture. A float may not tell beta from 1, so each share is rounded by itself.
+  double beta = 0;
+  float teacher_share = 0;
+  float student_share = 0;
+  /// What a KL or a soft cross-entropy averages is each model's shifted logit times its slope, in
+  /// units of `log_ratio_bits`.
+  float student_slope = 0;
+  float teacher_slope = 0;
+  float log_ratio_bits = 0;
 
   KLOSS_INLINE bool has_teacher() const { return divergence != Divergence::none; }
-  KLOSS_INLINE bool has_mixture() const { return divergence == Divergence::jsd; }
-  KLOSS_INLINE bool has_gap() const { return has_teacher() && !has_mixture(); }
 };
 
+inline constexpr Terms<const char*> term_names = {"cross_entropy", "z_loss",  "log_sum_exp",
+                                                  "log_prob",      "entropy", "divergence"};
+
 /// Calls `visit` with the same member of each of `terms`, for every term.
-#if defined(__NVCC__) && !defined(KLOSS_HOST_VECTORS)
-#pragma nv_exec_check_disable
-#endif
+KLOSS_CALLS_EITHER_SIDE
 template <class Visit, class... Each>
 KLOSS_INLINE void for_each_term(Visit visit, Each&... terms) {
   visit(terms.cross_entropy...);

@@ -1,0 +1,82 @@
+#include "request.hpp"
+
+#include <nanobind/stl/string.h>
+
+#include "api/checker.hpp"
+
+namespace kloss::python {
+namespace {
+
+namespace nb = nanobind;
+using namespace detail;
+
+std::string key_of(const Name& name) { return std::string(name.owner.key).append(name.member); }
+
+nb::handle find(const nb::dict& given, const Name& name) {
+  return PyDict_GetItemString(given.ptr(), key_of(name).c_str());
+}
+
+template <class Value>
+constexpr bool is_real = std::is_floating_point_v<Value>;
+template <class Value>
+constexpr bool is_real<std::optional<Value>> = is_real<Value>;
+
+template <class Enum>
+nb::tuple names_of() {
+  nb::list names;
+  for (int i = 0; name_of(static_cast<Enum>(i)) != nullptr; ++i)
+    names.append(name_of(static_cast<Enum>(i)));
+  return nb::tuple(names);
+}
+
+}  // namespace
+
+Output array_of(nb::handle description, Memory memory) {
+  const auto items = nb::cast<nb::tuple>(description);
+  const auto item = [&](std::size_t index) { return nb::cast<std::int64_t>(items[index]); };
+  return {PyLong_AsVoidPtr(items[0].ptr()), static_cast<Type>(item(1)), memory,
+          static_cast<int>(item(2)),        {item(3), item(4)},         {item(5), item(6)}};
+}
+
+Request request_of(Verb verb, Memory memory, const nb::dict& arrays, const nb::dict& options) {
+  const Checker checker(name_of(verb), memory);
+  auto visit = Overloaded{[&](const ArrayField& field, auto& array, const auto&) {
+                            if (const nb::handle given = find(arrays, field.name))
+                              array = array_of(given, memory);
+                          },
+                          [&]<class Value>(const OptionField& field, Value& value, const auto&) {
+                            const nb::handle given = find(options, field.name);
+                            if (!given) return;
+                            std::conditional_t<is_real<Value>, double, std::int64_t> number = 0;
+                            if (!nb::try_cast(given, number))
+                              checker.refuse(field.name, " does not fit in 64 bits");
+                            if (is_real<Value>)
+                              checker.expect_within_limits(field, static_cast<double>(number));
+                            value = static_cast<Value>(number);
+                          }};
+  Request request{verb};
+  FieldTable(request, visit).walk();
+  return request;
+}
+
+void export_names(nb::module_& module) {
+  nb::list terms;
+  nb::list options;
+  nb::list reals;
+  for_each_term([&](const char* name) { terms.append(name); }, term_names);
+  auto visit = [&]<class Field, class Value>(const Field& field, const Value&, const auto&) {
+    if (std::is_same_v<Field, OptionField>) options.append(key_of(field.name));
+    if (is_real<Value>) reals.append(key_of(field.name));
+  };
+  const Request request{};
+  FieldTable(request, visit).walk();
+  module.attr("TERMS") = nb::tuple(terms);
+  module.attr("OPTIONS") = nb::tuple(options);
+  module.attr("REAL_OPTIONS") = nb::tuple(reals);
+  module.attr("VERBS") = names_of<Verb>();
+  module.attr("TYPES") = names_of<Type>();
+  module.attr("DIVERGENCES") = names_of<Divergence>();
+  module.attr("REDUCTIONS") = names_of<Reduction>();
+}
+
+}  // namespace kloss::python

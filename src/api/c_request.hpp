@@ -1,0 +1,74 @@
+// From the C API's structs to a request. All further checks are the C++ API's own.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+
+#include "api/checker.hpp"
+
+namespace kloss::detail {
+
+/// `given`, with defaults for the members that its program does not know. Members that this library
+/// does not know must be 0, which is the default of every member that is added.
+template <class Struct>
+Struct complete(std::string_view verb, const char* name, const Struct* given, Struct defaults) {
+  constexpr std::size_t most_size = 4096;
+  if (given == nullptr) return defaults;
+  const std::size_t size = given->size;
+  if (size < sizeof size || size > most_size || size % alignof(Struct) != 0) {
+    refuse(verb, name, ".size is ", size, "; start the struct from its KLOSS_*_INIT value");
+  }
+  const auto* bytes = reinterpret_cast<const char*>(given);
+  const std::size_t known = std::min(size, sizeof defaults);
+  if (std::any_of(bytes + known, bytes + size, [](char byte) { return byte != 0; })) {
+    refuse(verb, name,
+           " sets a member that this library lacks; its header is newer than the library");
+  }
+  std::memcpy(&defaults, given, known);
+  return defaults;
+}
+
+/// A visitor of the table of fields.
+struct FromC {
+  std::string_view verb;
+  Memory memory;
+
+  template <class Void>
+  void operator()(const ArrayField& field, Array<Void>& array, const auto& given) const {
+    if (given.type == KLOSS_ABSENT) {
+      if (given.data != nullptr)
+        refuse(verb, field.name, " has data, but its type is KLOSS_ABSENT");
+      return;
+    }
+    const auto& [rows, columns] = field.shape.extent;
+    array = {given.data,
+             static_cast<Type>(given.type - KLOSS_FLOAT32),
+             memory,
+             field.shape.rank,
+             {rows.size, columns.size},
+             {given.stride != 0 ? given.stride : columns.size, 1}};
+  }
+
+  template <class Value, class Number>
+  requires std::is_scalar_v<Value>
+  void operator()(const OptionField& /*field*/, Value& value, const Number& given) const {
+    value = static_cast<Value>(given);
+  }
+
+  /// 0 stands for absent.
+  template <class Value>
+  void operator()(const OptionField& /*field*/, std::optional<Value>& value,
+                  const Value& given) const {
+    if (given != 0) value = given;
+  }
+
+  void operator()(const OptionField& field, std::optional<double>& value,
+                  const kloss_factor& given) const {
+    if (given.number == nullptr) return;
+    if (given.array.type != KLOSS_ABSENT)
+      refuse(verb, field.name, " has both a number and an array");
+    value = *given.number;
+  }
+};
+
+}  // namespace kloss::detail

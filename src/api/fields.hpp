@@ -1,0 +1,256 @@
+// The table of fields: each option and array once, with its name, its limits, whether ranks must
+// agree on it, and its places in the C++ and the C structs. The checks, the ranks' comparison, the
+// plans' keys, the C API and the Python binding all walk it.
+#pragma once
+
+#include <cfloat>
+
+#include "api/field.hpp"
+#include "api/request.hpp"
+#include "lanes/storage.hpp"
+#include "terms/divergences.hpp"
+
+namespace kloss::detail {
+
+/// The extents that the arrays of one call share.
+struct Sizes {
+  struct Model {
+    std::int64_t rows, width, features;
+  };
+  Model student, teacher;
+  std::int64_t classes;
+};
+
+inline constexpr CRequest no_c_request{};
+
+/// Calls `visit(field, member of the request, member of the C request)` for each field. An entry
+/// may depend on those before it, which `visit` may have just filled in.
+template <class AnyRequest, class Visit>
+class FieldTable {
+ public:
+  FieldTable(AnyRequest& request, Visit& visit, const Sizes& sizes = {},
+             const CRequest& in_c = no_c_request)
+      : r(request), c(in_c), sizes_(sizes), visit_(visit) {}
+
+  void walk() const {
+    student();
+    rest();
+  }
+
+  void student() const {
+    source({{}, "logits"}, {"logits.", ""}, r.logits, c.logits, sizes_.student, nullptr, true);
+  }
+
+  void rest() const {
+    targets();
+    objective();
+    outputs();
+    gradients();
+  }
+
+ private:
+  // Within these bounds no product of the options leaves a float's range.
+  static constexpr double least_scale = 1e-6F;
+  static constexpr double most_scale = 1e6F;
+  static constexpr double most_softcap = 1e20F;
+
+  void source(const Name& name, const Owner& of, auto& given, const kloss_source& in_c,
+              const Sizes::Model& size, const char* lacks, bool required) const {
+    const Extent rows{size.rows, each_row};
+    const Extent width{size.width, nullptr, true};
+    const Extent features{size.features, "as the hidden states do: it is [vocabulary, hidden]"};
+    const bool linear = given.is_linear();
+    auto& layer = given.layer;
+    array(name, given.values, in_c.values, logit_types, {2, {rows, width}}, Agree::shape,
+          linear ? "to be either stored or a linear layer" : lacks, required && !linear);
+    array({of, "hidden"}, layer.hidden, in_c.hidden, logit_types, {2, {rows, {size.features}}},
+          Agree::shape, lacks, linear, Spacing::separate_rows);
+    array({of, "weight"}, layer.weight, in_c.weight, Types::of(layer.hidden.type),
+          {2, {width, features}}, Agree::shape, lacks, linear, Spacing::separate_rows);
+    array({of, "bias"}, layer.bias, in_c.bias, or_float(layer.hidden), like_bias(size),
+          Agree::presence, lacks, false, Spacing::packed);
+    option(
+        {.name = {of, "round_logits"}, .lacks = linear ? nullptr : "a linear layer", .neutral = 0},
+        layer.round_logits, in_c.round_logits);
+    option({.name = {of, "probabilities"},
+            .lacks = linear || &given == &r.logits ? "to be of a teacher's stored values" : nullptr,
+            .neutral = 0},
+           given.probabilities, in_c.probabilities);
+  }
+
+  void targets() const {
+    const Owner of{"targets.", ""};
+    auto& given = r.targets;
+    const auto& in_c = c.targets;
+    const Shape classes{1, {{sizes_.classes, "one for each class of the vocabulary"}}};
+    option({{{"objective.", ""}, "divergence"}}, r.objective.divergence, c.objective.divergence);
+    source({of, "teacher"}, {"targets.teacher.", "teacher_"}, r.teacher, c.teacher, sizes_.teacher,
+           no_divergence(), no_divergence() == nullptr);
+    array({of, "labels"}, given.labels, in_c.labels, index_types, per_row(), Agree::values);
+    array({of, "mask"}, given.mask, in_c.mask, Types::of(Type::boolean, Type::int32, Type::int64),
+          per_row(), Agree::values);
+    array({of, "row_weights"}, given.row_weights, in_c.row_weights, float_type, per_row(),
+          Agree::values);
+    array({of, "class_weights"}, given.class_weights, in_c.class_weights, float_type, classes,
+          Agree::values, no_labels(), false, Spacing::packed);
+    option({{of, "ignore_index"}}, given.ignore_index, in_c.ignore_index);
+    option({{of, "skip_dropped_rows"}}, given.skip_dropped_rows, in_c.skip_dropped_rows);
+  }
+
+  void objective() const {
+    const Owner of{"objective.", ""};
+    auto& given = r.objective;
+    const auto& in_c = c.objective;
+    const auto weight = [&](const char* name, const char* lacks = nullptr) {
+      return OptionField{{of, name}, -FLT_MAX, FLT_MAX, lacks, 0};
+    };
+    option(weight("label_weight"), given.label_weight, in_c.label_weight);
+    option({{of, "label_smoothing"}, 0, 1, no_labels(), 0}, given.label_smoothing,
+           in_c.label_smoothing);
+    option(weight("z_weight"), given.z_weight, in_c.z_weight);
+    option(weight("log_sum_exp_weight"), given.log_sum_exp_weight, in_c.log_sum_exp_weight);
+    option(weight("log_prob_weight", no_labels()), given.log_prob_weight, in_c.log_prob_weight);
+    option(weight("entropy_weight"), given.entropy_weight, in_c.entropy_weight);
+    option(weight("divergence_weight"), given.divergence_weight, in_c.divergence_weight);
+    option({{of, "beta"}, 0, 1}, r.beta, in_c.beta);
+    option({{of, "divergence_temperature"}, least_scale, most_scale, no_divergence(), 1},
+           given.divergence_temperature, in_c.divergence_temperature);
+    transform({"objective.transform.", ""}, given.transform, in_c.transform, nullptr);
+    transform(
+        {"objective.teacher_transform.", "teacher_"}, given.teacher_transform,
+        in_c.teacher_transform,
+        r.teacher.probabilities ? "a teacher's logits; probabilities take none" : no_divergence());
+    option({{of, "vocab_size"}}, given.vocab_size, in_c.vocab_size);
+    option({{of, "reduction"}}, given.reduction, in_c.reduction);
+    option({{of, "divisor"}, -DBL_MAX, DBL_MAX, no_reduction()}, given.divisor.number,
+           in_c.divisor);
+    array({of, "divisor"}, given.divisor.array, in_c.divisor.array,
+          Types::of(Type::float32, Type::float64, Type::int32, Type::int64), {}, Agree::values,
+          no_reduction());
+  }
+
+  void transform(const Owner& of, auto& given, const kloss_transform& in_c,
+                 const char* lacks) const {
+    option({{of, "scale"}, least_scale, most_scale, lacks, 1}, given.scale, in_c.scale);
+    option({{of, "softcap"}, least_scale, most_softcap, lacks}, given.softcap, in_c.softcap);
+    option({{of, "temperature"}, least_scale, most_scale, lacks, 1}, given.temperature,
+           in_c.temperature);
+  }
+
+  void outputs() const {
+    const Owner of{"outputs.", ""};
+    auto& given = r.outputs;
+    const auto& in_c = c.outputs;
+    const Shape saved{2, {per_row().extent[0], {saved_width, "which is kloss::saved_width"}}};
+    array({of, "loss"}, given.loss, in_c.loss, float_type, no_reduction() ? per_row() : Shape{},
+          Agree::nothing);
+    terms({"outputs.rows.", "rows."}, per_row(), Agree::presence, nullptr, given.rows, in_c.rows);
+    terms({"outputs.reduced.", "reduced."}, {}, Agree::presence, no_reduction(), given.reduced,
+          in_c.reduced);
+    array({of, "argmax"}, given.argmax, in_c.argmax, index_types, per_row(), Agree::presence);
+    array({of, "count"}, given.count, in_c.count, index_types, {}, Agree::nothing);
+    array({{}, "saved"}, r.saved, c.saved, float_type, saved, Agree::presence, nullptr,
+          r.verb == Verb::backward, Spacing::packed);
+  }
+
+  void gradients() const {
+    const Name loss{{"upstream.", "upstream."}, "loss"};
+    auto& upstream = r.upstream;
+    option({loss}, upstream.loss.number, c.upstream.loss);
+    array(loss, upstream.loss.array, c.upstream.loss.array, float_type,
+          no_reduction() && upstream.loss.array.rank != 0 ? per_row() : Shape{}, Agree::values);
+    terms({"upstream.rows.", "upstream.rows."}, per_row(), Agree::values, nullptr, upstream.rows,
+          c.upstream.rows);
+
+    const Owner of{"gradient.", "gradient."};
+    const Sizes::Model& size = sizes_.student;
+    const bool linear = r.logits.is_linear();
+    const char* const no_layer = linear ? nullptr : "a linear layer";
+    const Types types = or_float(r.logits.layer.hidden);
+    const Shape logits{2, {per_row().extent[0], {size.width, "as the logits do", true}}};
+    const Shape hidden{
+        2, {{size.rows, "as logits.hidden does"}, {size.features, "as logits.hidden does"}}};
+    const Shape weight{
+        2, {{size.width, "as logits.weight does", true}, {size.features, "as logits.weight does"}}};
+    auto& layer = r.layer_gradient;
+    destination({{"gradient", "gradient.logits"}}, r.gradient, c.gradient.values,
+                Types::of(r.logits.values.type), logits, Agree::shape,
+                linear ? "stored logits" : nullptr, !linear && r.verb != Verb::forward);
+    destination({of, "hidden"}, layer.hidden, c.gradient.hidden, types, hidden, Agree::shape,
+                no_layer, false, Spacing::separate_rows);
+    destination({of, "weight"}, layer.weight, c.gradient.weight, types, weight, Agree::shape,
+                no_layer, false, Spacing::separate_rows);
+    destination({of, "bias"}, layer.bias, c.gradient.bias, types, like_bias(size), Agree::shape,
+                r.logits.layer.bias ? nullptr : "logits.bias", false, Spacing::packed);
+    option({{{"gradient.", ""}, "partial_hidden"}}, layer.partial_hidden,
+           c.gradient.partial_hidden);
+  }
+
+  void terms(const Owner& of, const Shape& shape, Agree agree, const char* lacks, auto& given,
+             const auto* in_c) const {
+    const Terms<const char*> lacking{
+        .cross_entropy = no_labels(), .log_prob = no_labels(), .divergence = no_divergence()};
+    for_each_term(
+        [&](const char* name, const char* own, auto& values) {
+          array({of, name}, values, *in_c++, float_type, shape, agree,
+                own != nullptr ? own : lacks);
+        },
+        term_names, lacking, given);
+  }
+
+  void destination(const Name& name, auto& given, const kloss_destination& in_c, Types types,
+                   const Shape& shape, auto... more) const {
+    array(name, given.array, in_c.array, types, shape, more...);
+    option({.name = {{"gradient.", ""}, "accumulate"}, .agree = Agree::nothing}, given.accumulate,
+           in_c.accumulate);
+  }
+
+  void option(const OptionField& field, auto& value, const auto& in_c) const {
+    visit_(field, value, in_c);
+  }
+  void array(const Name& name, auto& value, const auto& in_c, Types types, const Shape& shape,
+             auto... more) const {
+    visit_(ArrayField{name, types, shape, more...}, value, in_c);
+  }
+
+  static constexpr const char* each_row = "one for each row of the logits";
+  Shape per_row() const { return {1, {{sizes_.student.rows, each_row}}}; }
+  static Shape like_bias(const Sizes::Model& size) {
+    return {1, {{size.width, "one for each row of the weight", true}}};
+  }
+  static Types or_float(const Input& array) { return Types::of(array.type, Type::float32); }
+
+  const char* no_labels() const { return r.targets.labels ? nullptr : "targets.labels"; }
+  const char* no_divergence() const {
+    return r.objective.divergence != Divergence::none ? nullptr
+                                                      : "objective.divergence, which is none";
+  }
+  const char* no_reduction() const {
+    return r.objective.reduction != Reduction::none ? nullptr : "Reduction::sum or Reduction::mean";
+  }
+
+  AnyRequest& r;
+  const CRequest& c;
+  Sizes sizes_;
+  Visit& visit_;
+};
+
+/// An option as a number, or nothing if it is absent.
+template <class Value>
+std::optional<double> number_of(const Value& value) {
+  if constexpr (std::is_enum_v<Value>) {
+    return static_cast<int>(value);
+  } else {
+    return value;
+  }
+}
+
+/// One visitor from a function for options and one for arrays.
+template <class... Each>
+struct Overloaded : Each... {
+  using Each::operator()...;
+};
+template <class... Each>
+Overloaded(Each...) -> Overloaded<Each...>;
+
+}  // namespace kloss::detail

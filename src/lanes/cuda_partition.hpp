@@ -1,0 +1,48 @@
+// How much of a GPU a stream's kernels may use. MPS limits and green contexts grant only a part.
+#pragma once
+
+#include <cuda.h>
+
+#include <algorithm>
+
+#include "lanes/space.hpp"
+
+namespace kloss::detail {
+
+#if CUDART_VERSION >= 12050
+/// Calls a function of the driver. Returns false if the driver lacks it, or it does not apply.
+template <class Function, class... Arguments>
+bool ask_driver(const char* name, Arguments... arguments) {
+  void* function = nullptr;
+  int version = 0;
+  check_cuda(cudaDriverGetVersion(&version), "cudaDriverGetVersion");
+  check_cuda(cudaGetDriverEntryPointByVersion(name, &function, std::min(version, CUDA_VERSION),
+                                              cudaEnableDefault),
+             "cudaGetDriverEntryPointByVersion");
+  return function != nullptr && reinterpret_cast<Function*>(function)(arguments...) == CUDA_SUCCESS;
+}
+#define KLOSS_ASK_DRIVER(function, ...) ask_driver<decltype(function)>(#function, __VA_ARGS__)
+#endif
+
+inline int usable_multiprocessors(const Kokkos::Cuda& space) {
+  // This shows the limit that MPS sets for a whole process.
+  int count = 0;
+  check_cuda(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, space.cuda_device()),
+             "cudaDeviceGetAttribute");
+#if CUDART_VERSION >= 12050
+  CUexecAffinityParam affinity{};
+  if (KLOSS_ASK_DRIVER(cuCtxGetExecAffinity, &affinity, CU_EXEC_AFFINITY_TYPE_SM_COUNT)) {
+    count = std::min(count, static_cast<int>(affinity.param.smCount.val));
+  }
+  CUgreenCtx green = nullptr;
+  if (KLOSS_ASK_DRIVER(cuStreamGetGreenCtx, space.cuda_stream(), &green) && green != nullptr) {
+    CUdevResource resource{};
+    const bool known =
+        KLOSS_ASK_DRIVER(cuGreenCtxGetDevResource, green, &resource, CU_DEV_RESOURCE_TYPE_SM);
+    count = std::min(count, known ? static_cast<int>(resource.sm.smCount) : 1);
+  }
+#endif
+  return count;
+}
+
+}  // namespace kloss::detail

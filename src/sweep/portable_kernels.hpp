@@ -1,0 +1,117 @@
+// The portable schedule: plain Kokkos, with one team for each slice of each row.
+#pragma once
+
+#include "lanes/launch.hpp"
+#include "lanes/reducer.hpp"
+#include "sweep/schedule.hpp"
+#include "sweep/slice.hpp"
+#include "terms/row.hpp"
+
+namespace kloss::detail {
+
+/// One round of each slice's statistics.
+template <class Space, class Variant>
+struct StatisticsKernel {
+  using Team = typename Kokkos::TeamPolicy<Space>::member_type;
+  using Columns = Slice<typename Variant::Student>;
+  /// A host team may be one thread, whose sum is too long for a float.
+  using Sum = std::conditional_t<is_host<Space>, double, float>;
+  static constexpr int batch = chunks_in_flight<Variant>;
+
+  Block general;
+  Tiling tiling;
+  Pass pass;
+
+  KLOSS_INLINE void operator()(const Team& team) const {
+    const Block block = Variant::narrow(general);
+    const LossSpec& spec = block.spec;
+    const int row = team.league_rank() / tiling.slices;
+    const int index = team.league_rank() % tiling.slices;
+    const Columns slice(block, tiling, row, index);
+    const RowTask& task = block.tasks[row];
+    const Fields round = spec.second_round ? pass.round() : Fields::first_round;
+
+    Statistics<float> result = empty_statistics<float>(spec);
+    if (!task.skipped()) {
+      const float label_logit = slice.label_logit(block.label_column(task));
+      if (round == Fields::first_round) {
+        result = reduce<Fields::first_round>(team, spec, slice, result);
+      } else {
+        result = reduce<Fields::second_round>(team, spec, slice, pass.rows[row].load(spec));
+      }
+      result.label_logit = label_logit;
+    }
+    Kokkos::single(Kokkos::PerTeam(team), [&]() KLOSS_LAMBDA_INLINE {
+      encode(spec, round, result,
+             pass.words + (index * block.rows + row) * word_count(spec, round));
+    });
+  }
+
+  /// The online softmax. In the second round, `known` holds the whole row's first.
+  template <Fields kRound>
+  static KLOSS_INLINE Statistics<float> reduce(const Team& team, const LossSpec& spec,
+                                               const Columns& slice, Statistics<float> known) {
+    const int batches = Greatest{}(0, divide_up(slice.length(), batch * Columns::width));
+    Statistics<Sum> total;
+    Kokkos::parallel_reduce(
+        Kokkos::TeamThreadRange(team, batches),
+        [&](int i, Statistics<Sum>& running) KLOSS_LAMBDA_INLINE {
+          Chunk<typename Columns::Lanes> chunks[batch]{};
+          slice.load(i * Columns::width, batches * Columns::width, chunks);
+          const Statistics<float> maxima =
+              kRound == Fields::first_round ? raise_maxima(spec, chunks, running) : known;
+          const Accumulator accumulator(spec, kRound, maxima);
+          KLOSS_UNROLL
+          for (int k = 0; k < batch; ++k) accumulator.add(chunks[k], running);
+        },
+        Reducer(total, Merge<Sum>{spec, kRound}));
+    copy_fields(spec, kRound, known, total);
+    return known;
+  }
+};
+
+/// Each slice's gradient, from its row's statistics.
+template <class Space, class Variant>
+struct GradientKernel {
+  using Team = typename Kokkos::TeamPolicy<Space>::member_type;
+  using Columns = Slice<typename Variant::Student>;
+  static constexpr int batch = chunks_in_flight<Variant>;
+
+  Block general;
+  Tiling tiling;
+  Pass pass;
+
+  KLOSS_INLINE void operator()(const Team& team) const {
+    const Block block = Variant::narrow(general);
+    // Backwards, because the rows that the statistics read last are still in the cache.
+    const int number = team.league_size() - 1 - team.league_rank();
+    const int row = number / tiling.slices;
+    const Columns slice(block, tiling, row, number % tiling.slices);
+    const RowTask task = block.tasks[row];
+    if (task.skipped() || block.denominators->no_gradient) {
+      if (block.accumulate) return;
+      const int chunks = Greatest{}(0, slice.length() / Columns::width);
+      return Kokkos::parallel_for(Kokkos::TeamThreadRange(team, chunks),
+                                  [&](int i) { slice.store(i * Columns::width, 0); });
+    }
+
+    const RowGradient gradient =
+        Row(block.spec, task.label, pass.rows[row].load(block.spec)).gradient(block.factors(task));
+    const int step = team.team_size() * Columns::width;
+    for (int start = 0; start < slice.length(); start += batch * step) {
+      const int first = start + team.team_rank() * Columns::width;
+      Chunk<typename Columns::Lanes> chunks[batch]{};
+      slice.load(first, step, chunks);
+      // A narrower gradient may overwrite logits that another thread reads.
+      if (block.gradient.type != block.student.type) team.team_barrier();
+      KLOSS_UNROLL
+      for (int k = 0; k < batch; ++k) {
+        chunks[k].label_lane = task.label.column - chunks[k].column;
+        if (first + k * step < slice.length())
+          slice.store(first + k * step, gradient.at(chunks[k]));
+      }
+    }
+  }
+};
+
+}  // namespace kloss::detail

@@ -1,0 +1,98 @@
+// The single-read schedule, tuned for CUDA: one team for each slice of each row. A team keeps its
+// slice in shared memory, exchanges statistics with its row's other teams, and writes the gradient.
+#pragma once
+
+#include "sweep/schedule.hpp"
+#include "sweep/staged_slice.hpp"
+
+namespace kloss::detail {
+
+template <class Variant>
+struct SingleReadKernel {
+  using Columns = StagedSlice<typename Variant::Student>;
+
+  Block general;
+  Tiling tiling;
+  Pass pass;
+
+  KLOSS_DEVICE_INLINE void operator()(const CudaTeam::Member& member) const {
+    CudaTeam team(member);
+    const Block block = Variant::narrow(general);
+    // A team that waits for its siblings needs them to run. Teams may start in any order, but with
+    // tickets every earlier slice belongs to a running team, so only the last row can be short of
+    // teams, and the teams of the rows before it will make room. The counter starts blank, at -1.
+    const int number =
+        tiling.slices > 1 ? static_cast<int>(team.draw(pass.words) + 1) : member.league_rank();
+    const int row = number / tiling.slices;
+    const int index = number % tiling.slices;
+    read_once(team, block, Columns(team, block, tiling, row, index), row, index);
+  }
+
+  KLOSS_DEVICE_INLINE void read_once(CudaTeam& team, const Block& block, const Columns& slice,
+                                     int row, int index) const {
+    const LossSpec& spec = block.spec;
+    const RowTask task = block.tasks[row];
+    if (task.skipped()) return slice.write_zeros();
+    slice.start_loading();
+    const Terms<float> factors = block.factors(task);
+    const bool no_gradient = block.denominators->no_gradient;
+    slice.finish_loading();
+
+    Statistics<float> statistics = slice.first_round(block.label_column(task));
+    std::uint32_t* mailbox =
+        pass.words + 1 + std::int64_t{row} * tiling.slices * word_count(spec, Fields::all);
+    if (spec.second_round) {
+      exchange(team, spec, slice, Fields::first_round, mailbox, index, statistics);
+      slice.accumulate(Fields::second_round, statistics);
+      mailbox += tiling.slices * word_count(spec, Fields::first_round);
+    }
+    // The last thread has nothing to fetch in the exchange.
+    if (team.rank() == team.size() - 1) prefetch(block, row + tiling.rows_ahead, index);
+    if (spec.second_round) {
+      exchange(team, spec, slice, Fields::second_round, mailbox, index, statistics);
+    } else {
+      exchange(team, spec, slice, Fields::first_round, mailbox, index, statistics);
+    }
+    if (index == 0 && team.rank() == 0) pass.rows[row].store(spec, statistics);
+
+    // Every sibling has read its slice by now, so the gradient may overwrite any part of the row.
+    if (no_gradient) return slice.write_zeros();
+    slice.write_gradient(Row(spec, task.label, statistics).gradient(factors),
+                         block.label_column(task));
+  }
+
+  /// Brings a later team's slice into the cache, so that team's scratch waits less for it.
+  KLOSS_DEVICE_INLINE void prefetch(const Block& block, int row, int index) const {
+    if (row >= block.rows || block.tasks[row].skipped()) return;
+    const int first = index * tiling.columns;
+    const int count = Least{}(tiling.columns, block.columns - first);
+    prefetch_range(block.student.at(row, first), count * size_of(block.student.type));
+    if (!block.spec.has_teacher()) return;
+    prefetch_range(block.teacher.at(row, first), count * size_of(block.teacher.type));
+  }
+
+  /// Turns one round of the slice's statistics into the row's. Thread i fetches slice i's, and all
+  /// of a row's teams merge them in the same order. Each word shows by itself that it has arrived,
+  /// so no fence is needed.
+  KLOSS_DEVICE_INLINE void exchange(CudaTeam& team, const LossSpec& spec, const Columns& slice,
+                                    Fields round, volatile std::uint32_t* mailbox, int index,
+                                    Statistics<float>& statistics) const {
+    if (tiling.slices == 1) return;
+    const int words = word_count(spec, round);
+    Statistics<float> part = empty_statistics<float>(spec);
+    if (team.rank() == 0) encode(spec, round, statistics, mailbox + index * words);
+    if (team.rank() < tiling.slices) {
+      while (!decode(spec, round, mailbox + team.rank() * words, part)) {
+      }
+    }
+    if (round == Fields::first_round) {
+      copy_fields(spec, Fields::maxima, statistics, part);
+      slice.fold(Fields::maxima, statistics);
+      rescale_sums(spec, statistics, part);
+    }
+    slice.fold(sums_of(round), part);
+    copy_fields(spec, sums_of(round), statistics, part);
+  }
+};
+
+}  // namespace kloss::detail

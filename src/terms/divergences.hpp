@@ -1,0 +1,67 @@
+// Each kind of divergence: its name, and the class that computes it. Such a class has
+//
+//   kind, second_round, sums   what it serves, and when it fills how many of Statistics::divergence
+//   add                        a chunk's share of those sums
+//   value                      the row's divergence
+//   coefficients, add_gradient its gradient by u, times a factor
+//   bound                      on any element of that gradient
+//
+// One that sums in the first round also has `rescale_sums`. `prepare` is optional.
+#pragma once
+
+#include "terms/jsd.hpp"
+#include "terms/kl.hpp"
+
+namespace kloss::detail {
+
+/// Null for a number that is no Divergence.
+constexpr const char* name_of(Divergence kind) {
+  switch (kind) {
+    case Divergence::none: return "none";
+    case Divergence::cross_entropy: return "cross_entropy";
+    case Divergence::forward_kl: return "forward_kl";
+    case Divergence::reverse_kl: return "reverse_kl";
+    case Divergence::jsd: return "jsd";
+  }
+  return nullptr;
+}
+
+/// Calls `use` with a value of the divergence's class, if there is a divergence.
+KLOSS_CALLS_EITHER_SIDE
+template <class Use>
+KLOSS_INLINE void with_divergence(Divergence kind, Use use) {
+  switch (kind) {
+    case Divergence::none: return;
+    case Divergence::cross_entropy:
+    case Divergence::forward_kl: return use(Kl<false>{});
+    case Divergence::reverse_kl: return use(Kl<true>{});
+    case Divergence::jsd: return use(Jsd{});
+  }
+  unreachable();
+}
+
+/// Says in `spec` which statistics the class gathers.
+template <class Term>
+KLOSS_INLINE void set_rounds(LossSpec& spec) {
+  spec.divergence_sums = Term::sums;
+  spec.second_round = Term::second_round;
+}
+
+/// Completes a spec that has both models' maps.
+inline void set_divergence(LossSpec& spec, Divergence kind, float temperature, double beta) {
+  spec.divergence = kind;
+  if (kind == Divergence::jsd && beta == 0) spec.divergence = Divergence::forward_kl;
+  if (kind == Divergence::jsd && beta == 1) spec.divergence = Divergence::reverse_kl;
+  spec.beta = beta;
+  spec.teacher_share = static_cast<float>(beta);
+  spec.student_share = static_cast<float>(1 - beta);
+  spec.softened = temperature != 1;
+  spec.softening = 1 / temperature;
+  spec.soft_bits = spec.student.bits / temperature;
+  with_divergence(spec.divergence, [&]<class Term>(Term) {
+    set_rounds<Term>(spec);
+    if constexpr (requires { Term::prepare(spec); }) Term::prepare(spec);
+  });
+}
+
+}  // namespace kloss::detail
