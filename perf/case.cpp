@@ -24,6 +24,7 @@ const std::map<std::string, Objective>& objectives() {
       {"forward_kl", {.divergence = Divergence::forward_kl}},
       {"reverse_kl", {.divergence = Divergence::reverse_kl}},
       {"jsd", {.divergence = Divergence::jsd}},
+      {"tvd", {.divergence = Divergence::tvd}},
   };
   return all;
 }
@@ -56,6 +57,7 @@ const std::vector<Standard> host_cases{
     {"loss=forward_kl", 1.7},
     {"loss=reverse_kl", 1.7},
     {"loss=jsd", 3},
+    {"loss=tvd"},
     {"loss=forward_kl type=bf16"},
     {"loss=jsd type=bf16"},
     {"schedule=portable"},
@@ -78,6 +80,7 @@ const std::vector<Standard> device_cases{
     {"loss=reverse_kl", 1.25},
     {"loss=ce_z_kl", 1.3},
     {"loss=jsd", 1.6},
+    {"loss=tvd", 1.25},
     {"loss=ce_kl_t2"},
     {"verb=split"},
     {"schedule=portable"},
@@ -129,7 +132,7 @@ std::int64_t count(const std::string& key, const std::string& text, std::int64_t
 
 const char* const Case::help =
     "  --loss=       ce, ce_z_smooth (with log-sum-exp out), ce_softcap, ce_entropy, soft_ce,\n"
-    "                forward_kl, reverse_kl, jsd, ce_z_kl, ce_kl_t2 (teacher at temperature 2)\n"
+    "                forward_kl, reverse_kl, jsd, tvd, ce_z_kl, ce_kl_t2 (at temperature 2)\n"
     "  --rows=       tokens\n"
     "  --vocab=      columns, over all ranks\n"
     "  --type=       f32, bf16, f16\n"

@@ -96,7 +96,9 @@ class Evaluation {
       case Divergence::cross_entropy: term = teacher_cross_entropy(p, q, false); break;
       case Divergence::forward_kl: term = teacher_cross_entropy(p, q, true); break;
       case Divergence::reverse_kl: term = reverse_kl(q, p.logs); break;
-      default: term = jsd(p, q, problem_.beta);
+      case Divergence::jsd: term = jsd(p, q, problem_.beta); break;
+      case Divergence::tvd: term = total_variation(p, q); break;
+      case Divergence::none: break;
     }
     for (Value& value : term.gradient) value = 1 / problem_.divergence_temperature * value;
     return term;

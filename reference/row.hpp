@@ -146,4 +146,20 @@ inline RowTerm jsd(const Distribution& p, const Distribution& q, double beta) {
           [&](std::size_t j) { return (1 - beta) * student.gradient[j]; }};
 }
 
+/// Where p and q differ by no more than their own tolerance, float32 may find any sign.
+inline RowTerm total_variation(const Distribution& p, const Distribution& q) {
+  std::vector<Value> signs(q.logs.size());
+  double value = 0;
+  Value mean = loss_summand(0);
+  for (std::size_t j = 0; j < signs.size(); ++j) {
+    value += std::abs(q[j] - p[j]) / 2;
+    const double log_ratio = q.logs[j] == p.logs[j] ? 0 : q.logs[j] - p.logs[j];
+    if (std::abs(log_ratio) < 1e-13) continue;
+    signs[j] = summand(log_ratio > 0 ? 1 : -1);
+    if (std::abs(log_ratio) < gradient_relative) signs[j].tolerance += 2;
+    mean += q.times(j, signs[j]);
+  }
+  return {value, q, [&](std::size_t j) { return 0.5 * q.times(j, signs[j] + -1 * mean); }};
+}
+
 }  // namespace kloss::reference

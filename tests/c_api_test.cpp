@@ -198,6 +198,24 @@ TEST_F(CApi, RunsALinearSourceForwardThenBackwardInTheCallersMemory) {
   expect_close(expected.bias_gradient, d_bias);
 }
 
+TEST_F(CApi, NumbersEachDivergenceAsTheReferenceDoes) {
+  teacher = logits;
+  teacher.values.data = values.data() + 1;
+  problem.teacher = {{2, 0.5, 99}, {0, 3, 99}, {0.25, 1, 99}};
+  targets.teacher = &teacher;
+  using Kind = reference::Divergence;
+  for (const auto& [number, kind] : {std::pair{KLOSS_SOFT_CROSS_ENTROPY, Kind::cross_entropy},
+                                     {KLOSS_FORWARD_KL, Kind::forward_kl},
+                                     {KLOSS_REVERSE_KL, Kind::reverse_kl},
+                                     {KLOSS_JSD, Kind::jsd},
+                                     {KLOSS_TVD, Kind::tvd}}) {
+    objective.divergence = number;
+    problem.divergence = kind;
+    ASSERT_EQ(call(), KLOSS_SUCCESS) << kloss_last_error();
+    expect_close({reference::evaluate(problem).loss}, loss);
+  }
+}
+
 TEST_F(CApi, Rescales) {
   const double factor = 2;
   ASSERT_EQ(kloss_rescale(context, out(values, 4), 2, 1, {&factor}), KLOSS_SUCCESS);

@@ -18,7 +18,7 @@ TEST_P(Distillation, EndsWithTheStudentNearTheTeacher) {
     const double noise = std::sqrt(GetParam() == Kind::jsd ? 8e-5 : 2e-5);
     problem.teacher = problem.logits;
     for (double& x : problem.teacher.values) x += 7 + noise * random.normal();
-    if (GetParam() != Kind::cross_entropy) {
+    if (GetParam() != Kind::cross_entropy && GetParam() != Kind::tvd) {
       EXPECT_NEAR(reference::evaluate(problem).loss.exact / 2, 1e-5, 7e-6);
     }
     expect_matches_reference(problem, main_layouts());
@@ -85,7 +85,8 @@ TEST_P(Distillation, StaysInfiniteWhereAProbabilityOnlyUnderflows) {
                         .divergence = GetParam(),
                         .reduction = reference::Reduction::none};
   const std::size_t row = GetParam() == Kind::reverse_kl ? 1 : 0;
-  EXPECT_EQ(reference::evaluate(problem).row_loss[row].exact == inf, GetParam() != Kind::jsd);
+  EXPECT_EQ(reference::evaluate(problem).row_loss[row].exact == inf,
+            GetParam() != Kind::jsd && GetParam() != Kind::tvd);
   expect_matches_reference(problem, main_layouts());
 }
 
@@ -135,8 +136,42 @@ TEST_P(Distillation, MixesHardLabelsWithASoftenedTeacherInOneCall) {
   }
 }
 
+TEST(TotalVariation, HasAKnownAnswer) {
+  // q = (1/4, 1/4, 1/2) and p = (1/4, 1/2, 1/4), so the signs are 0, -1 and 1, with a mean of 1/4.
+  const Problem problem{.logits = {{0, 0, std::log(2)}},
+                        .teacher = {{1, 2, 1}},
+                        .teacher_is_probabilities = true,
+                        .divergence = Kind::tvd};
+  const std::vector<reference::Value> gradient{
+      {-1.0 / 32, 1e-7}, {-5.0 / 32, 1e-7}, {3.0 / 16, 1e-7}};
+  const reference::Result result = reference::evaluate(problem);
+  EXPECT_NEAR(result.loss.exact, 0.25, 1e-15);
+  for (int j = 0; j < 3; ++j) EXPECT_NEAR(result.gradient(0, j).exact, gradient[j].exact, 1e-15);
+  for (const Place& place : places()) {
+    const Observed observed = run(place, problem);
+    expect_close("loss", {{0.25, 1e-7}}, observed.loss);
+    expect_close("gradient", gradient, observed.gradient);
+  }
+}
+
+TEST(TotalVariation, OfEqualDistributionsHasNoGradient) {
+  Random random(1);
+  Problem problem = rounded({.logits = random.matrix(4, 40000, 3), .divergence = Kind::tvd},
+                            {.type = Type::bfloat16});
+  problem.teacher = problem.logits;
+  for (double& x : problem.teacher.values) x *= 3;
+  problem.teacher_transform.temperature = 3;
+  for (const Place& place : places()) {
+    const Observed observed =
+        run(place, problem, {.type = Type::bfloat16, .teacher_type = Type::float32});
+    EXPECT_NEAR(observed.loss.at(0), 0, 1e-6) << place.name;
+    EXPECT_EQ(std::count(observed.gradient.begin(), observed.gradient.end(), 0.0), 160000)
+        << place.name;
+  }
+}
+
 std::string name_of(const testing::TestParamInfo<Kind>& each) {
-  return std::array{"CrossEntropy", "ForwardKl", "ReverseKl", "Jsd"}.at(each.index);
+  return std::array{"CrossEntropy", "ForwardKl", "ReverseKl", "Jsd", "Tvd"}.at(each.index);
 }
 
 INSTANTIATE_TEST_SUITE_P(All, Distillation, testing::ValuesIn(divergences), name_of);

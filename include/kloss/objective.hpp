@@ -23,6 +23,7 @@ enum class Divergence {
   forward_kl,     ///< KL(p, q)
   reverse_kl,     ///< KL(q, p)
   jsd,            ///< beta KL(p, m) + (1 - beta) KL(q, m), with m = beta p + (1 - beta) q
+  tvd,            ///< total variation: sum |p - q| / 2
 };
 
 enum class Reduction { none, sum, mean };

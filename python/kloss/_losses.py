@@ -14,7 +14,7 @@ from ._request import Request
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-Kind = Literal["cross_entropy", "forward_kl", "reverse_kl", "jsd"]
+Kind = Literal["cross_entropy", "forward_kl", "reverse_kl", "jsd", "tvd"]
 
 
 class Options(TypedDict, total=False):

@@ -11,6 +11,7 @@
 
 #include "terms/jsd.hpp"
 #include "terms/kl.hpp"
+#include "terms/tvd.hpp"
 
 namespace kloss::detail {
 
@@ -22,6 +23,7 @@ constexpr const char* name_of(Divergence kind) {
     case Divergence::forward_kl: return "forward_kl";
     case Divergence::reverse_kl: return "reverse_kl";
     case Divergence::jsd: return "jsd";
+    case Divergence::tvd: return "tvd";
   }
   return nullptr;
 }
@@ -36,6 +38,7 @@ KLOSS_INLINE void with_divergence(Divergence kind, Use use) {
     case Divergence::forward_kl: return use(Kl<false>{});
     case Divergence::reverse_kl: return use(Kl<true>{});
     case Divergence::jsd: return use(Jsd{});
+    case Divergence::tvd: return use(Tvd{});
   }
   unreachable();
 }

@@ -19,7 +19,7 @@ def _devices():
 
 DEVICES = _devices()
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-KINDS = ["cross_entropy", "forward_kl", "reverse_kl", "jsd"]
+KINDS = ["cross_entropy", "forward_kl", "reverse_kl", "jsd", "tvd"]
 
 
 def leaf(*shape, device="cpu", dtype=torch.float32, spread=2.0):
@@ -77,6 +77,7 @@ def divergence(u, v, kind, beta=0.5):
         "forward_kl": (lambda log_q: _kl(log_p, log_q), both),
         "reverse_kl": (lambda log_q: _kl(log_q, log_p), _kl_magnitude(log_q, log_p)),
         "jsd": (jsd, (1 - beta) * _kl_magnitude(log_q, log_mixture(log_q))),
+        "tvd": (lambda log_q: (log_q.exp() - log_p.exp()).abs().sum(-1) / 2, log_q.exp()),
     }[kind]
     return Term.apply(u, lambda u: formula(u.log_softmax(-1)), magnitude)
 

@@ -60,7 +60,7 @@ TEST(Shards, MatchTheReferenceForRandomSplits) {
   }
 }
 
-TEST(Shards, TakeOneCollectiveOfAFewFloatsPerRowAndJsdTwo) {
+TEST(Shards, TakeOneCollectiveOfAFewFloatsPerRowAndTwoRoundsTwo) {
   constexpr std::size_t rows = 64;
   Random random(1);
   Problem problem{.logits = random.matrix(rows, 100),
@@ -80,7 +80,7 @@ TEST(Shards, TakeOneCollectiveOfAFewFloatsPerRowAndJsdTwo) {
         stored.call(context);
         context.check();
         EXPECT_EQ(counter.gathered_bytes.size(),
-                  divergence == reference::Divergence::jsd ? 2U : 1U);
+                  divergence >= reference::Divergence::jsd ? 2U : 1U);
         EXPECT_LE(counter.gathered_bytes.at(0), 32 + rows * 10 * sizeof(float));
         EXPECT_EQ(counter.reductions, 0);
       }

@@ -53,6 +53,6 @@ std::vector<std::size_t> boundary_widths();
 
 inline constexpr reference::Divergence divergences[] = {
     reference::Divergence::cross_entropy, reference::Divergence::forward_kl,
-    reference::Divergence::reverse_kl, reference::Divergence::jsd};
+    reference::Divergence::reverse_kl, reference::Divergence::jsd, reference::Divergence::tvd};
 
 }  // namespace kloss::test

@@ -72,7 +72,7 @@ enum Term { cross_entropy, z_loss, log_sum_exp, log_prob, entropy, divergence, t
 template <class T>
 using Terms = std::array<T, term_count>;
 
-enum class Divergence { none, cross_entropy, forward_kl, reverse_kl, jsd };
+enum class Divergence { none, cross_entropy, forward_kl, reverse_kl, jsd, tvd };
 enum class Reduction { none, sum, mean };
 
 /// The members mean what their namesakes in kloss.hpp do. An empty vector is an absent argument.

@@ -1,0 +1,72 @@
+// TVD = sum |q - p| / 2, and dTVD/du_j = q_j (s_j - sum q s) / 2, with s the sign of q - p.
+//
+// The signs need both normalisers, hence a second round. There p and q are both multiplied by the
+// student's sum.
+#pragma once
+
+#include "terms/chunk.hpp"
+
+namespace kloss::detail {
+
+class Tvd {
+ public:
+  static constexpr Divergence kind = Divergence::tvd;
+  static constexpr bool second_round = true;
+  static constexpr int sums = 2;
+
+  template <class Lanes, class Sum>
+  static KLOSS_INLINE void add(const LossSpec& spec, const DivergenceCoefficients& row,
+                               const Shifted<Lanes>& shifted, Statistics<Sum>& sums) {
+    const Lanes excess = difference(spec, row, shifted);
+    sums.divergence[distance] += at_least(excess, 0 - excess).fold();
+    sums.divergence[signs] += with_sign(shifted.soft_exp, excess).fold();
+  }
+
+  static KLOSS_INLINE double value(const LossSpec& spec, const Statistics<float>& row) {
+    return 0.5 * row.divergence[distance] / shared_normaliser(spec, row);
+  }
+
+  static KLOSS_INLINE DivergenceCoefficients coefficients(const LossSpec& spec,
+                                                          const Statistics<float>& row,
+                                                          float factor) {
+    const float sum = shared_normaliser(spec, row);
+    const float teacher = sum / row.teacher_sum;
+    if (factor == 0) return {0, teacher};
+    return {factor / 2 * inverse(sum), teacher, row.divergence[signs] * inverse(sum)};
+  }
+
+  template <class Lanes>
+  static KLOSS_INLINE void add_gradient(const LossSpec& spec, const DivergenceCoefficients& row,
+                                        const Shifted<Lanes>& shifted, Lanes& gradient) {
+    const Lanes& q = shifted.soft_exp;
+    gradient =
+        gradient + (with_sign(q, difference(spec, row, shifted)) - q * row.mean) * row.student;
+  }
+
+  static KLOSS_INLINE float bound(const LossSpec& /*spec*/, const DivergenceCoefficients& row,
+                                  float /*student_sum*/) {
+    return 2 * fabsf(row.student);
+  }
+
+ private:
+  static constexpr int distance = 0;  ///< the sum of |q - p|
+  static constexpr int signs = 1;     ///< the sum of q s
+
+  /// Within this share of q, rounding could give q - p either sign, so it has none. Equal models
+  /// then get a gradient of 0, whatever their types and transforms.
+  static constexpr float tie = 0x1p-17F;
+
+  template <class Lanes>
+  static KLOSS_INLINE Lanes difference(const LossSpec& spec, const DivergenceCoefficients& row,
+                                       const Shifted<Lanes>& shifted) {
+    return shifted.soft_exp - teacher_exp(spec, shifted) * row.teacher;
+  }
+
+  template <class Lanes>
+  static KLOSS_INLINE Lanes with_sign(const Lanes& q, const Lanes& excess) {
+    const Lanes margin = q * tie;
+    return if_less(margin, excess, q, if_less(excess, 0 - margin, 0 - q, 0));
+  }
+};
+
+}  // namespace kloss::detail
