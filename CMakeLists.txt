@@ -25,6 +25,7 @@ list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake/modules)
 include(cmake/ProvideKokkos.cmake)
 include(cmake/Transports.cmake)
 include(cmake/CompilerFlags.cmake)
+include(cmake/Cutlass.cmake)
 
 include(GNUInstallDirs)
 if(NOT DEFINED CMAKE_INSTALL_RPATH AND NOT KLOSS_BUILD_PYTHON)

@@ -1,9 +1,10 @@
 # Warnings for everything in this project, and the instruction set of the host's kernels.
 
 # A switch that misses an enumerator is an error, so that a new one cannot run as another.
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Werror=switch)
+set(KLOSS_WARNINGS -Wall -Wextra -Wno-missing-field-initializers -Werror=switch)
+add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${KLOSS_WARNINGS}>")
 if(KLOSS_WARNINGS_AS_ERRORS)
-  add_compile_options(-Werror)
+  add_compile_options($<$<COMPILE_LANGUAGE:C,CXX>:-Werror>)
 endif()
 
 # A target that the user, Spack or Kokkos has chosen is left alone.

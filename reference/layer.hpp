@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kloss/reference.hpp"
+#include "row.hpp"
 
 namespace kloss::reference {
 
@@ -20,9 +21,10 @@ inline Matrix logits_of(const Linear& layer) {
 }
 
 /// Adds the part of one `row` that has a gradient. `least_error` is what any element of the logits'
-/// gradient may be off by, however small it is.
+/// gradient may be off by, however small it is. If its terms may be `rounded_apart`, the
+/// epsilon is of their summed magnitudes, and not of their sum.
 inline void add_layer_gradients(const Linear& layer, std::size_t row, std::size_t vocab_size,
-                                double least_error, Result& result) {
+                                double least_error, bool rounded_apart, Result& result) {
   // The layer's operands take one epsilon. Each part of the weight's gradient but the last is
   // rounded by half of one.
   const auto epsilon = [](Format format) {
@@ -30,7 +32,9 @@ inline void add_layer_gradients(const Linear& layer, std::size_t row, std::size_
   };
   for (std::size_t j = 0; j < vocab_size; ++j) {
     Value gradient = result.gradient(row, j);
-    gradient.tolerance += epsilon(layer.format) * std::abs(gradient.exact) + least_error;
+    const double size =
+        rounded_apart ? gradient.tolerance / gradient_relative : std::abs(gradient.exact);
+    gradient.tolerance += epsilon(layer.format) * size + least_error;
     Value for_weight = gradient;
     for_weight.tolerance += (layer.weight_gradient_parts - 1) *
                             epsilon(layer.weight_gradient_format) / 2 * std::abs(gradient.exact);

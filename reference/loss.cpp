@@ -178,9 +178,13 @@ class Evaluation {
     // However it is scaled, float16 spans only 40 powers of two.
     const double least_error =
         1e-30 + (layer.format == Format::float16 ? 0x1p-32 * gradient_size_ : 0);
+    // Smoothing and the entropy's gradient may be added to probabilities that have been rounded.
+    const bool rounded_apart = layer.format == Format::bfloat16 && !problem_.has(divergence) &&
+                               (problem_.label_smoothing > 0 || weight(entropy) != 0 ||
+                                !problem_.row_upstream[entropy].empty());
     for (std::size_t row = 0; row < rows_; ++row) {
       if (kept(row) && !no_gradient())
-        add_layer_gradients(layer, row, vocab_size_, least_error, result_);
+        add_layer_gradients(layer, row, vocab_size_, least_error, rounded_apart, result_);
     }
   }
 

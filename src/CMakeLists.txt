@@ -11,9 +11,9 @@ endfunction()
 kloss_add_part(kloss_plain
   api/agreement.cpp api/call.cpp api/checker.cpp api/engine.cpp api/kloss.cpp
   api/plan.cpp
-  linear/blocked_sweep.cpp linear/blocking.cpp linear/layer_gradient.cpp linear/row_order.cpp
+  linear/blocked_sweep.cpp linear/blocking.cpp linear/epilogue_sweep.cpp linear/layer_gradient.cpp linear/row_order.cpp
   linear/source.cpp linear/staged_gemm.cpp
-  sweep/sweeper.cpp)
+  sweep/merger.cpp sweep/sweeper.cpp)
 if(KLOSS_HAS_CUDA)
   target_sources(kloss_plain PRIVATE linear/cublas_gemm.cpp)
   target_link_libraries(kloss_plain PRIVATE CUDA::cublas)
@@ -27,6 +27,12 @@ endif()
 
 kloss_add_part(kloss_kernels api/standalone.cpp linear/kokkos_gemm.cpp sweep/backend.cpp)
 target_link_libraries(kloss_kernels PRIVATE Kokkos::kokkoskernels Kokkos::kokkos)
+
+if(KLOSS_HAS_CUTLASS)
+  kloss_add_part(kloss_hopper linear/hopper_gemm.cu)
+  kloss_use_cutlass(kloss_hopper)
+  target_compile_definitions(kloss_kernels PRIVATE KLOSS_HAS_CUTLASS)
+endif()
 
 separate_arguments(host_flags NATIVE_COMMAND "${KLOSS_HOST_FLAGS}")
 if(CMAKE_CXX_COMPILER MATCHES "nvcc_wrapper")

@@ -5,22 +5,21 @@ include(GoogleTest)
 # so never by nvcc.
 function(kloss_add_test_objects name)
   kloss_add_plain_objects(${name} ${ARGN})
-  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(${name} PRIVATE kloss::reference GTest::gtest)
   target_compile_options(${name} PRIVATE $<$<CONFIG:Release>:-O1>)
 endfunction()
 
-kloss_add_test_objects(kloss_test_helpers support/compare.cpp support/guarded_array.cpp
+kloss_add_test_objects(kloss_test_helpers support/compare.cpp support/guarded_array.cpp support/inside.cpp
   support/known_answers.cpp support/random_problem.cpp support/stored_problem.cpp)
 add_library(kloss_test_support STATIC support/machine.cpp $<TARGET_OBJECTS:kloss_test_helpers>)
-target_include_directories(kloss_test_support PUBLIC . PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(kloss_test_support PUBLIC .)
 target_link_libraries(kloss_test_support PUBLIC kloss::kloss kloss::reference GTest::gtest)
 
 kloss_add_test_objects(kloss_plain_tests support/main.cpp context_test.cpp distillation_test.cpp
-  half_test.cpp hard_rows_test.cpp hostile_test.cpp known_answers_test.cpp linear_test.cpp
+  epilogue_test.cpp half_test.cpp hard_rows_test.cpp hostile_test.cpp known_answers_test.cpp linear_test.cpp
   random_test.cpp reference_test.cpp refusal_test.cpp repeatability_test.cpp rescale_test.cpp
   statistics_test.cpp teams_test.cpp workspace_test.cpp)
-target_include_directories(kloss_plain_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 add_executable(kloss_tests runtime_test.cpp $<TARGET_OBJECTS:kloss_plain_tests>)
 if("CUDA" IN_LIST Kokkos_DEVICES)
   target_sources(kloss_tests PRIVATE cuda_test.cpp)
@@ -38,8 +37,7 @@ if("OPENMP" IN_LIST Kokkos_DEVICES)
 endif()
 
 add_test(NAME Dispatch.DoesNotCompileWithoutACase
-         COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/dispatch_test.sh ${CMAKE_CXX_COMPILER} "$<TARGET_PROPERTY:kloss_plain,COMPILE_OPTIONS>"
-         COMMAND_EXPAND_LISTS)
+         COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/dispatch_test.sh ${CMAKE_CXX_COMPILER} ${KLOSS_WARNINGS})
 
 add_test(NAME Repeatability.AnyThreadCountGivesTheSameBits
          COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:kloss_tests>

@@ -5,6 +5,7 @@
 
 #include "support/compare.hpp"
 #include "support/cuda_graph.hpp"
+#include "support/inside.hpp"
 #include "support/random_problem.hpp"
 #include "support/refusals.hpp"
 #include "support/tool_events.hpp"
@@ -78,6 +79,47 @@ TEST_P(Cuda, AGraphReplaysALinearCall) {
     stored.call(small);
     const Graph waiting(stream,
                         [&] { expect_refusal("cannot be captured", [&] { stored.call(small); }); });
+  }
+}
+
+TEST_P(Cuda, AGraphDecidesAtEachReplayWhetherToMakeABlockAgain) {
+  Random random(1);
+  const Layout layout{.type = Type::bfloat16};
+  Problem usual{.labels = Labels(300, 1), .linear = random.layer(300, 1000, 64)};
+  usual.linear->bias.resize(1000);
+  Problem hard = usual;
+  hard.linear->bias[0] = 300;
+  const StoredProblem stored(Memory::device, usual, layout);
+  stored.call(context);
+  const Graph graph(stream, [&] { stored.call(context); });
+  auto* const bias =
+      static_cast<char*>(const_cast<void*>(std::get<Linear>(stored.logits).bias.data));
+  const auto set_bias = [&](double value) {
+    const bfloat16 rounded_value(static_cast<float>(value));
+    upload(Memory::device, bias, reinterpret_cast<const char*>(&rounded_value),
+           sizeof rounded_value);
+  };
+  for (const Problem* problem : {&hard, &usual, &hard}) {
+    set_bias(problem->linear->bias[0]);
+    graph.replay();
+    set_bias(0);
+    expect_results(*problem, reference::evaluate(rounded(*problem, layout)), stored.observe(),
+                   layout);
+  }
+  EXPECT_EQ(blocks_made_again(context),
+            context.description().find("epilogue") != std::string::npos ? 2 : 0);
+}
+
+// 1 + 2^-12 is 1 in TF32.
+TEST_P(Cuda, Float32IsRoundedToTf32OnlyIfAllowed) {
+  Problem problem{.labels = Labels(256, 0),
+                  .linear = reference::Linear{Matrix(256, 256, 1 + 0x1p-12), Matrix(256, 256, 1)}};
+  for (const bool allowed : {false, true}) {
+    StoredProblem stored(Memory::device, problem);
+    std::get<Linear>(stored.logits).allow_tf32 = allowed;
+    stored.call(context);
+    EXPECT_NEAR(stored.observe().rows[reference::log_sum_exp].at(0),
+                std::log(256) + (allowed ? 256 : 256.0625), 1e-3);
   }
 }
 

@@ -165,9 +165,13 @@ void expect_hostile_case(int seed) {
   const std::size_t rows = 2 + random.below(3);
   const std::size_t width = 1 + random.below(seed % 16 == 0 ? 40000 : seed % 4 == 0 ? 1500 : 40);
   const bool linear = seed % 5 == 0;
-  Problem problem =
-      linear ? random.linear_problem(rows, width) : random.problem(rows, width, seed % 3 != 0);
-  Layout layout = linear ? random.linear_layout() : random.layout();
+  const bool epilogue = seed % 10 == 1;
+  Problem problem = epilogue ? random.epilogue_problem(rows, width)
+                    : linear ? random.linear_problem(rows, width)
+                             : random.problem(rows, width, seed % 3 != 0);
+  Layout layout = epilogue ? random.epilogue_layout()
+                  : linear ? random.linear_layout()
+                           : random.layout();
   if (linear) layout.budget = random.pick({0.3, 1.0});
   Excused excused = Spoiler(random, problem, layout).spoil();
   problem = rounded(problem, layout);
@@ -179,7 +183,7 @@ void expect_hostile_case(int seed) {
         excused.overflowing.push_back(row);
     }
   }
-  for (const Place& place : places()) {
+  for (const Place& place : epilogue ? epilogue_places() : places()) {
     SCOPED_TRACE(testing::Message() << "seed " << seed << "; " << place.name << "; " << rows
                                     << " x " << width << "; " << layout);
     Observed observed = run(place, problem, layout);
@@ -192,8 +196,7 @@ void expect_hostile_case(int seed) {
 TEST(HostileValues, SpoilNoMoreThanTheyMust) {
   const char* const asked = std::getenv("KLOSS_HOSTILE_CALLS");
   const int calls = asked == nullptr ? 1500 : std::atoi(asked);
-  for (int seed = 0; seed < calls && !HasFailure(); ++seed)
-    expect_hostile_case(seed);
+  for (int seed = 0; seed < calls && !HasFailure(); ++seed) expect_hostile_case(seed);
 }
 
 }  // namespace

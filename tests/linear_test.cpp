@@ -137,18 +137,18 @@ TEST(LinearCases, ApplyTheDivisorInsideTheSums) {
   }
 }
 
-// The first row adds 256 to the weight's gradient and all others 16. There bfloat16 has a spacing
-// of 2, so in 16 parts or more those would vanish.
+// The first row adds 256 to the weight's gradient and all others 32. There bfloat16 has a spacing
+// of 2, so in 32 parts or more those would vanish.
 TEST(LinearCases, RoundASixteenBitWeightGradientInFewParts) {
   Problem problem{.labels = std::vector<std::int64_t>(1024, 1),
-                  .row_weights = std::vector<double>(1024, 1.0 / 32),
+                  .row_weights = std::vector<double>(1024, 1.0 / 16),
                   .reduction = reference::Reduction::sum,
                   .linear = reference::Linear{Matrix(1024, 1, 1), Matrix(2, 1)}};
   problem.row_weights[0] = 512;
   for (const double budget : {0.0, 0.01, 0.02, 0.03, 0.05, 0.1, 0.2, 0.5}) {
     for (const Place& place : places()) {
       const Observed observed = run(place, problem, {.type = Type::bfloat16, .budget = budget});
-      EXPECT_NEAR(observed.weight_gradient.at(0), 272, 8) << place.name << ", budget " << budget;
+      EXPECT_NEAR(observed.weight_gradient.at(0), 288, 8) << place.name << ", budget " << budget;
     }
   }
 }

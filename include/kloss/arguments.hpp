@@ -17,6 +17,12 @@ struct Linear {
   /// Rounds the logits to the weight's type, as a separate layer would. Without a bias, that is
   /// faster and halves their memory.
   bool round_logits = false;
+  /// Lets a GPU round float32 operands to TF32, in all three GEMMs.
+  bool allow_tf32 = false;
+  /// Optional, for the student: [rows, width rounded up to a multiple of 8], with rows on 16-byte
+  /// boundaries. `forward` fills it, and one `backward` uses it up in place of a GEMM. It is
+  /// float32 or, where the epilogue GEMM serves the layer, bfloat16.
+  Output kept{};
 };
 
 /// The student's logits: [rows, width] of float32, bfloat16 or float16, or the layer that makes

@@ -74,6 +74,8 @@ typedef struct {
   kloss_input bias;   /* [width] */
   int32_t round_logits;
   int32_t probabilities; /* a teacher's `values` are probabilities */
+  int64_t allow_tf32;
+  kloss_output kept; /* [rows, width rounded up to a multiple of 8] */
 } kloss_source;
 
 typedef struct {

@@ -95,6 +95,7 @@ struct Agreement::Record {
   std::int64_t checks_calls;
   std::int64_t has_budget;
   std::size_t budget;
+  std::int64_t has_epilogue;
 };
 
 Agreement::Agreement(const Backend& backend, Communicator* communicator)
@@ -102,7 +103,7 @@ Agreement::Agreement(const Backend& backend, Communicator* communicator)
       communicator_(usable(communicator)),
       records_(backend.allocate("kloss::agreement", communicator_.size() * sizeof(Record))) {}
 
-Ranks Agreement::set_up(const ContextOptions& options) const {
+Ranks Agreement::set_up(const ContextOptions& options, bool has_epilogue) const {
   const Shard& shard = *options.shard;
   const std::vector<Record> all = meet(
       {0,
@@ -110,7 +111,8 @@ Ranks Agreement::set_up(const ContextOptions& options) const {
        {shard.start, shard.width},
        shard.check_calls,
        options.workspace_budget.has_value(),
-       options.workspace_budget.value_or(0)},
+       options.workspace_budget.value_or(0),
+       has_epilogue},
       [](bool) {
         return "a context is being made, as for a new shard, width, vocab_size or workspace budget";
       });
@@ -120,6 +122,7 @@ Ranks Agreement::set_up(const ContextOptions& options) const {
       refuse(constructor, "shard.check_calls differs between rank 0 and rank ", &each - all.data());
     }
     ranks.shares.push_back(each.share);
+    ranks.all_have_epilogue &= each.has_epilogue != 0;
     if (each.has_budget != 0)
       ranks.least_budget = std::min(each.budget, ranks.least_budget.value_or(each.budget));
   }

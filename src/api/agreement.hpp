@@ -16,7 +16,7 @@ class Agreement {
   Agreement(const Backend& backend, Communicator* communicator);
 
   /// Checks that the ranks' columns follow one another from 0.
-  Ranks set_up(const ContextOptions& options) const;
+  Ranks set_up(const ContextOptions& options, bool has_epilogue) const;
   /// Names the first field of the table that differs between two ranks.
   void compare(const Request& request, const Ranks& ranks) const;
   /// Takes the place of either on a rank that has failed.

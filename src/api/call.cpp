@@ -114,12 +114,32 @@ std::optional<LinearSource> linear_source(const Checker& checker, const char* na
   }
   return {{operand_of(layer.hidden), operand_of(layer.weight),
            layer.bias ? std::optional(matrix_of(layer.bias)) : std::nullopt, features,
-           layer.round_logits ? layer.hidden.type : Type::float32}};
+           layer.round_logits ? layer.hidden.type : Type::float32, layer.allow_tf32,
+           layer.kept ? std::optional(operand_of(layer.kept)) : std::nullopt}};
 }
 
 std::optional<Sink> sink(const Destination& destination) {
   if (!destination.array) return std::nullopt;
   return Sink{operand_of(destination.array), destination.accumulate};
+}
+
+void consider_epilogue(const Checker& checker, bool has_epilogue, Call& call) {
+  LinearCall& linear = call.linear;
+  const LinearSource& source = *linear.student;
+  const LossSpec& spec = call.block.spec;
+  const bool can = has_epilogue && !spec.has_teacher() && source.weight.type == Type::bfloat16 &&
+                   source.features % 8 == 0;
+  const bool keeps_exponentials = source.kept && source.kept->type == Type::bfloat16;
+  if (source.kept && call.block.width > 0 && !is_aligned(*source.kept))
+    checker.refuse("logits.kept must have rows that start on 16-byte boundaries");
+  if (keeps_exponentials && !(can && is_aligned(source.hidden) && is_aligned(source.weight))) {
+    checker.refuse(
+        "logits.kept is bfloat16, which needs an epilogue GEMM, no teacher, and a bfloat16 layer "
+        "with rows on 16-byte boundaries; make it float32");
+  }
+  linear.suits_epilogue = source.kept
+                              ? keeps_exponentials
+                              : can && (!call.work.both() || linear.exponentials_suffice(spec));
 }
 
 template <class Array>
@@ -154,7 +174,13 @@ PrepareJob prepare_job(const Request& request, const LossSpec& spec, std::int64_
 
 }  // namespace
 
-Call check_request(const Request& request, Checker& checker, const Ranks* ranks) {
+bool is_aligned(const Matrix& matrix) {
+  return reinterpret_cast<std::uintptr_t>(matrix.data) % 16 == 0 &&
+         matrix.pitch * size_of(matrix.type) % 16 == 0;
+}
+
+Call check_request(const Request& request, Checker& checker, const Ranks* ranks,
+                   bool has_epilogue) {
   Call call{.work = {request.verb != Verb::backward, request.verb != Verb::forward}};
   Block& block = call.block;
   const std::int64_t vocab_size = check_fields(request, checker, ranks, block);
@@ -172,6 +198,10 @@ Call check_request(const Request& request, Checker& checker, const Ranks* ranks)
                  sink(layer.bias),
                  layer.partial_hidden,
                  request.targets.skip_dropped_rows};
+  call.linear.entropy_gradient =
+      call.work.gradient && (block.spec.weights.entropy != 0 || request.upstream.rows.entropy);
+  call.linear.z_loss_gradient = block.spec.weights.z_loss != 0 || request.upstream.rows.z_loss;
+  if (call.linear.student) consider_epilogue(checker, has_epilogue, call);
   call.prepare = prepare_job(request, block.spec, vocab_size, ranks != nullptr);
   const Outputs& outputs = request.outputs;
   call.finish = {.spec = block.spec,

@@ -19,7 +19,10 @@ struct Call {
 
 /// Throws std::invalid_argument for anything that the kernels could not honour. `ranks` is null
 /// unless the vocabulary is sharded.
-Call check_request(const Request& request, Checker& checker, const Ranks* ranks);
+Call check_request(const Request& request, Checker& checker, const Ranks* ranks, bool has_epilogue);
+
+/// Whether rows start on 16-byte boundaries.
+bool is_aligned(const Matrix& matrix);
 
 // An array that has been checked, as kernels read it.
 

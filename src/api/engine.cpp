@@ -27,13 +27,16 @@ class Region {
 Engine::Engine(const std::any& space, const char* name, const ContextOptions& options)
     : backend_(make_backend(space, name, options.schedule)),
       gemm_(make_gemm(space, *backend_)),
+      epilogue_(options.schedule == Schedule::automatic ? make_epilogue_gemm(space) : nullptr),
       state_(backend_->allocate("kloss::state", sizeof(SharedState))),
       workspace_(*backend_),
       budget_(options.workspace_budget) {
   backend_->fill(state(), sizeof(SharedState), 0);
   if (!options.shard) return;
   const Agreement agreement(*backend_, options.shard->communicator);
-  ranks_.emplace(agreement.set_up(options));
+  ranks_.emplace(agreement.set_up(options, epilogue_ != nullptr));
+  if (!ranks_->all_have_epilogue) epilogue_.reset();
+  backend_->start_side_queue();
   if (options.shard->check_calls) agreement_.emplace(agreement);
 }
 
@@ -52,9 +55,11 @@ void Engine::run(Verb verb, const Translate& translate, const Allocate& allocate
   try {
     Checker checker(name_of(verb), backend_->memory());
     translate(request);
-    call = check_request(request, checker, ranks);
+    call = check_request(request, checker, ranks, epilogue_ != nullptr);
     const Planner planner(
-        call, {*backend_, *gemm_, ranks != nullptr ? &ranks->communicator : nullptr}, ranks);
+        call,
+        {*backend_, *gemm_, epilogue_.get(), ranks != nullptr ? &ranks->communicator : nullptr},
+        ranks);
     const Plan& chosen = plan(request, checker, planner);
     if (call.linear) gemm_->start();
     if (dry_run_bytes_) {
@@ -99,10 +104,19 @@ void Engine::queue(std::string_view verb, Call& call, Planner::Parts parts) cons
 
   backend_->run(call.prepare, rows);
   if (backend_->memory() == Memory::host) report_bad_label(verb);
+  if (sweeper != nullptr && ranks_ && call.work.both()) {
+    // A shard's statistics come first, so its outputs need not wait for its gradient.
+    sweeper->statistics(call.block, rows);
+    backend_->fork().run(call.finish, rows);
+    sweeper->gradient(call.block, rows);
+    return backend_->join();
+  }
   if (sweeper != nullptr) {
     sweeper->run(call.block, rows, call.work);
+  } else if (const auto* blocked = std::get_if<BlockedSweep>(&parts.sweep)) {
+    blocked->run(call.block, rows);
   } else {
-    std::get<BlockedSweep>(parts.sweep).run(call.block, rows);
+    std::get<EpilogueSweep>(parts.sweep).run(call.block, rows);
   }
   if (call.work.statistics) backend_->run(call.finish, rows);
 }
@@ -137,6 +151,22 @@ void Engine::rescale(const Output& gradient, const Factor& factor) const {
                         matrix.extent[0],
                         matrix.extent[1],
                         {vector_of(factor.array), factor.number.value_or(1)}});
+}
+
+void Engine::set_epilogue(std::unique_ptr<EpilogueGemm> epilogue) {
+  epilogue_ = std::move(epilogue);
+  for (Plan& stale : plans_) stale = {};
+}
+
+std::int64_t Engine::blocks_made_again() const {
+  std::int64_t count = 0;
+  backend_->copy_to_host(&count, &state()->blocks_made_again, sizeof count);
+  return count;
+}
+
+std::string Engine::description() const {
+  return backend_->description() +
+         (epilogue_ ? std::string(", epilogue GEMM by ") + epilogue_->name() : "");
 }
 
 void Engine::report_bad_label(std::string_view verb) const {

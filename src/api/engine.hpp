@@ -30,6 +30,12 @@ class Engine {
   /// Shards keep the budget that their ranks agreed on.
   void set_budget(std::optional<std::size_t> budget) { budget_ = budget; }
 
+  /// For tests, in place of the device's own or none. All ranks must do the same.
+  void set_epilogue(std::unique_ptr<EpilogueGemm> epilogue);
+  /// Waits, and tells how many blocks had exponentials that were out of range.
+  std::int64_t blocks_made_again() const;
+  std::string description() const;
+
   Backend& backend() { return *backend_; }
   Gemm& gemm() { return *gemm_; }
   Workspace& workspace() { return workspace_; }
@@ -42,6 +48,7 @@ class Engine {
 
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Gemm> gemm_;
+  std::unique_ptr<EpilogueGemm> epilogue_;
   std::shared_ptr<void> state_;
   Workspace workspace_;
   std::optional<Ranks> ranks_;

@@ -69,6 +69,14 @@ class FieldTable {
           {2, {width, features}}, Agree::shape, lacks, linear, Spacing::separate_rows);
     array({of, "bias"}, layer.bias, in_c.bias, or_float(layer.hidden), like_bias(size),
           Agree::presence, lacks, false, Spacing::packed);
+    const char* const cannot_keep = !linear || &given != &r.logits ? "to be of the student's layer"
+                                    : r.verb == Verb::forward_backward
+                                        ? "forward and backward apart"
+                                        : nullptr;
+    array({of, "kept"}, layer.kept, in_c.kept, Types::of(Type::float32, Type::bfloat16),
+          {2, {rows, {round_up(size.width, 8), "the weight's rows up to a multiple of 8", true}}},
+          Agree::shape, cannot_keep, false, Spacing::separate_rows);
+    option({{of, "allow_tf32"}}, layer.allow_tf32, in_c.allow_tf32);
     option(
         {.name = {of, "round_logits"}, .lacks = linear ? nullptr : "a linear layer", .neutral = 0},
         layer.round_logits, in_c.round_logits);
@@ -201,8 +209,8 @@ class FieldTable {
   void destination(const Name& name, auto& given, const kloss_destination& in_c, Types types,
                    const Shape& shape, auto... more) const {
     array(name, given.array, in_c.array, types, shape, more...);
-    option({.name = {{"gradient.", ""}, "accumulate"}, .agree = Agree::nothing}, given.accumulate,
-           in_c.accumulate);
+    option({.name = {{name.owner.path, "add_to."}, name.member}, .agree = Agree::nothing},
+           given.accumulate, in_c.accumulate);
   }
 
   void option(const OptionField& field, auto& value, const auto& in_c) const {

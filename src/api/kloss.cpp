@@ -61,7 +61,7 @@ Context::~Context() = default;
 // NOLINTNEXTLINE(readability-make-member-function-const): it clears what it reports
 void Context::check() { Engine::of(*this).report_bad_label("Context::check"); }
 
-std::string Context::description() const { return Engine::of(*this).backend().description(); }
+std::string Context::description() const { return Engine::of(*this).description(); }
 
 std::size_t Context::allocated_bytes() const {
   return Engine::of(*this).workspace().allocated_bytes();

@@ -1,11 +1,10 @@
 #include "api/plan.hpp"
 
-#include "linear/blocking.hpp"
-
 namespace kloss::detail {
 namespace {
 
-/// Holds 2048 rows of float32 logits at a vocabulary of 128K, where row blocks reach full speed.
+/// Holds 4096 rows of 16-bit exponentials at a vocabulary of 128K, where row blocks reach full
+/// speed.
 constexpr std::size_t default_budget = std::size_t{1100} << 20;
 
 /// A block of logits within this has few enough slices for one launch.
@@ -57,14 +56,54 @@ Plan Planner::plan(const Checker& checker, std::optional<std::size_t> budget) co
     expect_budget(only.bytes);
     return only;
   }
-  const BlockPlanner blocks(call_.linear, shape_, call_.work, tools_,
-                            [&](const Blocking& blocking) { return with(blocking).bytes; });
-  Plan whole = with(blocks.whole());
-  if (whole.bytes <= std::min(budget.value_or(default_budget), most_useful_budget)) return whole;
+  const bool suits = call_.linear.suits_epilogue;
+  auto [blocking, least] = fit(suits, budget);
+  if (!blocking && suits && !call_.linear.student->kept) {
+    const std::size_t with_epilogue = least;
+    std::tie(blocking, least) = fit(false, budget);
+    least = std::min(least, with_epilogue);
+  }
+  if (!blocking) expect_budget(least);
+  if (!blocking->epilogue ||
+      (is_aligned(call_.linear.student->hidden) && is_aligned(call_.linear.student->weight)))
+    return with(*blocking);
+
+  // Only this rank knows that it cannot take the epilogue. If it has the others' groups of rows, it
+  // makes the same collectives.
+  if (tools_.communicator == nullptr) {
+    std::tie(blocking, least) = fit(false, budget);
+  } else {
+    blocking->epilogue = false;
+    least =
+        with({blocking->rows, std::min(8, shape_.columns), blocking->wide_weight_gradient}).bytes;
+    blocking = block_planner(false).widened(*blocking,
+                                            budget.value_or(std::max(default_budget, 2 * least)));
+    if (blocking->columns == 0) blocking.reset();
+  }
+  if (!blocking) expect_budget(least);
+  return with(*blocking);
+}
+
+BlockPlanner Planner::block_planner(bool epilogue) const {
+  return {call_.linear, shape_, call_.work, tools_, [this, epilogue](Blocking blocking) {
+            blocking.epilogue = epilogue;
+            return with(blocking).bytes;
+          }};
+}
+
+std::pair<std::optional<Blocking>, std::size_t> Planner::fit(
+    bool epilogue, std::optional<std::size_t> budget) const {
+  const BlockPlanner blocks = block_planner(epilogue);
+  Blocking blocking = blocks.whole();
+  blocking.epilogue = epilogue;
+  if (with(blocking).bytes <= std::min(budget.value_or(default_budget), most_useful_budget))
+    return {blocking, 0};
   const std::size_t least = blocks.least_bytes();
-  expect_budget(least);
-  return with(blocks.choose(
-      std::min(budget.value_or(std::max(default_budget, 2 * least)), least + most_useful_budget)));
+  if (budget && *budget < least) return {std::nullopt, least};
+  blocking = blocks.choose(
+      std::min(budget.value_or(std::max(default_budget, 2 * least)), least + most_useful_budget));
+  blocking.epilogue = epilogue;
+  return {blocking, least};
 }
 
 Plan Planner::with(const Blocking& blocking) const {
@@ -80,6 +119,8 @@ Planner::Parts Planner::lay_out(const Blocking& blocking, Arena& arena) const {
                        arena.take<TeamSums>(RowMemory::teams(count))};
   if (!call_.linear)
     return {rows, Sweeper(tools_.backend, tools_.communicator, shape_, false, arena)};
+  if (blocking.epilogue)
+    return {rows, EpilogueSweep(tools_, call_.linear, shape_, call_.work, blocking, arena)};
   return {rows, BlockedSweep(tools_, call_.linear, shape_, call_.work, blocking, arena)};
 }
 

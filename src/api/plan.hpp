@@ -6,6 +6,8 @@
 
 #include "api/call.hpp"
 #include "linear/blocked_sweep.hpp"
+#include "linear/blocking.hpp"
+#include "linear/epilogue_sweep.hpp"
 
 namespace kloss::detail {
 
@@ -24,7 +26,7 @@ class Planner {
   /// A call's memory, and what sweeps its logits.
   struct Parts {
     RowMemory rows;
-    std::variant<Sweeper, BlockedSweep> sweep;
+    std::variant<Sweeper, BlockedSweep, EpilogueSweep> sweep;
   };
 
   Planner(const Call& call, const Tools& tools, const Ranks* ranks);
@@ -34,6 +36,10 @@ class Planner {
   Parts lay_out(const Blocking& blocking, Arena& arena) const;
 
  private:
+  BlockPlanner block_planner(bool epilogue) const;
+  /// The fastest blocking, or the least bytes and no blocking if the budget is below those.
+  std::pair<std::optional<Blocking>, std::size_t> fit(bool epilogue,
+                                                      std::optional<std::size_t> budget) const;
   Plan with(const Blocking& blocking) const;
 
   const Call& call_;

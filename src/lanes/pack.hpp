@@ -7,12 +7,13 @@
 
 namespace kloss::detail {
 
-template <class PartType, int kParts>
+/// Each part starts `kStride` columns after the one before, and `width` is the span of all.
+template <class PartType, int kParts, int kStride = Math<PartType>::width>
 struct Pack {
   using Part = PartType;
   using Ops = Math<Part>;
   static constexpr int parts = kParts;
-  static constexpr int width = kParts * Ops::width;
+  static constexpr int width = kParts * kStride;
 
   Part part[kParts];
 
@@ -39,13 +40,13 @@ struct Pack {
   }
 
   static KLOSS_INLINE Pack load(const float* source) {
-    return of([&](int i) KLOSS_LAMBDA_INLINE { return Ops::load(source + i * Ops::width); });
+    return of([&](int i) KLOSS_LAMBDA_INLINE { return Ops::load(source + i * kStride); });
   }
 
-  /// 0, 1, ..., width - 1.
+  /// Each lane's column, counted from the first.
   static KLOSS_INLINE Pack lane_numbers() {
     return of([](int i) KLOSS_LAMBDA_INLINE {
-      return Ops::lane_numbers() + static_cast<float>(i * Ops::width);
+      return Ops::lane_numbers() + static_cast<float>(i * kStride);
     });
   }
 

@@ -25,12 +25,15 @@
 #if defined(__CUDA_ARCH__)
 #define KLOSS_UNROLL _Pragma("unroll")
 #define KLOSS_UNROLL_BY_TEMPLATE_ARGUMENT _Pragma("unroll kUnroll")
+#define KLOSS_DO_NOT_UNROLL _Pragma("unroll 1")
 #elif defined(__CUDACC__)
 #define KLOSS_UNROLL
 #define KLOSS_UNROLL_BY_TEMPLATE_ARGUMENT
+#define KLOSS_DO_NOT_UNROLL
 #else
 #define KLOSS_UNROLL _Pragma("GCC unroll 16")
 #define KLOSS_UNROLL_BY_TEMPLATE_ARGUMENT
+#define KLOSS_DO_NOT_UNROLL
 #endif
 
 namespace kloss::detail {

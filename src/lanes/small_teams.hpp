@@ -16,6 +16,7 @@ struct SoloTeam {
   KLOSS_INLINE int league_size() const { return count; }
   KLOSS_INLINE int team_rank() const { return 0; }
   KLOSS_INLINE int team_size() const { return 1; }
+  KLOSS_INLINE void team_barrier() const {}
   KLOSS_INLINE void team_broadcast(unsigned& /*value*/, int /*from*/) const {}
 };
 

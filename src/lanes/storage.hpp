@@ -98,8 +98,23 @@ struct Vector {
     return static_cast<T*>(data)[index * stride];
   }
 
-  KLOSS_INLINE std::int64_t integer(std::int64_t index) const { return read<std::int64_t>(index); }
-  KLOSS_INLINE double real(std::int64_t index) const { return read<double>(index); }
+  KLOSS_INLINE std::int64_t integer(std::int64_t index) const {
+    switch (type) {
+      case Type::int64: return as<std::int64_t>(index);
+      case Type::int32: return as<std::int32_t>(index);
+      case Type::boolean: return as<std::uint8_t>(index);
+      case Type::float32:
+      case Type::float64:
+      case Type::bfloat16:
+      case Type::float16: break;
+    }
+    unreachable();
+  }
+
+  KLOSS_INLINE double real(std::int64_t index) const {
+    if (type == Type::float32) return as<float>(index);
+    return type == Type::float64 ? as<double>(index) : static_cast<double>(integer(index));
+  }
 
   /// The `set_` functions do nothing to an absent vector.
   KLOSS_INLINE void set_integer(std::int64_t index, std::int64_t value) const {
@@ -113,21 +128,6 @@ struct Vector {
 
   KLOSS_INLINE void set_float(std::int64_t index, double value) const {
     if (data != nullptr) as<float>(index) = static_cast<float>(value);
-  }
-
- private:
-  template <class Result>
-  KLOSS_INLINE Result read(std::int64_t index) const {
-    switch (type) {
-      case Type::int64: return static_cast<Result>(as<std::int64_t>(index));
-      case Type::int32: return as<std::int32_t>(index);
-      case Type::boolean: return as<std::uint8_t>(index);
-      case Type::float32: return static_cast<Result>(as<float>(index));
-      case Type::float64: return static_cast<Result>(as<double>(index));
-      case Type::bfloat16:
-      case Type::float16: break;
-    }
-    unreachable();
   }
 };
 

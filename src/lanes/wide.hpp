@@ -13,6 +13,7 @@
 namespace kloss::detail {
 
 inline constexpr int wide_bytes = 16;
+inline constexpr int device_line_bytes = 128;
 
 /// `kWidth` elements as they lie in memory, kept as words so that they stay packed in registers.
 template <class T, int kWidth>
@@ -114,7 +115,7 @@ KLOSS_INLINE Stored<T, kWidth> load_wide(const void* source) {
 }
 
 /// Loads the runs of a row that start at the columns `first`, `first + step` and so on, with -inf
-/// outside [0, end). `step` keeps the alignment. The wide loads come first, and so overlap.
+/// outside [0, end). `step` keeps the alignment.
 template <class T, int kWidth, int kCount>
 KLOSS_INLINE void load_columns(const void* row, int first, int step, int end,
                                Stored<T, kWidth> (&runs)[kCount]) {
@@ -123,14 +124,17 @@ KLOSS_INLINE void load_columns(const void* row, int first, int step, int end,
   const auto is_whole = [&](int i) KLOSS_LAMBDA_INLINE {
     return aligned && first + i * step >= 0 && first + i * step + kWidth <= end;
   };
-  KLOSS_UNROLL
-  for (int i = 0; i < kCount; ++i) {
-    runs[i] = pack<T>(Pack<float, kWidth>(-infinity));
-    if (is_whole(i)) runs[i] = load_wide<T, kWidth>(source + i * step);
+  if (is_whole(0) && is_whole(kCount - 1)) {
+    KLOSS_UNROLL
+    for (int i = 0; i < kCount; ++i) runs[i] = load_wide<T, kWidth>(source + i * step);
+    return;
   }
   KLOSS_UNROLL
   for (int i = 0; i < kCount; ++i) {
-    if (is_whole(i) || first + i * step >= end) continue;
+    if (is_whole(i)) {
+      runs[i] = load_wide<T, kWidth>(source + i * step);
+      continue;
+    }
     runs[i] = pack<T>(Pack<float, kWidth>::of([&](int lane) KLOSS_LAMBDA_INLINE {
       const int column = first + i * step + lane;
       return column >= 0 && column < end ? widen(source[i * step + lane]) : -infinity;

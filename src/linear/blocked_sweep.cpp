@@ -6,6 +6,16 @@
 
 namespace kloss::detail {
 
+namespace {
+
+/// Whether a row's factors bound the gradient of its label and its divergence, whatever its logits.
+bool is_bounded_by_factors(const LossSpec& spec) {
+  return spec.divergence != Divergence::reverse_kl &&
+         !(spec.smoothed && spec.class_weights != nullptr);
+}
+
+}  // namespace
+
 BlockedSweep::BlockedSweep(const Tools& tools, const LinearCall& call, const Block& shape,
                            Work work, const Blocking& blocking, Arena& arena)
     : tools_(tools),
@@ -13,28 +23,32 @@ BlockedSweep::BlockedSweep(const Tools& tools, const LinearCall& call, const Blo
       work_(work),
       blocking_(blocking),
       scales_(work.gradient && call.student && call.student->weight.type == Type::float16),
+      scale_needs_statistics_(scales_ &&
+                              (!work.statistics || call.entropy_gradient || call.z_loss_gradient ||
+                               !is_bounded_by_factors(shape.spec))),
       order_(tools.backend, call.skip_dropped_rows, shape.rows, arena),
       student_(tools, call.student, shape.student, call.skip_dropped_rows,
-               call.weight_gradient.has_value(), blocking, arena),
+               call.weight_gradient.has_value(), !work.statistics, blocking, arena),
       teacher_(tools, call.teacher, shape.teacher,
-               call.skip_dropped_rows && shape.spec.has_teacher(), false, blocking, arena),
+               call.skip_dropped_rows && shape.spec.has_teacher(), false, false, blocking, arena),
       sweeper_(tools.backend, tools.communicator, largest_block(shape),
                work.statistics && blocking.columns < shape.columns, arena),
       gradient_(student_.tile()) {
-  const std::size_t bytes =
-      tools.gemm.scratch_bytes(blocking.rows * blocking.columns * size_of(student_.tile().type));
-  scratch_ = {arena.take<char>(static_cast<std::int64_t>(bytes)), bytes};
+  scratch_ = take_scratch(arena, tools.gemm, blocking, student_.tile().type);
   if (!work.gradient || !call.student) return;
-  layer_.emplace(tools, call, shape, blocking, arena);
+  const bool sums = LayerGradient::sums_by_group(tools, call);
+  layer_.emplace(tools, call, shape, blocking,
+                 arena.take<float>(sums ? blocking.rows * call.student->features : 0), arena);
 
   // The GEMMs take the gradient in the weight's type.
   const Type type = call.student->weight.type;
   if (type == gradient_.type) return;
   const Block largest = largest_block(shape);
-  const bool in_one_pass = work.statistics && !scales_ && blocking.columns >= shape.columns;
+  const bool in_one_pass =
+      work.statistics && !scale_needs_statistics_ && blocking.columns >= shape.columns;
   // It fits in the first half of each row of logits, if all of that row is read before it is
-  // written.
-  if (tools.backend.schedule().slices(largest) == 1 ||
+  // written, or if the logits are kept elsewhere.
+  if (call.student->kept || tools.backend.schedule().slices(largest) == 1 ||
       (in_one_pass && sweeper_.reads_once(largest))) {
     gradient_ = {gradient_.data, 2 * gradient_.pitch, type};
   } else {
@@ -54,12 +68,7 @@ Block BlockedSweep::largest_block(const Block& shape) const {
 
 void BlockedSweep::run(const Block& whole, const RowMemory& memory) const {
   const RowOrder::Groups groups = order_.arrange(memory, !work_.statistics);
-  const std::int64_t kept = groups.kept.count();
-  // Even without rows there is one group, which joins the collectives and clears the gradients.
-  const std::int64_t count = std::max<std::int64_t>(1, divide_up(kept, blocking_.rows));
-  const std::int64_t step = std::min(blocking_.rows, rows_per_group(kept, count));
-  for (std::int64_t index = 0; index == 0 || index * step < kept; ++index) {
-    const RowGroup rows = groups.kept.part(Range::part(index, step, kept));
+  for_each_group(groups.kept, blocking_.rows, [&](const RowGroup& rows) {
     student_.start(rows);
     teacher_.start(rows);
     if (whole.columns <= blocking_.columns) {
@@ -67,8 +76,7 @@ void BlockedSweep::run(const Block& whole, const RowMemory& memory) const {
     } else {
       sweep_in_several_blocks(whole, rows);
     }
-    if (layer_) layer_->finish_rows(rows);
-  }
+  });
   if (work_.statistics) order_.restore(memory);
   if (layer_) {
     layer_->finish(whole, groups);
@@ -80,28 +88,27 @@ void BlockedSweep::run(const Block& whole, const RowMemory& memory) const {
 void BlockedSweep::sweep_in_one_block(const Block& whole, const RowGroup& rows) const {
   const Range columns{0, whole.columns};
   const Block block = make_block(whole, rows, columns);
-  if (scales_) {
+  if (scale_needs_statistics_) {
     if (work_.statistics) sweeper_.statistics(block, rows.memory);
     choose_scale(whole, rows);
     sweeper_.gradient(block, rows.memory);
   } else {
+    if (scales_) choose_scale(whole, rows);
     const Mailbox mailbox = sweeper_.mailbox(block, work_);
     tools_.backend.fill(mailbox.words, mailbox.count * sizeof blank_word, blank_word & 0xff);
     sweeper_.run(block, rows.memory, work_);
   }
-  if (work_.gradient) pass_on(whole, block, rows, columns);
+  if (work_.gradient) pass_on(whole, block, rows, columns, true);
 }
 
 void BlockedSweep::sweep_in_several_blocks(const Block& whole, const RowGroup& rows) const {
-  const auto count = divide_up<std::int64_t>(whole.columns, blocking_.columns);
-  const auto for_each_block = [&](auto use) {
-    for (std::int64_t index = 0; index < count; ++index) {
-      const Range columns = Range::part(index, blocking_.columns, whole.columns);
-      use(make_block(whole, rows, columns), columns, BlockPlace{index == 0, index == count - 1});
-    }
+  const auto with_each_block = [&](auto use) {
+    for_each_block(whole.columns, blocking_.columns, [&](const Range& columns, BlockPlace place) {
+      use(make_block(whole, rows, columns), columns, place);
+    });
   };
   const auto round = [&](Pass::Kind kind) {
-    for_each_block([&](const Block& block, const Range& /*columns*/, BlockPlace place) {
+    with_each_block([&](const Block& block, const Range& /*columns*/, BlockPlace place) {
       sweeper_.round(block, kind, rows.memory, place);
     });
   };
@@ -109,19 +116,15 @@ void BlockedSweep::sweep_in_several_blocks(const Block& whole, const RowGroup& r
   if (work_.statistics && whole.spec.second_round) round(Pass::second_round);
   if (!work_.gradient) return;
   if (scales_) choose_scale(whole, rows);
-  for_each_block([&](const Block& block, const Range& columns, BlockPlace /*place*/) {
+  with_each_block([&](const Block& block, const Range& columns, BlockPlace place) {
     sweeper_.gradient(block, rows.memory);
-    pass_on(whole, block, rows, columns);
+    pass_on(whole, block, rows, columns, place.last);
   });
 }
 
 Block BlockedSweep::make_block(const Block& whole, const RowGroup& rows,
                                const Range& columns) const {
-  Block block = whole;
-  block.rows = rows.count();
-  block.tasks = rows.memory.tasks;
-  block.columns = block.width = static_cast<int>(columns.count);
-  block.first_column += static_cast<int>(columns.first);
+  Block block = rows.block_of(whole, columns);
   block.student = student_.logits(rows, columns, scratch_);
   if (whole.spec.has_teacher()) block.teacher = teacher_.logits(rows, columns, scratch_);
   if (call_.student || rows.order != nullptr) {
@@ -134,15 +137,14 @@ Block BlockedSweep::make_block(const Block& whole, const RowGroup& rows,
 }
 
 void BlockedSweep::choose_scale(const Block& whole, const RowGroup& rows) const {
-  tools_.backend.run(ScaleJob{whole.spec, rows.memory});
+  tools_.backend.run(ScaleJob{whole.spec, rows.memory, !scale_needs_statistics_});
 }
 
 /// Takes a block's gradient to where the caller wants it.
 void BlockedSweep::pass_on(const Block& whole, const Block& block, const RowGroup& rows,
-                           const Range& columns) const {
+                           const Range& columns, bool last) const {
   if (layer_) {
-    if (call_.weight_gradient && columns.first == 0) student_.clean_hidden(rows);
-    layer_->add({rows, columns, block.gradient, student_.hidden(),
+    layer_->add({rows, columns, last, block.gradient, student_.hidden(),
                  scales_ ? &rows.memory.state->unscale : nullptr},
                 scratch_);
   } else if (rows.order != nullptr) {

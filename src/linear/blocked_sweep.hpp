@@ -26,16 +26,17 @@ class BlockedSweep {
   void sweep_in_several_blocks(const Block& whole, const RowGroup& rows) const;
   Block make_block(const Block& whole, const RowGroup& rows, const Range& columns) const;
   void choose_scale(const Block& whole, const RowGroup& rows) const;
-  void pass_on(const Block& whole, const Block& block, const RowGroup& rows,
-               const Range& columns) const;
+  void pass_on(const Block& whole, const Block& block, const RowGroup& rows, const Range& columns,
+               bool last) const;
   void finish_stored_gradient(const Block& whole, const RowGroup& left_out) const;
 
   Tools tools_;
   LinearCall call_;
   Work work_;
   Blocking blocking_;
-  /// A float16 gradient is scaled into its range, which the statistics must tell first.
+  /// A float16 gradient is scaled into its range. For some terms, only the statistics tell how far.
   bool scales_;
+  bool scale_needs_statistics_;
   RowOrder order_;
   BlockSource student_;
   BlockSource teacher_;

@@ -8,23 +8,26 @@ namespace {
 
 /// Blocks are multiples of this, so that each starts on a 16-byte boundary as the first does.
 constexpr std::int64_t granule = 8;
-/// And of this, a GEMM kernel's tile, once they are a few of them.
+/// And of these, a GEMM kernel's tile and its cluster of tiles, once they are a few of them.
 constexpr std::int64_t gemm_tile = 128;
+constexpr std::int64_t gemm_cluster = 256;
 /// And columns of this, with which the tiles of a usual hidden size fill whole waves of an H100.
 constexpr std::int64_t gemm_wave = 1024;
 /// Each group of rows rounds a 16-bit weight gradient once.
-constexpr std::int64_t most_roundings = 8;
+constexpr std::int64_t most_roundings = 16;
 
 // The model counts one GEMM over the whole call as 1. These are the rows, or columns, of a block at
 // which another cost comes to as much, from GEMMs timed alone on an H100.
 constexpr double operand_reread = 100;
 constexpr double per_byte_of_sums = 100;
 constexpr double collective = 200;
+/// What an epilogue adds to its GEMM if it makes the gradient, and not exponentials.
+constexpr double direct_gradient = 0.3;
 /// A CPU does about a tenth of the arithmetic in the time that it moves a byte.
 constexpr double host_share = 0.1;
 
 std::int64_t multiple_for(std::int64_t extent) {
-  return extent < 4 * gemm_tile ? granule : gemm_tile;
+  return extent < 4 * gemm_tile ? granule : extent < 4 * gemm_cluster ? gemm_tile : gemm_cluster;
 }
 
 }  // namespace
@@ -67,7 +70,6 @@ std::size_t BlockPlanner::least_bytes() const {
   return least;
 }
 
-/// The fewest, nearly equal blocks of columns that fit; or no columns, if none does.
 Blocking BlockPlanner::widened(Blocking blocking, std::size_t budget) const {
   const auto fits = [&](std::int64_t columns) {
     blocking.columns = columns;
@@ -101,7 +103,8 @@ double BlockPlanner::cost(const Blocking& blocking) const {
       operand_reread + (call_.hidden_gradient ? per_byte_of_sums * sizeof(float) : 0);
   const double traffic = per_group / static_cast<double>(blocking.rows) +
                          per_block / static_cast<double>(blocking.columns);
-  return passes * sources + traffic * (on_host_ ? host_share : 1);
+  const bool direct = call_.suits_epilogue && work_.gradient && blocking.columns < shape_.columns;
+  return passes * sources + (direct ? direct_gradient : 0) + traffic * (on_host_ ? host_share : 1);
 }
 
 Blocking BlockPlanner::choose(std::size_t budget) const {

@@ -104,13 +104,16 @@ class CublasGemm final : public Gemm {
     const Matrix& left = product.left.matrix;
     const Matrix& right = product.right.matrix;
     const Matrix& result = product.result;
-    check(
-        cublasGemmEx_64(handle_.get(), operation(product.right), operation(product.left),
-                        product.columns, product.rows, product.inner, &scalars->factor, right.data,
-                        type_of(right), right.pitch, left.data, type_of(left), left.pitch,
-                        product.accumulate ? &scalars->one : &scalars->zero, result.data,
-                        type_of(result), result.pitch, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
-        "cublasGemmEx_64");
+    check(cublasGemmEx_64(handle_.get(), operation(product.right), operation(product.left),
+                          product.columns, product.rows, product.inner, &scalars->factor,
+                          right.data, type_of(right), right.pitch, left.data, type_of(left),
+                          left.pitch, product.accumulate ? &scalars->one : &scalars->zero,
+                          result.data, type_of(result), result.pitch,
+                          product.allow_tf32 && left.type == Type::float32
+                              ? CUBLAS_COMPUTE_32F_FAST_TF32
+                              : CUBLAS_COMPUTE_32F,
+                          CUBLAS_GEMM_DEFAULT),
+          "cublasGemmEx_64");
   }
 
   int device_;

@@ -40,6 +40,7 @@ struct Product {
   std::int64_t inner;
   bool accumulate = false;
   const Unscale* unscale = nullptr;  ///< multiplies the product, if given
+  bool allow_tf32 = false;
 
   /// A part that starts past 0 on the inner axis adds to the parts before it.
   Product part(const Range& down, const Range& across, const Range& along) const {
@@ -50,7 +51,8 @@ struct Product {
             across.count,
             along.count,
             accumulate || along.first > 0,
-            unscale};
+            unscale,
+            allow_tf32};
   }
 };
 
@@ -81,6 +83,11 @@ class Gemm {
 
 /// `space` is the execution space instance that `backend` was made from.
 std::unique_ptr<Gemm> make_gemm(const std::any& space, const Backend& backend);
+
+class EpilogueGemm;
+/// Null unless the build and the device have one.
+std::unique_ptr<EpilogueGemm> make_epilogue_gemm(const std::any& space);
+bool has_epilogue_gemm(int device);
 
 /// Defined if Kokkos has CUDA.
 std::unique_ptr<Gemm> make_cublas_gemm(int device, const Backend& backend);

@@ -1,8 +1,14 @@
-// Products by Kokkos Kernels, and the choice between it and cuBLAS.
+// Products by Kokkos Kernels, and the choice between it and the vendors' kernels.
 #include <KokkosBlas3_gemm.hpp>
+#include <climits>
 
 #include "lanes/space.hpp"
+#include "linear/epilogue_gemm.hpp"
 #include "linear/staged_gemm.hpp"
+
+#ifdef KLOSS_HAS_CUTLASS
+#include "lanes/cuda_partition.hpp"
+#endif
 
 namespace kloss::detail {
 namespace {
@@ -50,6 +56,24 @@ std::unique_ptr<Gemm> make_gemm(const std::any& space, const Backend& backend) {
   return make_cublas_gemm(device.cuda_device(), backend);
 #else
   return std::make_unique<KokkosGemm<DefaultSpace>>(device, backend);
+#endif
+}
+
+std::unique_ptr<EpilogueGemm> make_epilogue_gemm([[maybe_unused]] const std::any& space) {
+#ifdef KLOSS_HAS_CUTLASS
+  if (const auto* cuda = std::any_cast<Kokkos::Cuda>(&space)) {
+    return make_hopper_gemm(cuda->cuda_device(), cuda->cuda_stream(),
+                            usable_multiprocessors(*cuda));
+  }
+#endif
+  return nullptr;
+}
+
+bool has_epilogue_gemm([[maybe_unused]] int device) {
+#ifdef KLOSS_HAS_CUTLASS
+  return make_hopper_gemm(device, nullptr, INT_MAX) != nullptr;
+#else
+  return false;
 #endif
 }
 

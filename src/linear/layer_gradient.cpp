@@ -3,18 +3,16 @@
 namespace kloss::detail {
 
 LayerGradient::LayerGradient(const Tools& tools, const LinearCall& call, const Block& shape,
-                             const Blocking& blocking, Arena& arena)
+                             const Blocking& blocking, float* group_sums, Arena& arena)
     : tools_(tools),
       call_(call),
       features_(call.student->features),
-      sums_over_ranks_(tools.communicator != nullptr && !call.partial_hidden),
+      sums_over_ranks_(call.hidden_gradient && !sums_by_group(tools, call)),
       wide_weight_(blocking.wide_weight_gradient) {
   const auto floats = [&](std::int64_t rows, std::int64_t columns) {
     return Matrix{arena.take<float>(rows * columns), columns};
   };
-  if (call.hidden_gradient) {
-    hidden_sums_ = floats(sums_over_ranks_ ? shape.rows : blocking.rows, features_);
-  }
+  hidden_sums_ = sums_over_ranks_ ? floats(shape.rows, features_) : Matrix{group_sums, features_};
   if (call.weight_gradient) {
     weight_sums_ = wide_weight_ ? floats(shape.columns, features_) : call.weight_gradient->matrix;
   }
@@ -22,7 +20,7 @@ LayerGradient::LayerGradient(const Tools& tools, const LinearCall& call, const B
     const Type type = call.student->weight.type;
     const std::int64_t pitch = round_up(blocking.rows, 8);
     bias_sums_ = floats(1, round_up(shape.columns, 8));
-    ones_ = {arena.take<char>(pitch * size_of(type)), pitch, type};
+    row_factors_ = {arena.take<char>(pitch * size_of(type)), pitch, type};
   }
 }
 
@@ -30,8 +28,10 @@ void LayerGradient::add(const GradientBlock& block, std::span<char> scratch) con
   const std::int64_t rows = block.rows.count();
   const auto [first, columns] = block.columns;
   const bool later_rows = block.rows.first > 0;
+  const Number factors{{block.factors, 1}};
   const auto run = [&](Product product) {
     product.unscale = block.unscale;
+    product.allow_tf32 = call_.student->allow_tf32;
     tools_.gemm.run(product, scratch);
   };
   if (call_.hidden_gradient) {
@@ -42,8 +42,13 @@ void LayerGradient::add(const GradientBlock& block, std::span<char> scratch) con
          .columns = features_,
          .inner = columns,
          .accumulate = first > 0});
+    if (block.last) finish_hidden(block, factors);
   }
   if (call_.weight_gradient) {
+    // With zeros in the rows that have no gradient, since 0 times NaN would spoil the weight's.
+    if (first == 0)
+      tools_.backend.run(block.rows.cleaning(
+          {block.rows.of(call_.student->hidden), {block.hidden}, rows, features_, factors}));
     run({.left = {block.values, true},
          .right = {block.hidden},
          .result = weight_sums_.from(first),
@@ -53,8 +58,8 @@ void LayerGradient::add(const GradientBlock& block, std::span<char> scratch) con
          .accumulate = later_rows || (call_.weight_gradient->accumulate && !wide_weight_)});
   }
   if (call_.bias_gradient) {
-    if (first == 0 && !later_rows) tools_.backend.run(CopyJob::fill({ones_}, 1, rows, 1));
-    run({.left = {ones_},
+    if (first == 0) tools_.backend.run(CopyJob{{{block.factors}}, {row_factors_}, 1, rows});
+    run({.left = {row_factors_},
          .right = {block.values},
          .result = bias_sums_.from(0, first),
          .rows = 1,
@@ -64,14 +69,23 @@ void LayerGradient::add(const GradientBlock& block, std::span<char> scratch) con
   }
 }
 
-void LayerGradient::write_hidden(const RowGroup& rows) const {
-  const Sink& sink = *call_.hidden_gradient;
-  tools_.backend.run(rows.cleaning(
-      {{hidden_sums_}, rows.of(sink.matrix), rows.count(), features_, {}, sink.accumulate}));
+void LayerGradient::finish_hidden(const GradientBlock& block, const Number& factors) const {
+  const RowGroup& rows = block.rows;
+  if (!sums_over_ranks_) return write_hidden(rows, factors);
+  if (factors.vector) {
+    const Rows sums{hidden_sums_.from(rows.first)};
+    tools_.backend.run(CopyJob{sums, sums, rows.count(), features_, factors});
+  }
+  if (!rows.last) return;
+  // On a queue of its own, and before the weight's last GEMM, so that the two can overlap.
+  tools_.communicator->all_reduce(tools_.backend.fork(), static_cast<float*>(hidden_sums_.data),
+                                  (rows.first + rows.count()) * features_);
 }
 
-void LayerGradient::finish_rows(const RowGroup& rows) const {
-  if (call_.hidden_gradient && !sums_over_ranks_) write_hidden(rows);
+void LayerGradient::write_hidden(const RowGroup& rows, const Number& factors) const {
+  const Sink& sink = *call_.hidden_gradient;
+  tools_.backend.run(rows.cleaning(
+      {{hidden_sums_}, rows.of(sink.matrix), rows.count(), features_, factors, sink.accumulate}));
 }
 
 void LayerGradient::finish(const Block& whole, const RowOrder::Groups& groups) const {
@@ -83,9 +97,8 @@ void LayerGradient::finish(const Block& whole, const RowOrder::Groups& groups) c
   };
   if (const auto& sink = call_.hidden_gradient) {
     if (sums_over_ranks_) {
-      tools_.communicator->all_reduce(backend, static_cast<float*>(hidden_sums_.data),
-                                      groups.kept.count() * features_);
-      write_hidden(groups.kept);
+      backend.join();
+      write_hidden(groups.kept, {});
     }
     clear(*sink, groups.left_out.of(sink->matrix), groups.left_out.count(), features_);
   }

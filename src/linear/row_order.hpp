@@ -10,7 +10,8 @@ namespace kloss::detail {
 struct RowGroup {
   RowMemory memory;
   std::int64_t first;
-  const int* order;  ///< each row's number in the caller's arrays, or null if that is its own
+  const int* order;   ///< each row's number in the caller's arrays, or null if that is its own
+  bool last = false;  ///< of the groups that a call takes in turn
 
   std::int64_t count() const { return memory.rows; }
 
@@ -24,6 +25,15 @@ struct RowGroup {
              memory.team_sums, memory.state},
             first + range.first,
             order};
+  }
+
+  /// These rows and some columns of the call's block, without its matrices.
+  Block block_of(Block whole, const Range& columns) const {
+    whole.rows = count();
+    whole.tasks = memory.tasks;
+    whole.columns = whole.width = static_cast<int>(columns.count);
+    whole.first_column += static_cast<int>(columns.first);
+    return whole;
   }
 
   /// `job`, with zeros for the rows that have no gradient.

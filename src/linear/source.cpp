@@ -9,10 +9,19 @@ Matrix take_tile(Arena& arena, const Blocking& blocking, Type type) {
   return {arena.take<char>(blocking.rows * pitch * size_of(type)), pitch, type};
 }
 
+std::span<char> take_scratch(Arena& arena, const Gemm& gemm, const Blocking& blocking, Type type) {
+  const std::size_t bytes = gemm.scratch_bytes(blocking.rows * blocking.columns * size_of(type));
+  return {arena.take<char>(static_cast<std::int64_t>(bytes)), bytes};
+}
+
 BlockSource::BlockSource(const Tools& tools, const std::optional<LinearSource>& linear,
                          const Matrix& stored, bool reordered, bool weight_gradient,
-                         const Blocking& blocking, Arena& arena)
-    : tools_(tools), linear_(linear), stored_(stored), tile_{nullptr, 1, stored.type} {
+                         bool finds_kept, const Blocking& blocking, Arena& arena)
+    : tools_(tools),
+      linear_(linear),
+      finds_kept_(finds_kept),
+      stored_(stored),
+      tile_{nullptr, 1, stored.type} {
   if (!linear) {
     // In float32, so that a gradient written over the block is not rounded twice.
     if (reordered) tile_ = take_tile(arena, blocking, Type::float32);
@@ -28,12 +37,9 @@ BlockSource::BlockSource(const Tools& tools, const std::optional<LinearSource>& 
              type};
 }
 
-CopyJob BlockSource::gather_hidden(const RowGroup& rows) const {
-  return {rows.of(linear_->hidden), {hidden_}, rows.count(), linear_->features};
-}
-
 void BlockSource::start(const RowGroup& rows) const {
-  if (linear_ && rows.order != nullptr) tools_.backend.run(gather_hidden(rows));
+  if (!linear_ || rows.order == nullptr) return;
+  tools_.backend.run(CopyJob{rows.of(linear_->hidden), {hidden_}, rows.count(), linear_->features});
 }
 
 Matrix BlockSource::logits(const RowGroup& rows, const Range& columns,
@@ -47,21 +53,27 @@ Matrix BlockSource::logits(const RowGroup& rows, const Range& columns,
     copy(block, tile_);
     return tile_;
   }
-  if (linear_->bias) copy({linear_->bias->from(0, columns.first)}, unrounded_);
+  const Matrix kept = linear_->kept.value_or(Matrix{}).from(rows.first, columns.first);
+  const bool is_kept_as_it_is = linear_->kept && tile_.type == kept.type;
+  const Matrix block = is_kept_as_it_is ? kept : tile_;
+  if (linear_->kept && finds_kept_) {
+    if (!is_kept_as_it_is) copy({kept}, block);
+    return block;
+  }
+  const Matrix unrounded = is_kept_as_it_is ? kept : unrounded_;
+  if (linear_->bias) copy({linear_->bias->from(0, columns.first)}, unrounded);
   tools_.gemm.run({.left = {rows.order != nullptr ? hidden_ : rows.of(linear_->hidden).matrix},
                    .right = {linear_->weight.from(columns.first), true},
-                   .result = unrounded_,
+                   .result = unrounded,
                    .rows = rows.count(),
                    .columns = columns.count,
                    .inner = linear_->features,
-                   .accumulate = linear_->bias.has_value()},
+                   .accumulate = linear_->bias.has_value(),
+                   .allow_tf32 = linear_->allow_tf32},
                   scratch);
-  if (unrounded_.type != tile_.type) copy({unrounded_}, tile_);
-  return tile_;
-}
-
-void BlockSource::clean_hidden(const RowGroup& rows) const {
-  tools_.backend.run(rows.cleaning(gather_hidden(rows)));
+  if (unrounded.type != block.type) copy({unrounded}, block);
+  if (linear_->kept && !is_kept_as_it_is) copy({block}, kept);
+  return block;
 }
 
 }  // namespace kloss::detail

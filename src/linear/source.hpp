@@ -7,13 +7,16 @@ namespace kloss::detail {
 
 /// Memory for `blocking`'s logits, with rows that start on the boundaries that GEMMs like.
 Matrix take_tile(Arena& arena, const Blocking& blocking, Type type);
+/// What the GEMMs on such a tile work in.
+std::span<char> take_scratch(Arena& arena, const Gemm& gemm, const Blocking& blocking, Type type);
 
 /// The student's or the teacher's logits, block by block: made from a linear layer, or stored.
 class BlockSource {
  public:
   /// `stored` counts if there is no `linear`.
   BlockSource(const Tools& tools, const std::optional<LinearSource>& linear, const Matrix& stored,
-              bool reordered, bool weight_gradient, const Blocking& blocking, Arena& arena);
+              bool reordered, bool weight_gradient, bool finds_kept, const Blocking& blocking,
+              Arena& arena);
 
   /// Has the type of every block, and as little alignment as any.
   const Matrix& tile() const { return tile_; }
@@ -22,16 +25,14 @@ class BlockSource {
   void start(const RowGroup& rows) const;
   /// The block is overwritten by the next.
   Matrix logits(const RowGroup& rows, const Range& columns, std::span<char> scratch) const;
-  /// Fills `hidden()`, with zeros in the rows that have no gradient: 0 times NaN would spoil the
-  /// weight's. The logits of those rows are meaningless from then on.
-  void clean_hidden(const RowGroup& rows) const;
+  /// Holds a reordered group's hidden states. The weight's gradient may zero those of rows that
+  /// have none, whose logits are meaningless from then on.
   const Matrix& hidden() const { return hidden_; }
 
  private:
-  CopyJob gather_hidden(const RowGroup& rows) const;
-
   Tools tools_;
   std::optional<LinearSource> linear_;
+  bool finds_kept_;  ///< else it fills what is to be kept
   Matrix stored_;
   Matrix tile_;
   Matrix unrounded_;  ///< where the product goes: usually the tile

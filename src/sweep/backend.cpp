@@ -3,8 +3,9 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "lanes/small_teams.hpp"
+#include "lanes/side_space.hpp"
 #include "sweep/copy_kernel.hpp"
+#include "sweep/exponential_kernels.hpp"
 #include "sweep/host_schedule.hpp"
 #include "sweep/merge_kernels.hpp"
 #include "sweep/row_kernels.hpp"
@@ -54,6 +55,18 @@ class KokkosBackend final : public Backend {
     if (bytes > 0) fill_bytes(space_, target, bytes, value);
   }
 
+  void start_side_queue() override {
+    side_queue_ =
+        std::make_unique<KokkosBackend>(side_.emplace(space_).space(), Schedule::portable);
+  }
+
+  const Backend& fork() const override {
+    side_->fork();
+    return *side_queue_;
+  }
+
+  void join() const override { side_->join(); }
+
   void push_region(const std::string& name) const override { Kokkos::Profiling::pushRegion(name); }
   void pop_region() const override { Kokkos::Profiling::popRegion(); }
 
@@ -87,6 +100,11 @@ class KokkosBackend final : public Backend {
                  MergeKernel{job});
   }
 
+  void run(const FoldJob& job) const override {
+    launch_range("kloss::fold", space_, job.rows * divide_up(job.parts.count, job.group),
+                 FoldKernel{job});
+  }
+
   void run(const CollectJob& job) const override {
     launch_range("kloss::collect", space_, std::max<std::int64_t>(job.memory.rows, 1),
                  CollectKernel{job});
@@ -98,6 +116,19 @@ class KokkosBackend final : public Backend {
 
   void run(const CopyJob& job) const override {
     launch_small_teams("kloss::copy", space_, CopyKernel{job}.teams(), CopyKernel{job});
+  }
+
+  void run(const ReferenceJob& job) const override {
+    launch_small_teams("kloss::references", space_, job.block.rows, ReferenceKernel{job});
+  }
+
+  void run(const ExponentialsJob& job) const override {
+    if (job.rewrites) {
+      const Tiling tiling(job.block);
+      launch_small_teams("kloss::rewrite", space_, job.block.rows * tiling.slices,
+                         RewriteKernel{job, tiling});
+    }
+    launch_range("kloss::factors", space_, job.block.rows, FactorKernel{job});
   }
 
  private:
@@ -121,6 +152,8 @@ class KokkosBackend final : public Backend {
 
   Space space_;
   std::unique_ptr<SweepSchedule> schedule_;
+  std::optional<SideSpace<Space>> side_;
+  std::unique_ptr<Backend> side_queue_;
 };
 
 }  // namespace

@@ -8,8 +8,7 @@
 #include <string>
 
 #include "kloss/context.hpp"
-#include "sweep/copy_job.hpp"
-#include "sweep/row_jobs.hpp"
+#include "sweep/exponential_jobs.hpp"
 #include "sweep/schedule.hpp"
 
 namespace kloss::detail {
@@ -24,6 +23,13 @@ class Backend : public Queue {
   virtual std::shared_ptr<void> allocate(const std::string& label, std::size_t bytes) const = 0;
   virtual void fill(void* target, std::size_t bytes, std::uint8_t value) const = 0;
 
+  /// Makes the queue that `fork` needs, which cannot be done during graph capture.
+  virtual void start_side_queue() = 0;
+  /// A queue whose work follows all that is on this one so far, and may overlap what comes later.
+  virtual const Backend& fork() const = 0;
+  /// Later work follows that queue's.
+  virtual void join() const = 0;
+
   /// Brackets work for Kokkos's profiling tools.
   virtual void push_region(const std::string& name) const = 0;
   virtual void pop_region() const = 0;
@@ -31,9 +37,12 @@ class Backend : public Queue {
   virtual void run(const PrepareJob& job, const RowMemory& memory) const = 0;
   virtual void run(const FinishJob& job, const RowMemory& memory) const = 0;
   virtual void run(const MergeJob& job) const = 0;
+  virtual void run(const FoldJob& job) const = 0;
   virtual void run(const CollectJob& job) const = 0;
   virtual void run(const ScaleJob& job) const = 0;
   virtual void run(const CopyJob& job) const = 0;
+  virtual void run(const ReferenceJob& job) const = 0;
+  virtual void run(const ExponentialsJob& job) const = 0;
 };
 
 /// Throws if Kokkos is not running, or if the library has no kernels for `space`.

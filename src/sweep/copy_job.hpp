@@ -21,7 +21,7 @@ struct CopyJob {
   Rows target;
   std::int64_t rows;
   std::int64_t columns;
-  Number factor{};
+  Number factor{};  ///< one for each row
   bool accumulate = false;
   /// If given, a row without a gradient counts as zeros, whatever it holds.
   const RowTask* tasks = nullptr;

@@ -20,8 +20,9 @@ struct CopyKernel {
 
   template <class Team>
   KLOSS_INLINE void operator()(const Team& team) const {
-    const auto factor = static_cast<float>(job.factor.at(0));
-    if (factor == 1 && job.source.matrix.data == job.target.matrix.data) return;
+    const bool in_place = job.source.matrix.data == job.target.matrix.data;
+    if (in_place && job.factor.vector.stride == 0 && static_cast<float>(job.factor.at(0)) == 1)
+      return;
     for (std::int64_t index = team.league_rank(); index < pieces(); index += team.league_size()) {
       const std::int64_t row = index / pieces_per_row();
       const std::int64_t column = index % pieces_per_row() * piece;
@@ -34,7 +35,7 @@ struct CopyKernel {
         with_storage(job.target.matrix.type, [&](auto to) {
           copy(team, reinterpret_cast<const decltype(from)*>(source),
                reinterpret_cast<decltype(to)*>(job.target.at(row, column)), count,
-               zeros ? 0 : factor);
+               zeros ? 0 : static_cast<float>(job.factor.at(row)));
         });
       });
     }

@@ -56,6 +56,25 @@ struct MergeKernel {
   }
 };
 
+/// Adjacent indices are adjacent rows, whose words are adjacent too.
+struct FoldKernel {
+  FoldJob job;
+
+  KLOSS_INLINE void operator()(std::int64_t index) const {
+    const std::int64_t row = index % job.rows;
+    const auto first = static_cast<int>(index / job.rows) * job.group;
+    Parts parts = job.parts;
+    parts.words += first * parts.stride;
+    parts.count = Least{}(job.group, parts.count - first);
+    Statistics<double> total = empty_statistics<double>(parts.spec);
+    merge_parts(parts, row, total);
+    Statistics<float> folded;
+    copy_fields(parts.spec, parts.round, folded, total);
+    encode(parts.spec, parts.round, folded,
+           job.words + index * word_count(parts.spec, parts.round));
+  }
+};
+
 struct CollectKernel {
   CollectJob job;
 

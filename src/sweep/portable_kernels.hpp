@@ -16,7 +16,8 @@ struct StatisticsKernel {
   using Columns = Slice<typename Variant::Student>;
   /// A host team may be one thread, whose sum is too long for a float.
   using Sum = std::conditional_t<is_host<Space>, double, float>;
-  static constexpr int batch = chunks_in_flight<Variant>;
+  static constexpr int batch = statistics_batch<Variant>;
+  static constexpr int teams = Variant::is_lean ? lean_statistics_teams : portable_teams;
 
   Block general;
   Tiling tiling;
@@ -61,8 +62,11 @@ struct StatisticsKernel {
           const Statistics<float> maxima =
               kRound == Fields::first_round ? raise_maxima(spec, chunks, running) : known;
           const Accumulator accumulator(spec, kRound, maxima);
+          // Added one by one to a long sum, small terms would vanish.
+          Statistics<float> sums;
           KLOSS_UNROLL
-          for (int k = 0; k < batch; ++k) accumulator.add(chunks[k], running);
+          for (int k = 0; k < batch; ++k) accumulator.add(chunks[k], sums);
+          join_fields(spec, sums_of(kRound), running, sums);
         },
         Reducer(total, Merge<Sum>{spec, kRound}));
     copy_fields(spec, kRound, known, total);
@@ -75,7 +79,8 @@ template <class Space, class Variant>
 struct GradientKernel {
   using Team = typename Kokkos::TeamPolicy<Space>::member_type;
   using Columns = Slice<typename Variant::Student>;
-  static constexpr int batch = chunks_in_flight<Variant>;
+  static constexpr int batch = gradient_batch<Variant>;
+  static constexpr int teams = portable_teams;
 
   Block general;
   Tiling tiling;
@@ -88,6 +93,8 @@ struct GradientKernel {
     const int row = number / tiling.slices;
     const Columns slice(block, tiling, row, number % tiling.slices);
     const RowTask task = block.tasks[row];
+    const Statistics<float> statistics = pass.rows[row].load(block.spec);
+    const Terms<float> factors = block.factors(task);
     if (task.skipped() || block.denominators->no_gradient) {
       if (block.accumulate) return;
       const int chunks = Greatest{}(0, slice.length() / Columns::width);
@@ -95,22 +102,12 @@ struct GradientKernel {
                                   [&](int i) { slice.store(i * Columns::width, 0); });
     }
 
-    const RowGradient gradient =
-        Row(block.spec, task.label, pass.rows[row].load(block.spec)).gradient(block.factors(task));
-    const int step = team.team_size() * Columns::width;
-    for (int start = 0; start < slice.length(); start += batch * step) {
-      const int first = start + team.team_rank() * Columns::width;
-      Chunk<typename Columns::Lanes> chunks[batch]{};
-      slice.load(first, step, chunks);
-      // A narrower gradient may overwrite logits that another thread reads.
-      if (block.gradient.type != block.student.type) team.team_barrier();
-      KLOSS_UNROLL
-      for (int k = 0; k < batch; ++k) {
-        chunks[k].label_lane = task.label.column - chunks[k].column;
-        if (first + k * step < slice.length())
-          slice.store(first + k * step, gradient.at(chunks[k]));
-      }
-    }
+    const RowGradient gradient = Row(block.spec, task.label, statistics).gradient(factors);
+    slice.template transform<batch>(team,
+                                    [&](Chunk<typename Columns::Lanes> chunk) KLOSS_LAMBDA_INLINE {
+                                      chunk.label_lane = task.label.column - chunk.column;
+                                      return gradient.at(chunk);
+                                    });
   }
 };
 

@@ -25,6 +25,7 @@ struct Ranks {
   std::vector<RankShare> shares{};
   std::int64_t total_width = 0;
   std::optional<std::size_t> least_budget{};
+  bool all_have_epilogue = true;
 
   const RankShare& own() const { return shares.at(communicator.rank()); }
 };

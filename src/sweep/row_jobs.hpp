@@ -26,9 +26,11 @@ struct Unscale {
 struct SharedState {
   Denominators denominators;
   Unscale unscale;
-  BadLabel bad_label;         ///< the first since the last check
-  BadLabel latest_bad_label;  ///< this rank's first in the latest call
-  unsigned arrivals;          ///< teams that have finished their rows; 0 between kernels
+  BadLabel bad_label;              ///< the first since the last check
+  BadLabel latest_bad_label;       ///< this rank's first in the latest call
+  unsigned arrivals;               ///< teams that have finished their rows; 0 between kernels
+  bool out_of_range;               ///< of the latest block's stored exponentials
+  std::int64_t blocks_made_again;  ///< for that reason, since the context was made
 };
 
 /// A team takes this many rows, whatever the thread count, so sums over rows keep their order.
@@ -154,6 +156,14 @@ struct MergeJob {
   BadLabel* message = nullptr;
 };
 
+/// Merges each run of `group` parts into one, so that many threads share a row of many parts.
+struct FoldJob {
+  Parts parts;
+  std::int64_t rows;
+  int group;
+  std::uint32_t* words;
+};
+
 /// Merges all ranks' messages into each row's statistics.
 struct CollectJob {
   Parts parts;
@@ -177,6 +187,7 @@ struct FinishJob {
 struct ScaleJob {
   LossSpec spec;
   RowMemory memory;
+  bool before_statistics;  ///< those of a row that is sure of one column stand in
 };
 
 }  // namespace kloss::detail

@@ -12,29 +12,31 @@ namespace kloss::detail {
 /// sums, and one of its threads gets true with the total. The order of the additions is fixed.
 template <class Team, class Sums, class Add>
 KLOSS_INLINE bool sum_over_rows(const Team& team, const RowMemory& memory, Sums& sums, Add add) {
-  const Reducer reducer(sums, Sums{});
   const auto sums_of_team = [&](int number) {
     return reinterpret_cast<Sums*>(memory.team_sums + number);
   };
   const std::int64_t first = std::int64_t{team.league_rank()} * rows_per_team;
   const auto rows = static_cast<int>(Least{}(std::int64_t{rows_per_team}, memory.rows - first));
-  reduce_in_team(
-      team, rows, [&](int i, Sums& part) { add(first + i, part); }, reducer);
   const bool leads = team.team_rank() == 0;
-  if (team.league_size() == 1) return leads;
+  // Both reductions are one piece of code: in so short a kernel, fetching it is what takes time.
+  KLOSS_DO_NOT_UNROLL
+  for (bool of_teams = false;; of_teams = true) {
+    const auto body = [&](int i, Sums& part) {
+      of_teams ? Sums::join(part, *sums_of_team(i)) : add(first + i, part);
+    };
+    reduce_in_team(team, of_teams ? team.league_size() : rows, body, Reducer(sums, Sums{}));
+    if (of_teams || team.league_size() == 1) break;
 
-  unsigned arrived = 0;
-  if (leads) {
-    *sums_of_team(team.league_rank()) = sums;
+    unsigned arrived = 0;
+    if (leads) {
+      *sums_of_team(team.league_rank()) = sums;
+      Kokkos::memory_fence();
+      arrived = Kokkos::atomic_fetch_add(&memory.state->arrivals, 1U) + 1;
+    }
+    team.team_broadcast(arrived, 0);
+    if (static_cast<int>(arrived) != team.league_size()) return false;
     Kokkos::memory_fence();
-    arrived = Kokkos::atomic_fetch_add(&memory.state->arrivals, 1U) + 1;
   }
-  team.team_broadcast(arrived, 0);
-  if (static_cast<int>(arrived) != team.league_size()) return false;
-  Kokkos::memory_fence();
-  reduce_in_team(
-      team, team.league_size(), [&](int i, Sums& part) { Sums::join(part, *sums_of_team(i)); },
-      reducer);
   if (leads) memory.state->arrivals = 0;
   return leads;
 }

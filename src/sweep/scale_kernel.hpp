@@ -23,8 +23,10 @@ struct ScaleKernel {
     const auto add = [&](int row, float& so_far) {
       const RowTask& task = memory.tasks[row];
       if (task.skipped()) return;
-      const float bound = Row(job.spec, task.label, memory.statistics[row].load(job.spec))
-                              .gradient_bound(task.factors(state.denominators));
+      const Statistics<float> statistics =
+          job.before_statistics ? of_one_column() : memory.statistics[row].load(job.spec);
+      const float bound =
+          Row(job.spec, task.label, statistics).gradient_bound(task.factors(state.denominators));
       if (bound < infinity) so_far = Greatest{}(so_far, bound);
     };
     reduce_in_team(team, static_cast<int>(memory.rows), add, Kokkos::Max<float>(largest));
@@ -34,6 +36,13 @@ struct ScaleKernel {
     const int shift = Least{}(Greatest{}(top_exponent - exponent, -most_shift), +most_shift);
     state.denominators.gradient_scale = ldexpf(1, shift);
     state.unscale = {ldexpf(1, -shift), 0, 1};
+  }
+
+  /// No column's probability can be higher.
+  KLOSS_INLINE Statistics<float> of_one_column() const {
+    const float classes =
+        job.spec.uniform_share > 0 ? (1 - job.spec.label_share) / job.spec.uniform_share : 0;
+    return {.student_sum = 1, .weight_sum = classes, .soft_sum = 1, .teacher_sum = 1};
   }
 };
 

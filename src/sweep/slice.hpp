@@ -52,6 +52,29 @@ class Slice {
     }
   }
 
+  /// Writes or adds `gradient_of(chunk)` for all chunks, `kCount` at a time on each of the team's
+  /// threads.
+  template <int kCount, class Team, class Gradient>
+  KLOSS_INLINE void transform(const Team& team, Gradient gradient_of) const {
+    const int step = team.team_size() * width;
+    // From the start of a cache line, so that no line is written while a neighbour has yet to read
+    // it.
+    const auto address = reinterpret_cast<std::uintptr_t>(block_.student.at(row_, begin_));
+    for (int start = -static_cast<int>(address % device_line_bytes / sizeof(Student));
+         start < length_; start += kCount * step) {
+      const int first = start + team.team_rank() * width;
+      Chunk<Lanes> chunks[kCount]{};
+      load(first, step, chunks);
+      // A narrower gradient may overwrite logits that another thread reads.
+      team.team_barrier();
+      KLOSS_UNROLL
+      for (int k = 0; k < kCount; ++k) {
+        const int offset = first + k * step;
+        if (offset >= 0 && offset < length_) store(offset, gradient_of(chunks[k]));
+      }
+    }
+  }
+
   /// Writes or adds any chunk of the gradient.
   KLOSS_INLINE void store(int offset, const Lanes& gradient) const {
     const int column = begin_ + offset;

@@ -4,18 +4,12 @@ namespace kloss::detail {
 
 Sweeper::Sweeper(const Backend& backend, Communicator* communicator, const Block& largest,
                  bool carries, Arena& arena)
-    : backend_(backend),
-      schedule_(backend.schedule()),
-      communicator_(communicator),
+    : schedule_(backend.schedule()),
       words_(arena.take<std::uint32_t>(schedule_.word_capacity(largest))),
-      carry_(arena.take<Statistics<double>>(carries ? largest.rows : 0)) {
-  if (communicator == nullptr) return;
-  const std::int64_t words = largest.rows * word_count(largest.spec, Fields::first_round);
-  messages_ = arena.take<char>(communicator->size() * Messages::bytes_for(words));
-}
+      merger_(backend, communicator, largest, carries, arena) {}
 
 bool Sweeper::reads_once(const Block& block) const {
-  return communicator_ == nullptr && schedule_.can_read_once(block);
+  return !merger_.is_sharded() && schedule_.can_read_once(block);
 }
 
 Mailbox Sweeper::mailbox(const Block& block, Work work) const {
@@ -35,25 +29,7 @@ void Sweeper::round(const Block& block, Pass::Kind kind, const RowMemory& rows,
   const Pass pass{kind, rows.statistics, words_};
   schedule_.run(block, pass);
   const std::int64_t words = block.rows * word_count(block.spec, pass.round());
-  const Parts slices{block.spec, pass.round(), words_, schedule_.slices(block), words};
-  if (communicator_ == nullptr || !place.last) {
-    return backend_.run(MergeJob{slices, rows, place, carry_});
-  }
-  const Messages messages{messages_, Messages::bytes_for(words), communicator_->size()};
-  backend_.run(MergeJob{slices, rows, place, carry_, messages.header(communicator_->rank())});
-  collect(slices, messages, rows);
-}
-
-void Sweeper::collect(Parts parts, const Messages& messages, const RowMemory& rows) const {
-  communicator_->all_gather(backend_, messages.first, messages.bytes);
-  if (backend_.memory() == Memory::host) {
-    backend_.wait();
-    if (const BadLabel bad = messages.first_bad_label(); bad.found) throw BadLabelFound(bad);
-  }
-  parts.words = Messages::words_of(messages.header(0));
-  parts.count = messages.count;
-  parts.stride = messages.bytes / std::int64_t{sizeof(std::uint32_t)};
-  backend_.run(CollectJob{parts, rows, messages});
+  merger_.merge({block.spec, pass.round(), words_, schedule_.slices(block), words}, rows, place);
 }
 
 void Sweeper::statistics(const Block& block, const RowMemory& rows) const {

@@ -1,24 +1,14 @@
 #pragma once
 
-#include <exception>
-
-#include "sweep/arena.hpp"
-#include "sweep/backend.hpp"
+#include "sweep/merger.hpp"
 
 namespace kloss::detail {
-
-/// Thrown on the host, before anything is written, if any rank has a label outside the vocabulary.
-struct BadLabelFound : std::exception {
-  explicit BadLabelFound(const BadLabel& first) : label(first) {}
-  BadLabel label;
-};
 
 /// Orders the passes that take a block from logits to statistics, to a gradient, or to both.
 /// `rows` is the memory of the block's own rows.
 class Sweeper {
  public:
-  /// Takes the memory for blocks up to the size of `largest`. Without a communicator this rank has
-  /// all columns; they may come in several blocks if `carries`.
+  /// Takes its memory as a Merger does.
   Sweeper(const Backend& backend, Communicator* communicator, const Block& largest, bool carries,
           Arena& arena);
 
@@ -35,14 +25,9 @@ class Sweeper {
   void gradient(const Block& block, const RowMemory& rows) const;
 
  private:
-  void collect(Parts parts, const Messages& messages, const RowMemory& rows) const;
-
-  const Backend& backend_;
   const SweepSchedule& schedule_;
-  Communicator* communicator_;
   std::uint32_t* words_;
-  Statistics<double>* carry_;
-  char* messages_ = nullptr;
+  Merger merger_;
 };
 
 }  // namespace kloss::detail

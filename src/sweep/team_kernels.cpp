@@ -17,9 +17,8 @@ void launch_portable(const char* label, const Space& space, const Block& block, 
   using Choices = std::conditional_t<is_host<Space>, GeneralVariants, CommonVariants>;
   const Tiling tiling(block);
   Choices::template choose<Student>(block, [&]<class Variant>(Variant) {
-    launch_teams<portable_teams_per_multiprocessor<Variant>>(
-        label, space, block.rows * tiling.slices, team_size,
-        Kernel<Space, Variant>{block, tiling, pass});
+    launch_teams<Kernel<Space, Variant>::teams>(label, space, block.rows * tiling.slices, team_size,
+                                                Kernel<Space, Variant>{block, tiling, pass});
   });
 }
 

@@ -48,8 +48,11 @@ class TeamSchedule final : public SweepSchedule {
   void set_host_team_size(int threads) override { host_team_size_ = threads; }
 
   void run(const Block& block, const Pass& pass) const override {
-    const int team_size =
-        is_host<Space> ? host_team_size_ : Tiling(block).team_size(least_team_size, most_team_size);
+    const Tiling tiling(block);
+    const bool reduces = pass.kind == Pass::first_round || pass.kind == Pass::second_round;
+    const int team_size = is_host<Space> ? host_team_size_
+                          : reduces ? tiling.reducing_team_size(least_team_size, most_team_size)
+                                    : tiling.team_size(least_team_size, most_team_size);
     with_storage(block.student.type,
                  [&]<class T>(T) { run_team_pass<Space, T>(space_, block, pass, team_size); });
   }

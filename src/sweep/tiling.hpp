@@ -20,12 +20,17 @@ inline constexpr int bytes_ahead_of_floats = 14 << 20;
 inline constexpr int bytes_ahead_of_two_rounds = 20 << 20;
 /// Two chunks in flight per thread hide the latency of scratch; four gain nothing more.
 inline constexpr int chunks_unrolled = 2;
-/// The portable schedule keeps its loads in registers: 64 bytes for each thread, with as many teams
-/// as those registers leave room for.
+/// The portable schedule keeps its loads in registers: 64 bytes for each thread, or for a lean
+/// gradient 128, since memory turns from reading to writing less often then.
 template <class Variant>
-inline constexpr int chunks_in_flight = Variant::has_teacher ? 2 : 4;
+inline constexpr int statistics_batch = Variant::has_teacher ? 2 : 4;
 template <class Variant>
-inline constexpr int portable_teams_per_multiprocessor = Variant::is_general ? 5 : 8;
+inline constexpr int gradient_batch = Variant::is_lean ? 8 : statistics_batch<Variant>;
+/// These leave its threads registers enough. Spilling costs more than fewer teams do.
+inline constexpr int lean_statistics_teams = 8;
+inline constexpr int portable_teams = 5;
+/// Its joins rescale, so each thread takes at least this many columns.
+inline constexpr int columns_per_reducing_thread = 160;
 /// With fewer bytes per thread, combining the threads' sums costs more than making them.
 inline constexpr int least_bytes_per_thread = 128;
 /// Slices start at multiples of this, so each starts as its row does, relative to 16 bytes.
@@ -58,6 +63,12 @@ struct Tiling {
   }
 
   KLOSS_INLINE int bytes() const { return student_bytes + teacher_bytes; }
+
+  int reducing_team_size(int least, int most) const {
+    int size = most;
+    while (size > least && columns < size * columns_per_reducing_thread) size /= 2;
+    return size;
+  }
 
   int team_size(int least, int most) const {
     int size = most;

@@ -11,25 +11,27 @@ namespace kloss::detail {
 
 /// What a block needs, or what a variant serves, as a set of bits.
 namespace feature {
-// A block needs one of each of these two pairs.
+// A block needs one of these curves, and one of the three after them.
 inline constexpr unsigned linear = 1U << 0;
 inline constexpr unsigned capped = 1U << 1;
 inline constexpr unsigned no_teacher = 1U << 2;
-inline constexpr unsigned teacher = 1U << 3;
+inline constexpr unsigned one_round = 1U << 3;
+inline constexpr unsigned two_rounds = 1U << 4;
+inline constexpr unsigned teacher = one_round | two_rounds;
 
-inline constexpr unsigned smoothing = 1U << 4;
-inline constexpr unsigned entropy = 1U << 5;
-inline constexpr unsigned softening = 1U << 6;
-inline constexpr unsigned accumulation = 1U << 7;
-inline constexpr unsigned rare = 1U << 8;  ///< all other options
+inline constexpr unsigned smoothing = 1U << 5;
+inline constexpr unsigned entropy = 1U << 6;
+inline constexpr unsigned softening = 1U << 7;
+inline constexpr unsigned accumulation = 1U << 8;
+inline constexpr unsigned rare = 1U << 9;  ///< all other options
 
 /// Not a need: the variant is compiled once for each class of divergence.
-inline constexpr unsigned per_divergence = 1U << 9;
+inline constexpr unsigned per_divergence = 1U << 10;
 
 inline constexpr unsigned common_labels = linear | no_teacher | smoothing | entropy | accumulation;
-inline constexpr unsigned common_teacher = linear | teacher | entropy | softening | accumulation;
+inline constexpr unsigned common_teacher = linear | entropy | softening | accumulation;
 inline constexpr unsigned any_labels = common_labels | capped | rare;
-inline constexpr unsigned any_teacher = common_teacher | capped | smoothing | rare;
+inline constexpr unsigned any_teacher = common_teacher | teacher | capped | smoothing | rare;
 }  // namespace feature
 
 inline unsigned features_of(const Block& block) {
@@ -39,7 +41,9 @@ inline unsigned features_of(const Block& block) {
   const bool rare = odd_teacher || spec.argmax || spec.student.high_cap ||
                     (spec.smoothed && spec.class_weights != nullptr);
   return (spec.student.curve == Curve::capped ? feature::capped : feature::linear) |
-         (spec.has_teacher() ? feature::teacher : feature::no_teacher) |
+         (!spec.has_teacher() ? feature::no_teacher
+          : spec.second_round ? feature::two_rounds
+                              : feature::one_round) |
          (spec.smoothed ? feature::smoothing : 0) | (spec.entropy ? feature::entropy : 0) |
          (spec.softened ? feature::softening : 0) | (block.accumulate ? feature::accumulation : 0) |
          (rare ? feature::rare : 0);
@@ -50,7 +54,8 @@ template <class StudentType, unsigned kServed, class Term = void>
 struct Variant {
   using Student = StudentType;
   static constexpr bool has_teacher = (kServed & feature::teacher) != 0;
-  static constexpr bool is_general = (kServed & feature::rare) != 0;
+  static constexpr bool is_lean =
+      (kServed & ~(feature::linear | feature::no_teacher | feature::entropy)) == 0;
 
   static KLOSS_INLINE constexpr bool serves(unsigned features) {
     return (features & ~kServed) == 0;
@@ -72,8 +77,9 @@ struct Variant {
     } else if constexpr (!std::is_void_v<Term>) {
       spec.divergence = Term::kind;
       set_rounds<Term>(spec);
-    } else if (!spec.has_teacher()) {
-      unreachable();
+    } else {
+      if (!spec.has_teacher()) unreachable();
+      if (!serves(feature::teacher)) spec.second_round = serves(feature::two_rounds);
     }
     if (!serves(feature::smoothing)) spec.smoothed = false;
     if (!serves(feature::entropy)) spec.entropy = false;
@@ -119,14 +125,18 @@ struct Variants {
 
 using GeneralVariants = Variants<feature::any_labels, feature::any_teacher>;
 
-using CommonVariants = Variants<feature::common_labels, feature::common_teacher,
-                                feature::any_labels, feature::any_teacher>;
+using CommonVariants = Variants<
+    feature::linear | feature::no_teacher, feature::linear | feature::no_teacher | feature::entropy,
+    feature::common_labels, feature::common_teacher | feature::one_round,
+    feature::common_teacher | feature::two_rounds, feature::any_labels, feature::any_teacher>;
 
 /// For the single-read schedules, which have half the time per column that two passes have.
 using TunedVariants =
     Variants<feature::linear | feature::no_teacher, feature::capped | feature::no_teacher,
              feature::linear | feature::teacher | feature::per_divergence,
              feature::linear | feature::no_teacher | feature::smoothing, feature::common_labels,
-             feature::common_teacher, feature::any_labels, feature::any_teacher>;
+             feature::common_teacher | feature::one_round,
+             feature::common_teacher | feature::two_rounds, feature::any_labels,
+             feature::any_teacher>;
 
 }  // namespace kloss::detail

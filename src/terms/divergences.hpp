@@ -43,6 +43,17 @@ KLOSS_INLINE void with_divergence(Divergence kind, Use use) {
   unreachable();
 }
 
+/// The same for a spec. If its number of rounds is a constant, the other classes compile to
+/// nothing.
+KLOSS_CALLS_EITHER_SIDE
+template <class Use>
+KLOSS_INLINE void with_divergence(const LossSpec& spec, Use use) {
+  with_divergence(spec.divergence, [&]<class Term>(Term term) KLOSS_LAMBDA_INLINE {
+    if (Term::second_round != spec.second_round) unreachable();
+    use(term);
+  });
+}
+
 /// Says in `spec` which statistics the class gathers.
 template <class Term>
 KLOSS_INLINE void set_rounds(LossSpec& spec) {

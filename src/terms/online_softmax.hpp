@@ -72,25 +72,26 @@ class Accumulator {
   KLOSS_INLINE Accumulator(const LossSpec& spec, Fields round, const Statistics<float>& known)
       : spec_(spec), shifter_(spec, known), round_(round), max_(known.student_max) {
     if (round != Fields::second_round) return;
-    with_divergence(spec.divergence, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
+    with_divergence(spec, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
       if constexpr (Term::second_round) divergence_ = Term::coefficients(spec, known, 0);
     });
   }
 
   template <class Lanes, class Sum>
-  KLOSS_INLINE void add(const Chunk<Lanes>& chunk, Statistics<Sum>& sums) const {
+  KLOSS_INLINE Shifted<Lanes> add(const Chunk<Lanes>& chunk, Statistics<Sum>& sums) const {
     const Shifted<Lanes> shifted = shifter_.shift(chunk);
     if (round_ == Fields::second_round) {
-      return with_divergence(spec_.divergence, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
+      with_divergence(spec_, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
         if constexpr (Term::second_round) Term::add(spec_, divergence_, shifted, sums);
       });
+      return shifted;
     }
     sums.student_sum += shifted.exp.fold();
     if (spec_.softened) sums.soft_sum += shifted.soft_exp.fold();
     if (spec_.has_teacher()) {
       const Lanes teacher = teacher_exp(spec_, shifted);
       sums.teacher_sum += teacher.fold();
-      with_divergence(spec_.divergence, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
+      with_divergence(spec_, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
         if constexpr (!Term::second_round) Term::add(spec_, shifted, teacher, sums);
       });
     }
@@ -99,8 +100,10 @@ class Accumulator {
     if (spec_.argmax && chunk.column < sums.argmax) {
       const float lane =
           -if_equal(chunk.student, max_, 0 - Lanes::lane_numbers(), -infinity).greatest();
-      if (lane < infinity) sums.argmax = chunk.column + static_cast<int>(lane);
+      if (lane < infinity)
+        sums.argmax = Least{}(sums.argmax, chunk.column + static_cast<int>(lane));
     }
+    return shifted;
   }
 
  private:
@@ -119,7 +122,7 @@ KLOSS_INLINE void rescale_sums(const LossSpec& spec, const Statistics<Other>& wh
   const Rescaling<Sum> by = Shifter(spec, whole).rescaling(part);
   LabelTerms::rescale_sums(spec, by, part);
   EntropyTerm::rescale_sums(spec, by, part);
-  with_divergence(spec.divergence, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
+  with_divergence(spec, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
     if constexpr (!Term::second_round) Term::rescale_sums(spec, by, part);
   });
   part.student_sum *= by.exp;

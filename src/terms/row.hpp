@@ -11,18 +11,25 @@ class RowGradient {
   /// Lanes that are not columns hold anything.
   template <class Lanes>
   KLOSS_INLINE Lanes at(const Chunk<Lanes>& chunk) const {
-    const Shifted<Lanes> shifted = shifter_.shift(chunk);
+    return at(chunk, shifter_.shift(chunk));
+  }
+
+  template <class Lanes>
+  KLOSS_INLINE Lanes at(const Chunk<Lanes>& chunk, const Shifted<Lanes>& shifted) const {
     Lanes gradient = shifted.exp * exp_factor_;
     labels_.add_gradient(spec_, chunk, gradient);
     entropy_.add_gradient(spec_, shifted, gradient);
     if (divergence_.student != 0) {
-      with_divergence(spec_.divergence, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
+      with_divergence(spec_, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
         Term::add_gradient(spec_, divergence_, shifted, gradient);
       });
     }
     if (spec_.student.curve == Curve::capped) gradient = gradient * shifted.slope;
     return gradient;
   }
+
+  /// The gradient has this times each column's exponential, and times its cap's slope.
+  KLOSS_INLINE float exp_factor() const { return exp_factor_; }
 
  private:
   friend class Row;
@@ -37,7 +44,7 @@ class RowGradient {
         exp_factor_((labels_.probability_factor(spec, row) +
                      NormaliserTerms::probability_factor(spec, row, factors)) *
                     inverse(row.student_sum)) {
-    with_divergence(spec.divergence, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
+    with_divergence(spec, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
       divergence_ = Term::coefficients(spec, row, factors.divergence * spec.softening);
     });
   }
@@ -62,7 +69,7 @@ class Row {
     NormaliserTerms::finish(spec_, statistics_, values);
     LabelTerms::finish(spec_, label_, statistics_, values);
     EntropyTerm::finish(spec_, statistics_, values);
-    with_divergence(spec_.divergence, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
+    with_divergence(spec_, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
       values.divergence = Term::value(spec_, statistics_);
     });
     return values;
@@ -86,7 +93,7 @@ class Row {
     float bound =
         fabsf(of.exp_factor_) + of.labels_.bound(spec_, statistics_) + of.entropy_.bound(spec_);
     if (of.divergence_.student == 0) return bound;
-    with_divergence(spec_.divergence, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
+    with_divergence(spec_, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
       bound += Term::bound(spec_, of.divergence_, soft_sum(spec_, statistics_));
     });
     return bound;

@@ -84,12 +84,13 @@ ContextOptions sharded(Communicator* communicator, const Range& range, ContextOp
 }
 
 void expect_sharded_match(const Problem& problem, const Range& range,
-                          const std::vector<Layout>& layouts) {
+                          const std::vector<Layout>& layouts,
+                          const std::vector<ShardedPlace>& where) {
   for (const Layout& layout : layouts) {
     const Problem whole = rounded(problem, layout);
     const Problem part = part_of(whole, range);
     const reference::Result expected = part_of(reference::evaluate(whole), range);
-    for (const ShardedPlace& place : sharded_places()) {
+    for (const ShardedPlace& place : where) {
       SCOPED_TRACE(testing::Message() << place.name << "; rank " << world_rank() << " holds "
                                       << range.width << " from " << range.start << "; " << layout);
       const Observed observed = run(place, part, layout, sharded(place.communicator, range));

@@ -27,6 +27,7 @@ ContextOptions sharded(Communicator* communicator, const Range& range, ContextOp
 
 /// Compares this rank's results, in each place and layout, with the reference's for the whole.
 void expect_sharded_match(const Problem& problem, const Range& range,
-                          const std::vector<Layout>& layouts);
+                          const std::vector<Layout>& layouts,
+                          const std::vector<ShardedPlace>& where = sharded_places());
 
 }  // namespace kloss::test

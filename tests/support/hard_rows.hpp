@@ -16,8 +16,8 @@ inline Problem hard_rows(std::size_t width) {
   };
   const std::size_t last = width - 1;
   const std::size_t some = random.below(width);
-  const auto spike = [&](std::size_t at, double peak, double rest) {
-    return [=](std::size_t j) { return j == at ? peak : rest; };
+  const auto spike = [&](std::size_t at, double top, double rest) {
+    return [=](std::size_t j) { return j == at ? top : rest; };
   };
 
   add(some, spike(some, 3, -inf));
@@ -27,7 +27,7 @@ inline Problem hard_rows(std::size_t width) {
   add(0, spike(last, -3e38, 3e38));
   add(last, spike(0, -300, -300));
   add(last, spike(last, -200, 0));
-  // Each other column adds just under half a unit in the last place to the peak's 1.
+  // Each other column adds just under half a unit in the last place to the maximum's 1.
   add(0, spike(0, 16.65, 0));
   add(some, [&](std::size_t j) { return j < width / 2 ? -3.38e38 : random.normal(); });
   add(some,

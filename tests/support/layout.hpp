@@ -47,12 +47,13 @@ struct Layout {
   bool hidden_gradient = true;
   bool weight_gradient = true;
   bool partial_hidden = false;
+  std::optional<Type> kept{};  ///< from forward to backward
 
   /// The most parts in which the weight's gradient can be summed. None has fewer than 8 rows.
   int parts(std::size_t rows) const {
     return budget.value_or(1) == 1
                ? 1
-               : static_cast<int>(std::clamp<std::size_t>((rows + 7) / 8, 1, 8));
+               : static_cast<int>(std::clamp<std::size_t>((rows + 7) / 8, 1, 16));
   }
   Type gradient_type() const { return wide_gradients ? Type::float32 : type; }
 };
@@ -63,7 +64,7 @@ inline std::ostream& operator<<(std::ostream& stream, const Layout& layout) {
                 << number(layout.write) << ", all outputs " << layout.all_outputs << ", offset "
                 << layout.logits.offset << ", gap " << layout.logits.gap << ", budget "
                 << layout.budget.value_or(-1) << ", skip " << layout.skip_dropped_rows << ", wide "
-                << layout.wide_gradients;
+                << layout.wide_gradients << ", kept " << (layout.kept ? number(*layout.kept) : -1);
 }
 
 }  // namespace kloss::test

@@ -4,7 +4,7 @@
 
 #include <Kokkos_Core.hpp>
 
-#include "api/engine.hpp"
+#include "support/inside.hpp"
 #include "support/tool_events.hpp"
 
 namespace kloss::test {
@@ -46,12 +46,24 @@ const std::vector<Place>& places() {
   return all;
 }
 
+const std::vector<Place>& epilogue_places() {
+  static const std::vector<Place> all = [] {
+    std::vector<Place> list{{"host, plain epilogue", Memory::host, Schedule::automatic, 1, true}};
+    for (const Place& place : places()) {
+      if (make_context(place).description().find("epilogue") != std::string::npos)
+        list.push_back(place);
+    }
+    return list;
+  }();
+  return all;
+}
+
 // NOLINTBEGIN(bugprone-branch-clone,misc-redundant-expression): the device may be the host
 Context make_context(const Place& place, ContextOptions options) {
   options.schedule = place.schedule;
   Context context =
       place.memory == Memory::host ? Context(Host(), options) : Context(Device(), options);
-  detail::Engine::of(context).backend().schedule().set_host_team_size(place.host_team_size);
+  fit_out(context, place);
   return context;
 }
 

@@ -16,10 +16,14 @@ struct Place {
   Memory memory;
   Schedule schedule;
   int host_team_size = 1;
+  bool plain_epilogue = false;
 };
 
 /// Each schedule of the host and, if there is one, of the device.
 const std::vector<Place>& places();
+
+/// Those with an epilogue GEMM: the host with one in plain loops, and the device if it has one.
+const std::vector<Place>& epilogue_places();
 
 Context make_context(const Place& place, ContextOptions options = {});
 

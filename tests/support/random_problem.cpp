@@ -151,24 +151,57 @@ reference::Linear Random::layer(std::size_t rows, std::size_t width, std::size_t
   return result;
 }
 
+void Random::replace_by_layer(Problem& problem, Matrix& logits, std::size_t vocab_size,
+                              std::size_t features, std::optional<reference::Linear>& made) {
+  made = layer(logits.rows, logits.columns, features);
+  if (chance(0.4)) made->bias = layer(logits.columns, 0, 1).hidden.values;
+  made->round_logits = chance(0.3);
+  for (std::size_t j = vocab_size; j < logits.columns; ++j) made->weight(j, 0) = nan;
+  for (std::size_t row = 0; row < problem.mask.size(); ++row) {
+    if (!problem.mask[row]) made->hidden(row, 0) = nan;
+  }
+  logits = {};
+}
+
 Problem Random::linear_problem(std::size_t rows, std::size_t vocab_size) {
   const bool teacher = chance(0.6);
   Problem result = problem(rows, vocab_size, teacher);
-  const auto replace = [&](Matrix& logits) {
-    reference::Linear made = layer(rows, logits.columns, pick({1, 3, 8, 16, 21}));
-    if (chance(0.4)) made.bias = layer(logits.columns, 0, 1).hidden.values;
-    made.round_logits = chance(0.3);
-    for (std::size_t j = vocab_size; j < logits.columns; ++j) made.weight(j, 0) = nan;
-    for (std::size_t row = 0; row < result.mask.size(); ++row) {
-      if (!result.mask[row]) made.hidden(row, 0) = nan;
-    }
-    logits = {};
-    return made;
-  };
+  const auto features = [&] { return pick({1, 3, 8, 16, 21}); };
   if (teacher && !result.teacher_is_probabilities && chance(0.7)) {
-    result.teacher_linear = replace(result.teacher);
+    replace_by_layer(result, result.teacher, vocab_size, features(), result.teacher_linear);
   }
-  if (!result.teacher_linear || chance(0.7)) result.linear = replace(result.logits);
+  if (!result.teacher_linear || chance(0.7))
+    replace_by_layer(result, result.logits, vocab_size, features(), result.linear);
+  return result;
+}
+
+Problem Random::epilogue_problem(std::size_t rows, std::size_t vocab_size) {
+  Problem result = problem(rows, vocab_size, false);
+  replace_by_layer(result, result.logits, vocab_size, pick({8, 16, 16, 72}), result.linear);
+  if (chance(0.5)) return result;
+
+  // Feature 1 lifts or lowers one column, which may be the label's, and feature 2 all of them.
+  reference::Linear& made = *result.linear;
+  const int column = below(vocab_size);
+  for (std::size_t j = 0; j < vocab_size; ++j) {
+    made.weight(j, 1) = static_cast<int>(j) == column ? 1 : 0;
+    made.weight(j, 2) = 1;
+  }
+  const double most = pick({10.0, 40.0, 60.0, 300.0});
+  for (std::size_t row = 0; row < rows; ++row) {
+    made.hidden(row, 1) = pick({0.0, most, -most});
+    made.hidden(row, 2) = pick({0.0, 0.0, 1024.0, -1024.0});
+    if (result.labels && chance(0.4)) result.labels->at(row) = column;
+  }
+  if (!made.bias.empty() && chance(0.3)) made.bias[below(vocab_size)] = -inf;
+  return result;
+}
+
+Layout Random::epilogue_layout() {
+  Layout result = linear_layout();
+  result.type = Type::bfloat16;
+  result.logits = {pick({0, 8}), pick({0, 8, 24}), chance(0.5)};
+  result.kept = chance(0.5) ? std::optional(Type::bfloat16) : std::nullopt;
   return result;
 }
 
@@ -178,6 +211,7 @@ Layout Random::linear_layout() {
   result.wide_gradients = chance(0.4);
   result.hidden_gradient = chance(0.85);
   result.weight_gradient = chance(0.85);
+  if (chance(0.3)) result.kept = Type::float32;
   return result;
 }
 

@@ -36,6 +36,9 @@ class Random {
   /// As `problem`, with a linear student, a linear teacher, or both.
   Problem linear_problem(std::size_t rows, std::size_t vocab_size);
   Layout linear_layout();
+  /// Any options, on a layer that an epilogue GEMM serves. Some have hard rows.
+  Problem epilogue_problem(std::size_t rows, std::size_t vocab_size);
+  Layout epilogue_layout();
 
  private:
   reference::Transform transform();
@@ -43,6 +46,8 @@ class Random {
   Matrix logits(std::size_t rows, std::size_t vocab_size, std::size_t padding);
   void add_labels(Problem& problem, std::size_t vocab_size);
   void add_teacher(Problem& problem, std::size_t vocab_size);
+  void replace_by_layer(Problem& problem, Matrix& logits, std::size_t vocab_size,
+                        std::size_t features, std::optional<reference::Linear>& made);
   void add_reduction(Problem& problem);
 
   std::mt19937_64 engine_;

@@ -113,6 +113,10 @@ void StoredProblem::store_linear(const reference::Linear& layer) {
   const Type type = layout_.gradient_type();
   const std::size_t width = layer.weight.rows;
   const std::size_t features = layer.weight.columns;
+  if (layout_.kept && layout_.path == Path::forward_then_backward) {
+    kept_ = GuardedArray(memory_, *layout_.kept, {rows_, width + -width % 8}, {}, {.gap = 8});
+    std::get<Linear>(logits).kept = kept_.array();
+  }
   LinearGradient each{.partial_hidden = layout_.partial_hidden};
   if (layout_.hidden_gradient)
     each.hidden = destination(observed_->hidden_gradient, type, {rows_, features});
@@ -216,6 +220,7 @@ Observed StoredProblem::observe() const {
   for (const GuardedArray& array : inputs_) EXPECT_TRUE(array.untouched()) << "an input changed";
   for (const auto& [array, result] : outputs_) *result = array.read();
   if (saved_) saved_.read();
+  if (kept_) kept_.read();
   return *observed_;
 }
 

@@ -71,6 +71,7 @@ class StoredProblem {
   std::vector<std::pair<GuardedArray, std::vector<double>*>> outputs_;
   std::unique_ptr<Observed> observed_ = std::make_unique<Observed>();
   GuardedArray saved_;
+  GuardedArray kept_;
 };
 
 }  // namespace kloss::test

@@ -64,7 +64,7 @@ struct Linear {
   Format format = Format::float32;
   Format weight_gradient_format = Format::float32;
   /// In how many parts that gradient is summed: at most this, and 1 if the budget holds all logits.
-  int weight_gradient_parts = 8;
+  int weight_gradient_parts = 16;
 };
 
 enum Term { cross_entropy, z_loss, log_sum_exp, log_prob, entropy, divergence, term_count };

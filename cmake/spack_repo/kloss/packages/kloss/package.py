@@ -26,6 +26,7 @@ class Kloss(CMakePackage, CudaPackage):
     variant("openmp", default=True, description="Use all cores for data on the host")
     variant("mpi", default=True, description="Shard the vocabulary over MPI")
     variant("nccl", default=False, when="+cuda", description="Shard the vocabulary over NCCL")
+    variant("cutlass", default=True, when="+cuda cuda_arch=90", description="Hopper's fused head")
     variant("shared", default=True, description="Build the C++ libraries as shared ones")
     variant("perf", default=False, description="Install the benchmarks")
 
@@ -45,6 +46,7 @@ class Kloss(CMakePackage, CudaPackage):
     depends_on("cuda@12.2:", when="+cuda")
     depends_on("kokkos@4.7.01:", when="+cuda ^cuda@13:")
     depends_on("kokkos +cuda +wrapper", when="+cuda")
+    depends_on("cutlass@4.2:", when="+cutlass", type="build")
     depends_on("nccl@2.14:", when="+nccl")
     conflicts("cuda_arch=none", when="+cuda", msg="Kokkos needs one cuda_arch, such as 90")
     for arch in CudaPackage.cuda_arch_values:
@@ -63,6 +65,7 @@ class Kloss(CMakePackage, CudaPackage):
             self.define("KokkosKernels_ROOT", self.spec["kokkos-kernels"].prefix),
             self.define("KLOSS_BUILD_TESTS", self.run_tests),
             self.define("KLOSS_ENABLE_NCCL", self.spec.satisfies("+nccl")),
+            self.define("KLOSS_ENABLE_CUTLASS", self.spec.satisfies("+cutlass")),
             self.define("KLOSS_HOST_FLAGS", ""),  # Spack's compiler wrapper sets the target
             self.define_from_variant("KLOSS_ENABLE_MPI", "mpi"),
             self.define_from_variant("KLOSS_BUILD_PERF", "perf"),

@@ -1,0 +1,107 @@
+// The GEMM seam's second kind of product: logits that go from the accumulators straight into the
+// terms, and never reach memory.
+#pragma once
+
+#include <memory>
+
+#include "sweep/exponential_jobs.hpp"
+#include "sweep/schedule.hpp"
+#include "terms/exponentials.hpp"
+
+namespace kloss::detail {
+
+/// Each tile of this many columns gives one part of its rows' statistics.
+inline constexpr int epilogue_tile_columns = 192;
+
+/// One pass over a block of logits without a teacher. What it stores goes to the block's gradient,
+/// in bfloat16, with rows on 16-byte boundaries. It may fill each row up to the next.
+struct EpilogueProduct {
+  LayerBlock layer;
+  bool round_logits;
+  Block block;
+  Pass pass;  ///< `first_round` or `gradient`
+  /// If given, the first round also stores the exponentials. It may then have no `words`.
+  const float* references = nullptr;
+  /// If these are given, the gradient is made only if the state says `out_of_range`. It then sets
+  /// the factors to 1, and counts the block.
+  SharedState* state = nullptr;
+  float* factors = nullptr;
+
+  KLOSS_INLINE bool stores() const { return pass.kind == Pass::gradient || references != nullptr; }
+};
+
+class EpilogueGemm {
+ public:
+  virtual ~EpilogueGemm() = default;
+
+  virtual const char* name() const = 0;
+  /// The block has rows and columns.
+  virtual void run(const EpilogueProduct& product) const = 0;
+};
+
+/// Defined if the build has CUTLASS. Null unless the device is a Hopper.
+std::unique_ptr<EpilogueGemm> make_hopper_gemm(int device, void* stream, int multiprocessors);
+
+// What an epilogue does with one row of one tile. Several threads may share that row, each with
+// some of its chunks, whose logits are replaced by what is to be stored. One of the threads
+// `leads`.
+
+/// `across(fields, statistics)` joins those fields over the threads.
+template <class Lanes, int kCount, class Across>
+KLOSS_INLINE void tile_statistics(const EpilogueProduct& product, const Block& block, int row,
+                                  int tile, int label, float reference, bool leads,
+                                  Chunk<Lanes> (&chunks)[kCount], Across across) {
+  const LossSpec& spec = block.spec;
+  Statistics<float> sums = empty_statistics<float>(spec);
+  sums.student_max = raise_maxima(spec, chunks, sums).student_max;
+  across(Fields::maxima, sums);
+  if (static_cast<unsigned>(label - block.first_column) / epilogue_tile_columns ==
+          static_cast<unsigned>(tile) &&
+      label - block.first_column < block.columns) {
+    Lanes found = 0;
+    KLOSS_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const auto lane = static_cast<float>(label - chunks[i].column);
+      found = if_equal(Lanes::lane_numbers(), lane, chunks[i].student, found);
+    }
+    sums.label_logit = found.fold();
+  }
+  const Accumulator accumulator(spec, Fields::first_round, sums);
+  const ExponentialStore store(spec, sums.student_max, reference);
+  KLOSS_UNROLL
+  for (int i = 0; i < kCount; ++i) chunks[i].student = store.of(accumulator.add(chunks[i], sums));
+  across(Fields::sums, sums);
+  if (label < 0) {
+    sums = empty_statistics<float>(spec);
+    KLOSS_UNROLL
+    for (int i = 0; i < kCount; ++i) chunks[i].student = 0;
+  }
+  if (!leads || row >= block.rows || product.pass.words == nullptr) return;
+  const std::int64_t part = tile * block.rows + row;
+  encode(spec, Fields::first_round, sums,
+         product.pass.words + part * word_count(spec, Fields::first_round));
+}
+
+template <class Lanes, int kCount>
+KLOSS_INLINE void tile_gradient(const EpilogueProduct& product, const Block& block, int row,
+                                int tile, int label, bool leads, Chunk<Lanes> (&chunks)[kCount]) {
+  if (product.state != nullptr && tile == 0 && leads && row < block.rows) {
+    product.factors[row] = 1;
+    if (row == 0) ++product.state->blocks_made_again;
+  }
+  if (label < 0 || block.denominators->no_gradient) {
+    KLOSS_UNROLL
+    for (int i = 0; i < kCount; ++i) chunks[i].student = 0;
+    return;
+  }
+  const RowTask& task = block.tasks[row];
+  const RowGradient gradient = Row(block.spec, task.label, product.pass.rows[row].load(block.spec))
+                                   .gradient(block.factors(task));
+  KLOSS_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    chunks[i].label_lane = label - chunks[i].column;
+    chunks[i].student = gradient.at(chunks[i]);
+  }
+}
+
+}  // namespace kloss::detail

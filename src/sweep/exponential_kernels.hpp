@@ -1,0 +1,103 @@
+#pragma once
+
+#include "lanes/small_teams.hpp"
+#include "sweep/exponential_jobs.hpp"
+#include "sweep/slice.hpp"
+#include "sweep/variant.hpp"
+#include "terms/exponentials.hpp"
+
+namespace kloss::detail {
+
+/// One team for each row. A rough value serves: any reference gives the same statistics.
+struct ReferenceKernel {
+  static constexpr int width = wide_bytes / sizeof(bfloat16);
+
+  ReferenceJob job;
+
+  template <class Team>
+  KLOSS_INLINE void operator()(const Team& team) const {
+    const LayerBlock& layer = job.layer;
+    const int row = team.league_rank();
+    const RowTask& task = job.block.tasks[row];
+    float logit = 0;
+    if (!task.skipped() && job.block.columns > 0) {
+      const int label = job.block.label_column(task);
+      const int column = label != no_column ? label : 0;
+      const auto add = [&](int i, float& sum) {
+        sum += (unpack(load_wide<bfloat16, width>(layer.hidden.at(row, i * width))) *
+                unpack(load_wide<bfloat16, width>(layer.weight.at(column, i * width))))
+                   .fold();
+      };
+      reduce_in_team(team, layer.features / width, add, Kokkos::Sum<float>(logit));
+      if (layer.bias.data != nullptr) {
+        logit += with_storage(layer.bias.type, [&]<class T>(T) {
+          return widen(static_cast<const T*>(layer.bias.data)[column]);
+        });
+      }
+    }
+    if (team.team_rank() != 0) return;
+    job.references[row] = fabsf(logit) < infinity ? logit : 0;
+    if (row == 0) job.state->out_of_range = false;
+  }
+};
+
+/// Adds smoothing and the entropy's gradient. One team for each slice of each row.
+struct RewriteKernel {
+  using Narrowed = Variant<bfloat16, feature::linear | feature::no_teacher | feature::smoothing |
+                                         feature::entropy | feature::rare>;
+  using Columns = Slice<bfloat16>;
+
+  ExponentialsJob job;
+  Tiling tiling;
+
+  template <class Team>
+  KLOSS_INLINE void operator()(const Team& team) const {
+    const Block block = Narrowed::narrow(job.block);
+    const int row = team.league_rank() / tiling.slices;
+    const RowTask task = block.tasks[row];
+    if (task.skipped()) return;
+    const Statistics<float> statistics = job.memory.statistics[row].load(block.spec);
+    const RowGradient gradient =
+        Row(block.spec, task.label, statistics).gradient(block.factors(task));
+    const StoredRow stored(block.spec, gradient, statistics, job.references[row]);
+    Columns(block, tiling, row, team.league_rank() % tiling.slices)
+        .template transform<gradient_batch<Narrowed>>(
+            team, [&](const Chunk<Columns::Lanes>& chunk)
+                      KLOSS_LAMBDA_INLINE { return stored.gradient(chunk); });
+  }
+};
+
+/// Each row's factor, and the label's column, which is made from its logit.
+struct FactorKernel {
+  ExponentialsJob job;
+
+  KLOSS_INLINE void operator()(std::int64_t row) const {
+    const Block& block = job.block;
+    const RowTask task = block.tasks[row];
+    job.factors[row] = 0;
+    if (task.label.column == dropped_row) return;
+    if (task.skipped() || block.denominators->no_gradient || !finish(row, task)) {
+      job.memory.state->out_of_range = true;
+    }
+  }
+
+  KLOSS_INLINE bool finish(std::int64_t row, const RowTask& task) const {
+    const Block& block = job.block;
+    const Statistics<float> statistics = job.memory.statistics[row].load(block.spec);
+    const RowGradient gradient =
+        Row(block.spec, task.label, statistics).gradient(block.factors(task));
+    const StoredRow stored(block.spec, gradient, statistics, job.references[row]);
+    const float factor = job.factors[row] = job.rewrites ? 1 : stored.factor();
+    if (!stored.in_range(factor) || !(statistics.student_sum > 0)) return false;
+
+    const int column = block.label_column(task);
+    if (column == no_column) return true;
+    const float value =
+        gradient.at(Chunk<Single>{statistics.label_logit, 0, task.label.column, 0, 1, 0}).part[0];
+    const float unscaled = value == 0 ? 0 : value / factor;
+    *reinterpret_cast<bfloat16*>(block.gradient.at(row, column)) = narrow<bfloat16>(unscaled);
+    return StoredRow::is_storable(unscaled);
+  }
+};
+
+}  // namespace kloss::detail
