@@ -29,18 +29,19 @@ class GroupCommunicator final : public Communicator {
     hand_over("all_gather", static_cast<std::uint8_t*>(parts), bytes * size_);
   }
 
-  void all_reduce(const Queue& /*queue*/, float* values, std::size_t count) override {
-    if (count > 0) hand_over("all_reduce", values, count);
+  void all_reduce(const Queue& queue, float* values, std::size_t count) override {
+    if (count > 0)
+      hand_over("all_reduce", values, count, reinterpret_cast<std::uintptr_t>(queue.stream()));
   }
 
  private:
   template <class T>
-  void hand_over(const char* collective, T* values, std::size_t count) const {
+  void hand_over(const char* collective, T* values, std::size_t count, auto... more) const {
     const nb::gil_scoped_acquire python;
     nb::ndarray<nb::pytorch, T> tensor(
         values, {count}, nb::handle(), {}, nb::dtype<T>(),
         device_ < 0 ? nb::device::cpu::value : nb::device::cuda::value, std::max(device_, 0));
-    ranks_.attr(collective)(tensor.cast(nb::rv_policy::reference));
+    ranks_.attr(collective)(tensor.cast(nb::rv_policy::reference), more...);
   }
 
   nb::object ranks_;
@@ -90,6 +91,7 @@ class BoundContext {
     engine().rescale(array_of(gradient, memory_), array_of(factor, memory_));
   }
 
+  std::int64_t blocks_made_again() const { return engine().blocks_made_again(); }
   void check() const { context_->check(); }
   std::string description() const { return context_->description(); }
 
@@ -117,6 +119,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   // Contexts that a CUDA graph has captured are kept until the process ends.
   nb::set_leak_warnings(false);
   module.attr("SAVED_WIDTH") = kloss::saved_width;
+  module.def("has_epilogue", kloss::detail::has_epilogue_gemm);
   kloss::python::export_names(module);
   nb::class_<BoundContext>(module, "Context")
       .def(nb::init<int, std::uintptr_t, std::optional<std::size_t>, nb::object>(),
@@ -126,6 +129,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
       .def("start_blas", &BoundContext::start_blas)
       .def("share_error", &BoundContext::share_error)
       .def("rescale", &BoundContext::rescale)
+      .def("blocks_made_again", &BoundContext::blocks_made_again)
       .def("check", &BoundContext::check, Unlocked())
       .def("description", &BoundContext::description);
 }

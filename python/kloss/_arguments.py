@@ -18,13 +18,16 @@ class Linear:
     """Logits that are never stored whole: `hidden @ weight.T + bias`.
 
     They are float32, unless `round_logits` rounds them to the weight's type as a separate layer
-    would. Without a bias, that is faster and halves their workspace.
+    would. With `keep`, a forward that leaves the gradient to backward holds on to what spares that
+    a GEMM. With `weight_grad`, backward adds the weight's gradient there, and returns none.
     """
 
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None = None
     round_logits: bool = False
+    keep: bool = False
+    weight_grad: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,18 +8,19 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from ._engine import empty_aligned_like, empty_result, rescale, run
+from ._engine import empty_aligned_like, empty_result, layer_dtype, rescale, run
 from ._settings import (
-    DTYPES,
     INPUTS,
     Settings,
     Tensors,
+    adds_weight_gradient,
     differentiable_outputs,
     gradient_names,
     leading,
     named,
     output_names,
     reduces,
+    saved_names,
 )
 
 
@@ -30,10 +31,10 @@ def makes_gradient_early(tensors: Tensors, settings: Settings) -> bool:
     """
     if not settings.gradients or not reduces(settings) or len(differentiable_outputs(settings)) > 1:
         return False
+    if adds_weight_gradient(settings):
+        return False
     linear = "hidden" in tensors
-    dtype = (
-        DTYPES[settings.autocast] if linear and settings.autocast >= 0 else leading(tensors).dtype
-    )
+    dtype = layer_dtype(tensors, settings) if linear else leading(tensors).dtype
     return dtype != torch.float16 and (linear or bool(settings.inplace))
 
 
@@ -47,21 +48,27 @@ def _gradients(tensors: Tensors, settings: Settings) -> Tensors:
 class EagerLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, settings: Settings, keep_alive: object, *inputs: Tensor | None
+        ctx: Any,
+        settings: Settings,
+        keep_alive: object,
+        weight_grad: Tensor | None,
+        *inputs: Tensor | None,
     ) -> tuple[Tensor, ...]:
         tensors = named(inputs)
         outputs = {name: empty_result(name, tensors, settings) for name in output_names(settings)}
         ctx.early = makes_gradient_early(tensors, settings)
         ctx.gradients = _gradients(tensors, settings) if ctx.early else {}
-        saved = {}
-        if settings.gradients and not ctx.early:
-            saved["saved"] = empty_result("saved", tensors, settings)
+        names = [] if ctx.early else saved_names(settings)
+        saved = {name: empty_result(name, tensors, settings) for name in names}
         verb = "forward_backward" if ctx.early else "forward"
         run(verb, tensors | outputs | saved | ctx.gradients, settings)
         if ctx.early and settings.inplace:
             increment_version(tensors["logits"])
 
         ctx.settings, ctx.keep_alive, ctx.spent = settings, keep_alive, False
+        # Not saved, because other calls may add to it before this one's backward.
+        ctx.added = {} if weight_grad is None else {"gradient.weight": weight_grad}
+        ctx.kept_is_spent = False
         # Overwritten logits are saved only so that autograd notices a later change to them.
         needed = (
             {"logits": tensors["logits"]} if ctx.early and settings.inplace else tensors | saved
@@ -98,8 +105,13 @@ class EagerLoss(torch.autograd.Function):
         else:
             gradients = _gradients(tensors, settings)
             verb = "forward_backward" if ctx.early else "backward"
-            run(verb, tensors | given | gradients, settings)
+            if ctx.kept_is_spent:
+                tensors.pop("kept", None)
+            ctx.kept_is_spent = True
+            run(verb, tensors | given | gradients | ctx.added, settings)
+            for buffer in ctx.added.values():
+                increment_version(buffer)
         if settings.inplace:
             ctx.spent = True
             increment_version(tensors["logits"])
-        return (None, None, *(gradients.get("gradient." + name) for name in INPUTS))
+        return (None, None, None, *(gradients.get("gradient." + name) for name in INPUTS))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -42,13 +44,45 @@ def has_separate_rows(matrix: Tensor) -> bool:
     )
 
 
-def _readable(name: str, tensor: Tensor, settings: Settings) -> Tensor:
+def _allows_tf32() -> bool:
+    # PyTorch refuses to read the older setting once the newer one has been used.
+    matmul: Any = torch.backends.cuda.matmul
+    return bool(matmul.fp32_precision == "tf32")
+
+
+def _readable(name: str, tensor: Tensor, settings: Settings, keeps_halves: bool) -> Tensor:
     if settings.autocast >= 0 and name in _LAYER_PARTS and tensor.dtype in LOGIT_DTYPES:
         tensor = tensor.to(DTYPES[settings.autocast])
     # Weights that are mapped from a file can start in the middle of an element's size.
     if name in INPUTS and tensor.data_ptr() % tensor.element_size():
         tensor = tensor.clone()
-    return tensor.contiguous() if name in _ADJACENT and not has_separate_rows(tensor) else tensor
+    if name in _ADJACENT and not has_separate_rows(tensor):
+        return tensor.contiguous()
+    # What is kept in 16 bits was promised before any address was known.
+    if (
+        name in ("hidden", "weight")
+        and keeps_halves
+        and (tensor.data_ptr() % 16 or tensor.stride(0) % 8)
+    ):
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor
+
+
+def layer_dtype(tensors: Tensors, settings: Settings) -> torch.dtype:
+    return DTYPES[settings.autocast] if settings.autocast >= 0 else tensors["hidden"].dtype
+
+
+def _kept_dtype(tensors: Tensors, settings: Settings) -> torch.dtype:
+    """Exponentials where the epilogue GEMM serves the layer, and else logits."""
+    hidden = tensors["hidden"]
+    serves = (
+        hidden.is_cuda
+        and layer_dtype(tensors, settings) == torch.bfloat16
+        and hidden.shape[1] % 8 == 0
+        and "divergence" not in settings.options
+        and _core.has_epilogue(hidden.device.index)
+    )
+    return torch.bfloat16 if serves else torch.float32
 
 
 def empty_result(name: str, tensors: Tensors, settings: Settings) -> Tensor:
@@ -63,6 +97,10 @@ def empty_result(name: str, tensors: Tensors, settings: Settings) -> Tensor:
         if name == "gradient.weight" and settings.wide_weight_gradient:
             dtype = torch.float32
         return first.new_empty(source.shape, dtype=dtype)
+    if name == "kept":
+        return first.new_empty(
+            (rows, (_width(tensors) + 7) // 8 * 8), dtype=_kept_dtype(tensors, settings)
+        )
     if name == "saved":
         return first.new_empty((rows, _core.SAVED_WIDTH), dtype=torch.float32)
     scalar = (
@@ -91,7 +129,12 @@ def run(verb: str, tensors: Tensors, settings: Settings) -> None:
     """`tensors` holds the inputs, and what is to be written."""
     device = leading(tensors).device
     check_tensors(tensors)
-    readable = {name: _readable(name, tensor, settings) for name, tensor in tensors.items()}
+    halves = "kept" in tensors and tensors["kept"].dtype == torch.bfloat16
+    options = settings.options
+    linear = "hidden" in tensors or "teacher_hidden" in tensors
+    if linear and device.type == "cuda" and _allows_tf32():
+        options = options | {"allow_tf32": 1, "teacher_allow_tf32": 1}
+    readable = {name: _readable(name, tensor, settings, halves) for name, tensor in tensors.items()}
     arrays = {name: describe(tensor) for name, tensor in readable.items()}
     workspace: list[Tensor] = []
 
@@ -102,10 +145,8 @@ def run(verb: str, tensors: Tensors, settings: Settings) -> None:
     try:
         pool = pool_for(device, settings, _width(tensors))
         with pool.current() as context:
-            context.run(
-                _core.VERBS.index(verb), arrays, settings.options, budget_of(settings), allocate
-            )
-            if "hidden" in tensors or "teacher_hidden" in tensors:
+            context.run(_core.VERBS.index(verb), arrays, options, budget_of(settings), allocate)
+            if linear:
                 pool.prepare_spare_for_linear()
     except ValueError as error:
         if settings.check_calls:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import weakref
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -21,7 +23,7 @@ def group_of(settings: Settings) -> dist.ProcessGroup:
 
 
 class Ranks:
-    """Collectives go on the current stream. This does not keep the group alive."""
+    """This does not keep the group alive. An all-gather goes on the current stream."""
 
     def __init__(self, settings: Settings, width: int) -> None:
         group = group_of(settings)
@@ -37,5 +39,10 @@ class Ranks:
         # NCCL gathers in place; other back ends do not promise to.
         _all_gather(parts, own if parts.is_cuda else own.clone(), group=self.group())
 
-    def all_reduce(self, values: Tensor) -> None:
-        dist.all_reduce(values, group=self.group())
+    def all_reduce(self, values: Tensor, stream: int) -> None:
+        with (
+            torch.cuda.stream(torch.cuda.ExternalStream(stream))
+            if values.is_cuda
+            else nullcontext()
+        ):
+            dist.all_reduce(values, group=self.group())

@@ -12,6 +12,7 @@ from torch import Tensor
 from . import _checks as checks
 from ._arguments import Linear, Probabilities, Shard, Transform
 from ._autograd import EagerLoss
+from ._engine import has_separate_rows
 from ._settings import (
     DIFFERENTIABLE,
     DIVERGENCES,
@@ -58,6 +59,9 @@ class Request:
         self.shard = shard
         self.transform = Transform(scale, softcap, temperature)
         self.add_source("", "logits", logits)
+        self.weight_grad: Tensor | None = None
+        if isinstance(logits, Linear):
+            self.add_layer_options(logits)
         self.add_transform("", self.transform)
         self.add_reduction(reduction, divisor)
         if vocab_size is not None:
@@ -112,6 +116,30 @@ class Request:
         self.fields[prefix + "round_logits"] = int(source.round_logits)
         if weight.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(weight.device.type):
             self.fields["autocast"] = DTYPES.index(torch.get_autocast_dtype(weight.device.type))
+
+    def add_layer_options(self, layer: Linear) -> None:
+        self.fields["keep"] = int(layer.keep)
+        if layer.weight_grad is None or not torch.is_grad_enabled():
+            return
+        buffer = checks.constant("weight_grad", checks.tensor("weight_grad", layer.weight_grad))
+        weight = layer.weight
+        if not weight.requires_grad:
+            raise ValueError("kloss: weight_grad is given, but the weight requires no gradient")
+        # Here, so that a mistake does not wait for backward to show.
+        dtype = DTYPES[self.fields["autocast"]] if "autocast" in self.fields else weight.dtype
+        if (
+            buffer.shape != weight.shape
+            or buffer.device != weight.device
+            or buffer.dtype not in (torch.float32, dtype)
+            or not has_separate_rows(buffer)
+        ):
+            raise ValueError(
+                f"kloss: weight_grad is {buffer.dtype} of shape {tuple(buffer.shape)} and strides "
+                f"{buffer.stride()} on {buffer.device}; it must be float32 or {dtype}, and "
+                f"contiguous with the weight's shape {tuple(weight.shape)} on {weight.device}"
+            )
+        self.weight_grad = buffer
+        self.fields["add_to.weight"] = 1
 
     def add_transform(self, prefix: str, transform: Transform) -> None:
         self.fields[prefix + "scale"] = transform.scale
@@ -175,6 +203,8 @@ class Request:
         transform: Transform | None,
     ) -> None:
         self.fields["divergence"] = checks.index("kind", kind, DIVERGENCES)
+        if isinstance(teacher, Linear) and (teacher.keep or teacher.weight_grad is not None):
+            raise ValueError("kloss: keep and weight_grad are for the student, not the teacher")
         if isinstance(teacher, Probabilities):
             self.fields["teacher_probabilities"] = 1
             self.add_source("teacher_", "teacher", teacher.values)
@@ -215,9 +245,9 @@ class Request:
         settings = self.settings(gradients=gradients)
         inputs = [self.tensors.get(name) for name in INPUTS]
         if torch.compiler.is_compiling():
-            values = TracedLoss.apply(settings, *inputs)
+            values = TracedLoss.apply(settings, self.weight_grad, *inputs)
         else:
-            values = EagerLoss.apply(settings, self.shard, *inputs)
+            values = EagerLoss.apply(settings, self.shard, self.weight_grad, *inputs)
         return {
             name: value.view(self.shape) if value.dim() == 1 and len(self.shape) != 1 else value
             for name, value in zip(output_names(settings), values, strict=True)

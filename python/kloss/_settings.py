@@ -38,6 +38,7 @@ class Settings(NamedTuple):
     workspace_budget: int = -1
     autocast: int = -1  # the index in DTYPES that a Linear is cast to
     wide_weight_gradient: int = 0
+    keep: int = 0
     # The outputs beside the loss. These two, and `gradients`, are sets of bits.
     row_terms: int = 0
     reduced_terms: int = 0
@@ -54,6 +55,10 @@ class Settings(NamedTuple):
 
 
 OWN_INTEGERS = len(Settings._fields) - 2
+
+
+def adds_weight_gradient(settings: Settings) -> bool:
+    return "add_to.weight" in settings.options
 
 
 def reduces(settings: Settings) -> bool:
@@ -80,8 +85,15 @@ def output_names(settings: Settings) -> list[str]:
     )
 
 
+def saved_names(settings: Settings) -> list[str]:
+    """What a forward that leaves the gradient to backward makes for it."""
+    return ["saved", "kept"][: 2 if settings.keep else 1] if settings.gradients else []
+
+
 def gradient_names(settings: Settings) -> list[str]:
-    return ["gradient." + name for name in chosen(DIFFERENTIABLE, settings.gradients)]
+    """Those that backward returns."""
+    names = chosen(DIFFERENTIABLE, settings.gradients)
+    return ["gradient." + name for name in names if "add_to." + name not in settings.options]
 
 
 def named(values: tuple[Tensor | None, ...] | list[Tensor | None]) -> Tensors:

@@ -1,4 +1,4 @@
-"""The same under torch.compile, which sees the library as an operator that changes no input."""
+"""The same under torch.compile, which sees the library as an operator."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from ._settings import (
     gradient_names,
     named,
     output_names,
+    saved_names,
 )
 
 
@@ -43,6 +44,14 @@ def _unpack(
     )
 
 
+def _call(verb: str, tensors: Tensors, results: Tensors, settings: Settings) -> list[Tensor]:
+    # Backward uses up what was kept in 16 bits, and an operator must leave its inputs as they are.
+    if "kept" in tensors and tensors["kept"].dtype == torch.bfloat16:
+        tensors["kept"] = tensors["kept"].clone()
+    run(verb, tensors | results, settings)
+    return list(results.values())
+
+
 @custom_op("kloss::call", mutates_args=())
 def _operator(
     verb: str,
@@ -54,9 +63,7 @@ def _operator(
     integers: list[int],
     group: str,
 ) -> list[Tensor]:
-    tensors, results, settings = _unpack(names, values, wanted, keys, reals, integers, group)
-    run(verb, tensors | results, settings)
-    return list(results.values())
+    return _call(verb, *_unpack(names, values, wanted, keys, reals, integers, group))
 
 
 @_operator.register_fake
@@ -64,34 +71,65 @@ def _shapes(verb: str, *arguments: Any) -> list[Tensor]:
     return list(_unpack(*arguments)[1].values())
 
 
-def _run(verb: str, tensors: Tensors, wanted: list[str], settings: Settings) -> list[Tensor]:
+@custom_op("kloss::call_into", mutates_args=["results"])
+def _operator_into(
+    results: list[Tensor],
+    verb: str,
+    names: str,
+    values: list[Tensor],
+    wanted: str,
+    keys: str,
+    reals: list[float],
+    integers: list[int],
+    group: str,
+) -> None:
+    """An operator that changes a tensor cannot also return a list."""
+    tensors, _, settings = _unpack(names, values, "", keys, reals, integers, group)
+    _call(verb, tensors, dict(zip(wanted.split(), results, strict=True)), settings)
+
+
+def _run(
+    verb: str,
+    tensors: Tensors,
+    wanted: list[str],
+    settings: Settings,
+    weight_grad: Tensor | None = None,
+) -> list[Tensor]:
     reals = {key: value for key, value in settings.options.items() if key in REAL_OPTIONS}
     integers = {key: value for key, value in settings.options.items() if key not in reals}
     own: list[Any] = list(settings)[1:-1]
-    results: list[Tensor] = _operator(
+    arguments = (
         verb,
         " ".join(tensors),
         list(tensors.values()),
-        " ".join(wanted),
+        " ".join(wanted if weight_grad is None else [*wanted, "gradient.weight"]),
         " ".join([*reals, *integers]),
         [float(value) for value in reals.values()],
         [int(value) for value in [*integers.values(), *own]],
         settings.group_name,
     )
+    results: list[Tensor]
+    if weight_grad is None:
+        results = _operator(*arguments)
+    else:
+        results = [empty_result(name, tensors, settings) for name in wanted]
+        _operator_into([*results, weight_grad], *arguments)
     return results
 
 
 class TracedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, settings: Settings, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, settings: Settings, weight_grad: Tensor | None, *inputs: Tensor | None
+    ) -> tuple[Tensor, ...]:
         tensors = named(inputs)
         outputs = output_names(settings)
         early = makes_gradient_early(tensors, settings)
-        kept = gradient_names(settings) if early else ["saved"] if settings.gradients else []
+        kept = gradient_names(settings) if early else saved_names(settings)
         results = _run(
             "forward_backward" if early else "forward", tensors, outputs + kept, settings
         )
-        ctx.settings, ctx.early = settings, early
+        ctx.settings, ctx.early, ctx.weight_grad = settings, early, weight_grad
         ctx.names = [] if early else [*tensors, *kept]
         ctx.save_for_backward(*([] if early else tensors.values()), *results[len(outputs) :])
         ctx.mark_non_differentiable(*results[len(differentiable_outputs(settings)) : len(outputs)])
@@ -107,6 +145,6 @@ class TracedLoss(torch.autograd.Function):
             tensors = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
             for index, name in enumerate(differentiable_outputs(settings)):
                 tensors["upstream." + name] = upstream[index]
-            values = _run("backward", tensors, wanted, settings)
+            values = _run("backward", tensors, wanted, settings, ctx.weight_grad)
         gradients = dict(zip(wanted, values, strict=True))
-        return (None, *[gradients.get("gradient." + name) for name in INPUTS])
+        return (None, None, *[gradients.get("gradient." + name) for name in INPUTS])

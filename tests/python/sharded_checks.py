@@ -72,6 +72,24 @@ def check_linear(device):
         assert_gradient(d_part, answers[1][columns])
 
 
+def check_sixteen_bit_linear(device):
+    hidden, weight = (
+        leaf(rows, 16, device=device, dtype=torch.bfloat16, spread=1) for rows in (40, 500)
+    )
+    labels, columns = labels_for((40,), 500, device), own(splits(500)[0])
+    exact = [double(hidden), double(weight)]
+    expected = F.cross_entropy(F.linear(*exact), labels, reduction="sum")
+    answers = exact_gradients(expected, exact)
+    for reduction, keep in [("sum", False), ("none", False), ("none", True)]:
+        part = weight[columns].detach().requires_grad_()
+        options = {"shard": kloss.Shard(columns.start), "vocab_size": 500, "reduction": reduction}
+        loss = kloss.cross_entropy(kloss.Linear(hidden, part, keep=keep), labels, **options).sum()
+        assert_loss(loss, expected)
+        d_hidden, d_part = torch.autograd.grad(loss, [hidden, part])
+        assert_gradient(d_hidden, answers[0], summed=torch.bfloat16)
+        assert_gradient(d_part, answers[1][columns], summed=torch.bfloat16)
+
+
 def check_mistakes(device):
     x, labels = leaf(2, 4, device=device), labels_for((2,), 4, device)
     rank, size = dist.get_rank(), 4 * dist.get_world_size()
@@ -159,7 +177,14 @@ if __name__ == "__main__":
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group(backend, f"file://{store}", timeout, int(size), int(rank))
     torch.manual_seed(0)
-    for check in (check_stored, check_linear, check_mistakes, check_strays, check_drop_ins):
+    for check in (
+        check_stored,
+        check_linear,
+        check_sixteen_bit_linear,
+        check_mistakes,
+        check_strays,
+        check_drop_ins,
+    ):
         check("cuda" if backend == "nccl" else "cpu")
     if backend == "nccl":
         check_graph()

@@ -67,6 +67,29 @@ def test_the_workspace_is_pytorchs_and_within_the_budget():
     assert torch.cuda.memory_allocated() == before
 
 
+def test_weight_grad_makes_no_tensor_of_the_weights_size():
+    hidden = leaf(64, 256, device="cuda", dtype=torch.bfloat16)
+    weight = leaf(40000, 256, device="cuda", dtype=torch.bfloat16)
+    source = kloss.Linear(hidden, weight, weight_grad=torch.zeros_like(weight))
+    labels = labels_for((64,), 40000, "cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    kloss.cross_entropy(source, labels).backward()
+    assert torch.cuda.max_memory_allocated() - before < weight.nbytes / 2
+
+
+@pytest.mark.parametrize("precision", ["highest", "high"])
+def test_tf32_follows_pytorchs_setting(precision):
+    layer = kloss.Linear(torch.full((256, 256), 1 + 2**-12).cuda(), torch.ones(256, 256).cuda())
+    torch.set_float32_matmul_precision(precision)
+    try:
+        terms = kloss.token_terms(layer, torch.zeros(256).long().cuda())
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    logit = terms.log_sum_exp[0] + terms.log_prob[0]
+    assert logit.item() == pytest.approx(256 if precision == "high" else 256.0625, abs=1e-3)
+
+
 def test_a_bad_label_gives_nan_and_is_named_by_check():
     x = leaf(2, 5, device="cuda")
     loss = kloss.cross_entropy(x, torch.tensor([1, 5], device="cuda"))

@@ -9,6 +9,12 @@ Y = torch.zeros(2, 3, dtype=torch.int64)
 HEAD = kloss.Linear(X, torch.zeros(7, 5))
 TRAINED = torch.ones(2, 3, requires_grad=True)
 
+
+def adding(buffer, trained=True):
+    weight = torch.zeros(7, 5, requires_grad=trained)
+    return kloss.cross_entropy(kloss.Linear(X, weight, weight_grad=buffer), Y)
+
+
 REFUSALS = {
     "logits is float64": lambda: kloss.cross_entropy(X.double(), Y),
     "logits is torch.complex64": lambda: kloss.cross_entropy(X.cfloat(), Y),
@@ -39,6 +45,13 @@ REFUSALS = {
     "this call needs at least": lambda: kloss.cross_entropy(HEAD, Y, workspace_budget=10),
     "workspace_budget is -1": lambda: kloss.cross_entropy(HEAD, Y, workspace_budget=-1),
     "weight is bfloat16": lambda: kloss.cross_entropy(kloss.Linear(X, X[0].bfloat16()), Y),
+    "weight_grad is torch.float32 of shape (5, 7)": lambda: adding(torch.zeros(5, 7)),
+    "weight_grad is torch.float16": lambda: adding(torch.zeros(7, 5).half()),
+    "strides (1, 7)": lambda: adding(torch.zeros(5, 7).T),
+    "the weight requires no gradient": lambda: adding(torch.zeros(7, 5), trained=False),
+    "not the teacher": lambda: kloss.divergence(
+        HEAD, kloss.Linear(X, HEAD.weight, keep=True), "jsd"
+    ),
     "weight has rank 3": lambda: kloss.cross_entropy(kloss.Linear(X, X), Y),
     "kind is 'kl'": lambda: kloss.divergence(X, X, "kl"),
     "teacher has 4 columns": lambda: kloss.divergence(X, X[..., :4], "jsd"),

@@ -39,7 +39,7 @@ def _request(
 def _run(
     request: Request, logits: Tensor, gradient: Tensor | None, differentiates: bool
 ) -> tuple[Tensors, Tensor | None]:
-    settings = request.settings(accumulate=int(gradient is not None))
+    settings = request.settings(**({} if gradient is None else {"add_to.": 1}))
     tensors = request.tensors
     found = {name: empty_result(name, tensors, settings) for name in output_names(settings)}
     if not differentiates:
