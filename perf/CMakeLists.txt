@@ -34,7 +34,7 @@ install(FILES slurm.sh DESTINATION ${CMAKE_INSTALL_DATADIR}/kloss)
 # These time nothing that matters: the program fails if a case differs from the reference.
 if(KLOSS_BUILD_TESTS)
   set(small --samples=1 --rows=24 --vocab=333 --loss=ce_z_smooth,ce_kl_t2,jsd --type=f32,bf16
-            --verb=fused,forward,split --hidden=0,16 --dropped=0,50)
+            --verb=fused,forward,split,keep --hidden=0,16 --dropped=0,50)
   add_test(NAME Perf.ChecksEachKindOfCase COMMAND kloss_perf ${small})
   if(KLOSS_HAS_MPI)
     kloss_add_mpi_test(Perf.ChecksShardedCases 3 kloss_perf ${small} --transport=mpi)

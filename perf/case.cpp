@@ -14,6 +14,8 @@ const std::map<std::string, Objective>& objectives() {
       {"ce", {}},
       {"ce_z_smooth", {.label_smoothing = 0.1F, .z_weight = 1e-4F}},
       {"ce_softcap", {.transform = {.softcap = 30.0F}}},
+      {"ce_z_softcap_bias", {.z_weight = 1e-4F, .transform = {.softcap = 30.0F}}},
+      {"ce_smooth", {.label_smoothing = 0.1F}},
       {"ce_entropy", {.entropy_weight = -0.01F}},
       {"ce_z_kl", {.z_weight = 1e-4F, .divergence = Divergence::forward_kl}},
       {"ce_kl_t2",
@@ -29,8 +31,10 @@ const std::map<std::string, Objective>& objectives() {
   return all;
 }
 
-const std::map<std::string, Type> types{
-    {"f32", Type::float32}, {"bf16", Type::bfloat16}, {"f16", Type::float16}};
+const std::map<std::string, Type> types{{"f32", Type::float32},
+                                        {"tf32", Type::float32},
+                                        {"bf16", Type::bfloat16},
+                                        {"f16", Type::float16}};
 
 const std::string& choice(const std::string& key, const std::string& text, bool known) {
   if (!known) throw std::invalid_argument("--" + key + " has no value '" + text + "'");
@@ -89,15 +93,28 @@ const std::vector<Standard> device_cases{
     {"rows=128 launch=graph"},
     {"vocab=1024"},
     {"rows=131072 vocab=1024"},
-    {"hidden=4096", 1.15},
-    {"hidden=4096 logits=rounded budget=563", 1.1},
+    {"hidden=4096", 1.04},
+    {"hidden=2048", 1.04},
+    {"hidden=1024 vocab=151936", 1.06},
+    {"hidden=2560 vocab=151936 rows=32768", 1.07},
+    {"hidden=4096 budget=307", 1.12},
+    {"hidden=4096 loss=ce_z_softcap_bias", 1.08},
+    {"hidden=4096 loss=ce_smooth", 1.08},
+    {"hidden=4096 vocab=50257", 1.08},
+    {"hidden=4096 vocab=16032 transport=self", 1.08},
+    {"hidden=4096 vocab=32064 transport=self"},
+    {"hidden=4096 vocab=64128 transport=self"},
+    {"hidden=4096 head=frozen budget=307", 1.08},
+    {"hidden=4096 verb=forward budget=64", 1.05},
+    {"hidden=4096 verb=split", 1.38},
+    {"hidden=4096 verb=split budget=307"},
+    {"hidden=4096 verb=keep", 1.06},
+    {"hidden=4096 verb=keep loss=ce_entropy", 1.12},
     {"hidden=4096 dropped=50", 0.62},
-    {"hidden=4096 verb=split budget=307", 1.5},
-    {"hidden=4096 verb=split logits=rounded budget=307"},
-    {"hidden=4096 loss=jsd", 1.22},
-    {"hidden=4096 loss=jsd logits=rounded", 1.18},
-    {"hidden=4096 type=f16"},
-    {"hidden=4096 vocab=50257"},
+    {"hidden=4096 type=f16", 1.2},
+    {"hidden=4096 type=tf32", 1.15},
+    {"hidden=4096 loss=jsd", 1.18},
+    {"hidden=4096 loss=jsd logits=rounded"},
     {"hidden=4096 rows=1024"},
     {"hidden=4096 rows=65536"},
 };
@@ -132,14 +149,16 @@ std::int64_t count(const std::string& key, const std::string& text, std::int64_t
 
 const char* const Case::help =
     "  --loss=       ce, ce_z_smooth (with log-sum-exp out), ce_softcap, ce_entropy, soft_ce,\n"
-    "                forward_kl, reverse_kl, jsd, tvd, ce_z_kl, ce_kl_t2 (at temperature 2)\n"
+    "                forward_kl, reverse_kl, jsd, tvd, ce_z_kl, ce_kl_t2 (at temperature 2),\n"
+    "                ce_smooth, ce_z_softcap_bias (the bias for a linear source)\n"
     "  --rows=       tokens\n"
     "  --vocab=      columns, over all ranks\n"
-    "  --type=       f32, bf16, f16\n"
+    "  --type=       f32, bf16, f16, tf32 (float32 with TF32 allowed)\n"
     "  --verb=       fused (in place), fused_out (into another buffer), forward, split (forward,\n"
-    "                then backward)\n"
+    "                then backward), keep (the same, with a linear source that keeps)\n"
     "  --hidden=     the hidden size of a linear student and teacher; 0 for stored logits\n"
     "  --logits=     f32, or rounded to the type: what a linear source makes\n"
+    "  --head=       trained, or frozen (the weight gets no gradient)\n"
     "  --budget=     MiB of workspace; 0 for the library's default\n"
     "  --dropped=    percent of the rows, which a linear source then skips\n"
     "  --transport=  none, mpi, nccl, or self (one rank's share, with no other rank)\n"
@@ -156,11 +175,13 @@ void Case::set(const std::string& key, const std::string& value) {
   } else if (key == "type") {
     type = choice(key, value, types.contains(value));
   } else if (key == "verb") {
-    verb = one_of(key, value, {"fused", "fused_out", "forward", "split"});
+    verb = one_of(key, value, {"fused", "fused_out", "forward", "split", "keep"});
   } else if (key == "hidden") {
     hidden = count(key, value, 0);
   } else if (key == "logits") {
     logits = one_of(key, value, {"f32", "rounded"});
+  } else if (key == "head") {
+    head = one_of(key, value, {"trained", "frozen"});
   } else if (key == "budget") {
     budget = count(key, value, 0);
   } else if (key == "dropped") {
@@ -180,6 +201,7 @@ std::string Case::name() const {
   std::ostringstream text;
   text << loss << '/' << verb << '/' << type << '/' << rows << 'x' << vocab;
   if (hidden > 0) text << "/hidden=" << hidden << (logits == "rounded" ? "/rounded" : "");
+  if (head != "trained") text << '/' << head;
   if (budget > 0) text << "/budget=" << budget;
   if (dropped > 0) text << "/dropped=" << dropped;
   if (transport != "none") text << '/' << transport;
@@ -190,6 +212,7 @@ std::string Case::name() const {
 
 Objective Case::objective() const { return objectives().at(loss); }
 Type Case::element() const { return types.at(type); }
+bool Case::is_split() const { return verb == "split" || verb == "keep"; }
 bool Case::has_labels() const { return loss.starts_with("ce"); }
 bool Case::has_teacher() const { return objective().divergence != Divergence::none; }
 

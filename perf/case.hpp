@@ -17,6 +17,7 @@ struct Case {
   std::string verb = "fused";
   std::int64_t hidden = 0;
   std::string logits = "f32";
+  std::string head = "trained";
   std::int64_t budget = 0;
   std::int64_t dropped = 0;
   std::string transport = "none";
@@ -30,6 +31,7 @@ struct Case {
 
   Objective objective() const;
   Type element() const;
+  bool is_split() const;
   bool has_labels() const;
   bool has_teacher() const;
 

@@ -37,7 +37,7 @@ class Instruments {
   }
 
   void multiply(const char* transposes, const Output& left, const Output& right,
-                const Output& result) const {
+                const Output& result, bool /*tf32*/) const {
     const auto view = [](const Output& array) {
       return Kokkos::View<float**, Kokkos::LayoutRight, typename Space::device_type>(
           static_cast<float*>(array.data), array.extent[0], array.extent[1]);
@@ -100,7 +100,7 @@ class Instruments<Kokkos::Cuda> {
   }
 
   void multiply(const char* transposes, const Output& left, const Output& right,
-                const Output& result) const {
+                const Output& result, bool tf32) const {
     const auto operation = [&](int i) { return transposes[i] == 'T' ? CUBLAS_OP_T : CUBLAS_OP_N; };
     const cudaDataType type = left.type == Type::float32    ? CUDA_R_32F
                               : left.type == Type::bfloat16 ? CUDA_R_16BF
@@ -110,7 +110,8 @@ class Instruments<Kokkos::Cuda> {
     check(cublasGemmEx(blas_, operation(1), operation(0), result.extent[1], result.extent[0],
                        left.extent[transposes[0] == 'T' ? 0 : 1], &one, right.data, type,
                        right.stride[0], left.data, type, left.stride[0], &zero, result.data, type,
-                       result.stride[0], CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
+                       result.stride[0], tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
+                       CUBLAS_GEMM_DEFAULT));
   }
 
  private:

@@ -14,6 +14,7 @@ namespace {
 struct Layer {
   Buffer hidden;
   Buffer weight;
+  Buffer bias{};
 };
 
 class LinearWorkload final : public Workload {
@@ -23,8 +24,21 @@ class LinearWorkload final : public Workload {
         student_(random_layer(1)),
         result_{machine.allocate(shape.element(), {shape.rows, shape.hidden}),
                 machine.allocate(shape.element(), {width_, shape.hidden})} {
-    logits_ = linear(student_);
-    gradient_ = LinearGradient{result_.hidden.array, result_.weight.array};
+    if (shape.loss.ends_with("bias")) {
+      student_.bias = random({width_}, 5 + 4 * start_, 1);
+      result_.bias = machine.allocate(shape.element(), {width_});
+    }
+    Linear student = linear(student_);
+    if (shape.verb == "keep") {
+      const bool halves =
+          has_epilogue() && shape.type == "bf16" && !shape.has_teacher() && shape.hidden % 8 == 0;
+      kept_ = machine.allocate(halves ? Type::bfloat16 : Type::float32,
+                               {shape.rows, (width_ + 63) / 64 * 64});
+      student.kept = kept_.part(0, shape.rows, 0, (width_ + 7) / 8 * 8);
+    }
+    logits_ = student;
+    gradient_ = LinearGradient{result_.hidden.array, is_frozen() ? Output() : result_.weight.array,
+                               result_.bias.array};
     if (shape.has_teacher()) {
       teacher_ = random_layer(3);
       targets_.teacher = linear(teacher_);
@@ -43,6 +57,9 @@ class LinearWorkload final : public Workload {
   }
 
  private:
+  bool is_frozen() const { return case_.head == "frozen"; }
+  bool has_tf32() const { return case_.type == "tf32"; }
+
   float weight_spread() const { return logit_spread / std::sqrt(static_cast<float>(case_.hidden)); }
 
   /// A power of two, so that the products are exact, which gives the logits their usual spread.
@@ -59,33 +76,42 @@ class LinearWorkload final : public Workload {
       row[0] = checked_feature(i);
       machine_.write(layer.hidden.part(checked_rows_[i], 1, 0, case_.hidden), row);
     }
+    if (has_tf32()) {
+      std::vector<double> checked = machine_.read(layer.weight.part(0, width_));
+      for (double& value : checked) value = reference::round_to(reference::Format::bfloat16, value);
+      machine_.write(layer.weight.part(0, width_), checked);
+    }
     return layer;
   }
 
   Linear linear(const Layer& layer) const {
-    return {layer.hidden.array, layer.weight.array, {}, case_.logits == "rounded"};
+    return {layer.hidden.array, layer.weight.array, layer.bias.array, case_.logits == "rounded",
+            has_tf32()};
   }
 
   void run_floor() const override {
     if (width_ == 0) return;
     for (int model = case_.has_teacher() ? 2 : 1; model > 0; --model) {
-      machine_.multiply("NT", bare_.hidden, bare_.weight, bare_logits_);
+      machine_.multiply("NT", bare_.hidden, bare_.weight, bare_logits_, has_tf32());
     }
     if (case_.verb == "forward") return;
-    machine_.multiply("NN", bare_logits_, bare_.weight, bare_result_.hidden);
-    machine_.multiply("TN", bare_logits_, bare_.hidden, bare_result_.weight);
+    machine_.multiply("NN", bare_logits_, bare_.weight, bare_result_.hidden, has_tf32());
+    if (is_frozen()) return;
+    machine_.multiply("TN", bare_logits_, bare_.hidden, bare_result_.weight, has_tf32());
   }
 
   reference::Linear first_feature(const Layer& layer) const {
     const reference::Format format = format_of(case_.element());
-    reference::Linear part{{checked_rows_.size(), 1},
-                           {static_cast<std::size_t>(case_.vocab), 1},
-                           {},
-                           case_.logits == "rounded",
-                           format,
-                           format};
+    reference::Linear part{
+        {checked_rows_.size(), 1},
+        {static_cast<std::size_t>(case_.vocab), 1},
+        {},
+        case_.logits == "rounded",
+        has_tf32() && case_.logits != "rounded" ? reference::Format::bfloat16 : format,
+        format};
     for (std::size_t i = 0; i < checked_rows_.size(); ++i) part.hidden(i, 0) = checked_feature(i);
     part.weight.values = from_all_ranks(layer.weight.part(0, width_));
+    if (layer.bias.array) part.bias = from_all_ranks(layer.bias.array);
     return part;
   }
 
@@ -95,8 +121,10 @@ class LinearWorkload final : public Workload {
   }
 
   void check_gradient(const reference::Result& expected) const override {
-    expect("the weight's gradient", expected.weight_gradient.values.data(),
-           from_all_ranks(result_.weight.part(0, width_)), case_.element());
+    if (!is_frozen()) {
+      expect("the weight's gradient", expected.weight_gradient.values.data(),
+             from_all_ranks(result_.weight.part(0, width_)), case_.element());
+    }
     for (std::size_t i = 0; i < checked_rows_.size(); ++i) {
       expect("the hidden gradient", &expected.hidden_gradient(i, 0),
              machine_.read(result_.hidden.part(checked_rows_[i], 1)), case_.element());

@@ -106,8 +106,8 @@ class KokkosMachine final : public Machine {
   }
 
   void multiply(const char* transposes, const Buffer& left, const Buffer& right,
-                const Buffer& result) const override {
-    instruments_.multiply(transposes, left.array, right.array, result.array);
+                const Buffer& result, bool tf32) const override {
+    instruments_.multiply(transposes, left.array, right.array, result.array, tf32);
   }
 
   std::vector<double> read(const Output& part) const override {

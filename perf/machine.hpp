@@ -38,7 +38,7 @@ class Machine {
   /// result = left * right, unchunked, by the machine's BLAS: the floor of a linear source.
   /// `transposes` has an N or a T for each operand. The host takes float32 only.
   virtual void multiply(const char* transposes, const Buffer& left, const Buffer& right,
-                        const Buffer& result) const = 0;
+                        const Buffer& result, bool tf32) const = 0;
 
   /// Both are row-major.
   virtual std::vector<double> read(const Output& part) const = 0;

@@ -38,11 +38,11 @@ def _module(name: str) -> Any:
     return importlib.import_module(name)
 
 
-def _kloss(data: Data, fastest: bool, budget: int | None = None) -> Step:
-    options: Any = {"inplace": fastest and data.weight is None, "workspace_budget": budget}
+def _kloss(data: Data, inplace: bool) -> Step:
+    options: Any = {"inplace": inplace}
 
     def source(values: Tensor, weight: Tensor | None) -> Tensor | kloss.Linear:
-        return values if weight is None else kloss.Linear(values, weight, round_logits=fastest)
+        return values if weight is None else kloss.Linear(values, weight)
 
     def step() -> Result:
         student = source(data.student, data.weight)
@@ -100,6 +100,23 @@ def _liger(data: Data) -> Step | None:
     return (lambda: data.differentiate(loss())) if data.kind in ("labels", "jsd") else None
 
 
+def _liger_cute(data: Data) -> Step | None:
+    if data.weight is None or data.kind != "labels":
+        return None
+    module = _module("liger_kernel.ops.cutedsl.ops.fused_linear_cross_entropy_sm90")
+    function = module.liger_fused_linear_cross_entropy_sm90
+    return lambda: data.differentiate(function(data.student, data.weight, data.labels))
+
+
+def _quack(data: Data, chunk: int) -> Step | None:
+    if data.weight is None or data.kind != "labels":
+        return None
+    function = _module("quack.linear_cross_entropy").chunked_linear_cross_entropy
+    return lambda: data.differentiate(
+        function(data.student, data.weight, data.labels, chunk, tuned=False)
+    )
+
+
 def _fast_llm(data: Data) -> Step | None:
     function = _module(
         "fast_llm.functional.triton.entropy_loss"
@@ -132,17 +149,19 @@ def _cut_cross_entropy(data: Data) -> Step | None:
 
 
 ANYWHERE: dict[str, Callable[[Data], Step | None]] = {
-    # This budget holds about what torch.compile takes for cross-entropy: all 16-bit logits at once.
-    "kloss": lambda data: _kloss(data, fastest=True, budget=2240 << 20),
-    "kloss, default mode": lambda data: _kloss(data, fastest=False),
+    "kloss": lambda data: _kloss(data, inplace=data.weight is None),
+    "kloss, default mode": lambda data: (
+        _kloss(data, inplace=False) if data.weight is None else None
+    ),
     "PyTorch": _eager,
     "torch.compile": _compiled,
 }
 ON_A_GPU: dict[str, Callable[[Data], Step | None]] = {
-    "kloss, default budget": lambda data: (
-        None if data.weight is None else _kloss(data, fastest=True)
-    ),
     "Liger": _liger,
+    "Liger CuTe": _liger_cute,
+    # quack fails on a chunk of rows that is as long as the hidden size.
+    "quack, 4224 rows": lambda data: _quack(data, 4224),
+    "quack, 8192 rows": lambda data: _quack(data, 8192),
     "Fast-LLM": _fast_llm,
     "TransformerEngine": _transformer_engine,
     "Cut Cross-Entropy": _cut_cross_entropy,

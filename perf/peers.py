@@ -28,7 +28,9 @@ class Case(NamedTuple):
     def name(self) -> str:
         names = {"labels": "cross-entropy", "jsd": "JSD"}
         loss = names.get(self.kind, self.kind.replace("_kl", " KL"))
-        return f"{'linear + ' if self.hidden else ''}{loss}, V = {self.vocab}"
+        if self.hidden:
+            return f"linear + {loss}, {self.rows} x {self.hidden} x {self.vocab}"
+        return f"{loss}, V = {self.vocab}"
 
 
 DIVERGENCES = ("forward_kl", "reverse_kl", "jsd")
@@ -36,7 +38,11 @@ CASES = {
     "cuda": [
         *(Case("labels", 8192, vocab) for vocab in (32000, 50257, 128256, 262144)),
         *(Case(kind, 8192, 128256) for kind in DIVERGENCES),
-        *(Case(kind, 8192, 128256, 4096) for kind in ("labels", "jsd")),
+        Case("labels", 8192, 128256, 4096),
+        Case("labels", 8192, 128256, 2048),
+        Case("labels", 8192, 151936, 1024),
+        Case("labels", 32768, 151936, 2560),
+        Case("jsd", 8192, 128256, 4096),
     ],
     "cpu": [
         *(Case(kind, 512, 128256) for kind in ("labels", *DIVERGENCES)),
@@ -155,14 +161,16 @@ def facts(device: str, commit: str | None) -> dict[str, str]:
         "torch",
         "triton",
         "liger_kernel",
+        "quack",
         "fast_llm",
         "transformer_engine",
         "cut_cross_entropy",
     ):
         if package in sys.modules:
-            versions += [
-                f"{package} {each.version}" for each in metadata.distributions(name=package)
-            ][:1]
+            name = "quack-kernels" if package == "quack" else package
+            versions += [f"{package} {each.version}" for each in metadata.distributions(name=name)][
+                :1
+            ]
     if commit is None:
         arguments = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
         commit = subprocess.run(arguments, capture_output=True, text=True).stdout.strip()

@@ -11,7 +11,7 @@ class StoredWorkload final : public Workload {
       : Workload(machine, world, shape),
         original_(random({shape.rows, width_}, 1 + 2 * start_, logit_spread)),
         student_(matrix()),
-        result_(shape.verb == "fused_out" || shape.verb == "split" ? matrix() : student_) {
+        result_(shape.verb == "fused_out" || shape.is_split() ? matrix() : student_) {
     logits_ = Input(student_.array);
     gradient_ = result_.array;
     if (!shape.has_teacher()) return;
@@ -28,7 +28,7 @@ class StoredWorkload final : public Workload {
   /// A copy is one read and one write. Shards are read again after their collective.
   double floor_factor() const override {
     const bool writes = case_.verb != "forward";
-    const bool twice = writes && (case_.verb == "split" || case_.transport != "none");
+    const bool twice = writes && (case_.is_split() || case_.transport != "none");
     return ((case_.has_teacher() ? 2 : 1) * (twice ? 2 : 1) + (writes ? 1 : 0)) / 2.0;
   }
 

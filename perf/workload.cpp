@@ -24,7 +24,7 @@ Workload::Workload(const Machine& machine, World& world, const Case& shape)
     targets_.labels = labels_.array;
   }
   if (shape.dropped > 0) drop_rows();
-  if (shape.verb == "split") saved_ = machine.allocate(Type::float32, {shape.rows, saved_width});
+  if (shape.is_split()) saved_ = machine.allocate(Type::float32, {shape.rows, saved_width});
   outputs_.loss = loss_.array;
   if (shape.loss == "ce_z_smooth") outputs_.rows.log_sum_exp = row_values_.array;
 }
@@ -75,7 +75,7 @@ void Workload::call() {
     return forward_backward(context_, logits_, targets_, objective_, outputs_, gradient_);
   }
   forward(context_, logits_, targets_, objective_, outputs_, saved_.array);
-  if (case_.verb == "split")
+  if (case_.is_split())
     backward(context_, logits_, targets_, objective_, saved_.array, {}, gradient_);
 }
 
@@ -126,7 +126,8 @@ Sample Workload::sample() {
 }
 
 std::size_t Workload::extra_bytes() const {
-  return context_.allocated_bytes() + (saved_.array ? saved_.bytes() : 0);
+  return context_.allocated_bytes() + (saved_.array ? saved_.bytes() : 0) +
+         (kept_.array ? kept_.bytes() : 0);
 }
 
 }  // namespace kloss::perf

@@ -47,6 +47,8 @@ class Workload {
   std::vector<double> from_all_ranks(const Output& part) const;
   Buffer random(const std::vector<std::int64_t>& shape, std::uint64_t seed, float spread) const;
 
+  bool has_epilogue() const { return context_.description().find("epilogue") != std::string::npos; }
+
   const Machine& machine_;
   World& world_;
   Case case_;
@@ -56,6 +58,7 @@ class Workload {
   Logits logits_;
   Gradient gradient_;
   Targets targets_;
+  Buffer kept_;
 
  private:
   ContextOptions options();
