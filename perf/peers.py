@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import random
 import statistics
 import subprocess
 import sys
@@ -57,13 +58,13 @@ class Bench:
     def __init__(self, case: Case, device: str) -> None:
         dtype = torch.bfloat16 if device == "cuda" else torch.float32
 
-        def random(rows: int, columns: int, spread: float) -> torch.Tensor:
+        def normal(rows: int, columns: int, spread: float) -> torch.Tensor:
             return torch.randn(rows, columns, device=device, dtype=dtype).mul_(spread)
 
         def model() -> tuple[torch.Tensor, torch.Tensor | None]:
             if not case.hidden:
-                return random(case.rows, case.vocab, 3), None
-            return random(case.rows, case.hidden, 1), random(
+                return normal(case.rows, case.vocab, 3), None
+            return normal(case.rows, case.hidden, 1), normal(
                 case.vocab, case.hidden, 3 / case.hidden**0.5
             )
 
@@ -76,7 +77,7 @@ class Bench:
         self.floor_factor = 1.5 if case.kind != "labels" and weight is None else 1.0
         if weight is not None:
             weight.requires_grad_()
-            self.products = [random(case.rows, case.vocab, 1), *model()]
+            self.products = [normal(case.rows, case.vocab, 1), *model()]
 
     @torch.no_grad()
     def restore(self) -> None:
@@ -111,7 +112,8 @@ class Bench:
         end.synchronize()
         return float(start.elapsed_time(end))
 
-    def measure(self, step: Step, samples: int) -> dict[str, float]:
+    def try_out(self, step: Step) -> dict[str, float]:
+        """Warms it up, and gives its loss and its memory."""
         self.milliseconds(step)
         self.restore()
         if self.on_gpu:
@@ -123,35 +125,44 @@ class Bench:
             # A linear layer's gradients are needed in any case; that of stored logits is not.
             needed = 0 if self.data.weight is None else sum(each.nbytes for each in gradients)
             result["extra_MiB"] = (torch.cuda.max_memory_allocated() - before - needed) / 2**20
-        del gradients
-        pairs = [(self.milliseconds(self.floor), self.milliseconds(step)) for _ in range(samples)]
-        floor, call = (statistics.median(each) for each in zip(*pairs, strict=True))
-        floor *= self.floor_factor
-        return {**result, "time_ms": call, "floor_ms": floor, "ratio": call / floor}
+        return result
+
+    def race(self, steps: dict[str, Step], samples: int) -> tuple[float, dict[str, float]]:
+        """A GPU's clock follows its power draw, so all take turns, and share one floor."""
+        floors = []
+        times: dict[str, list[float]] = {name: [] for name in steps}
+        for _ in range(samples):
+            for name in random.sample(list(steps), len(steps)):
+                floors.append(self.milliseconds(self.floor))
+                times[name].append(self.milliseconds(steps[name]))
+        medians = {name: statistics.median(each) for name, each in times.items()}
+        return statistics.median(floors) * self.floor_factor, medians
 
 
 def run_case(case: Case, device: str, samples: int) -> list[dict[str, Any]]:
     bench = Bench(case, device)
     entries: list[dict[str, Any]] = []
+    steps = {}
     for name, make in (ANYWHERE | ON_A_GPU if device == "cuda" else ANYWHERE).items():
         try:
             step = make(bench.data)
             if step is None:
                 continue
-            result = bench.measure(step, samples)
+            result = bench.try_out(step)
         except Exception as error:
             if name.startswith("kloss"):
                 raise
-            print(f"{case.name:36} {name:20} left out: {error!r:.200}", flush=True)
+            print(f"{case.name:46} {name:20} left out: {error!r:.200}", flush=True)
             continue
         # Some peers return a 16-bit loss.
         if entries and abs(result["loss"] / entries[0]["loss"] - 1) > 0.02:
             sys.exit(f"{case.name}: {name} gives {result['loss']}, and kloss {entries[0]['loss']}")
         entries.append({"name": case.name, "implementation": name, **result})
-        print(
-            f"{case.name:36} {name:20} {result['time_ms']:9.3f} ms {result['ratio']:6.2f}",
-            flush=True,
-        )
+        steps[name] = step
+    floor, times = bench.race(steps, samples)
+    for entry, (name, call) in zip(entries, times.items(), strict=True):
+        entry.update(time_ms=call, floor_ms=floor, ratio=call / floor)
+        print(f"{case.name:46} {name:20} {call:9.3f} ms {call / floor:6.2f}", flush=True)
     return entries
 
 
@@ -195,6 +206,7 @@ def main() -> None:
     if not cases or options.samples < 1:
         parser.error("--only must match a case, and --samples must be positive")
     torch.manual_seed(0)
+    random.seed(0)
     # Waking autograd's thread would delay each peer that waits for the GPU.
     torch.autograd.set_multithreading_enabled(False)
     entries = [entry for case in cases for entry in run_case(case, options.device, options.samples)]

@@ -54,7 +54,9 @@ TEST(EpilogueShards, TakeOneCollectiveForEachBlockEvenIfOneRankMustSweep) {
       const StoredProblem stored(place.memory, part, own);
       stored.call(context);
       context.check();
-      EXPECT_EQ(counter.gathered_bytes.size(), budget == 1 ? 1U : 2U);
+      // With so few rows, a GPU does better to split the columns.
+      const bool splits_rows = budget < 1 && place.memory == Memory::host;
+      EXPECT_EQ(counter.gathered_bytes.size(), splits_rows ? 2U : 1U);
       EXPECT_EQ(counter.reductions, 1);
       expect_results(part, part_of(reference::evaluate(whole), range), stored.observe(), own);
     }
