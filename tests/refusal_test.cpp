@@ -89,7 +89,10 @@ TEST(Refusal, OfALinearSource) {
         [](auto& l, auto&) { l.weight.type = Type::float16; });
   check("logits.weight has 3 columns; it must have 4, as the hidden states do",
         [](auto& l, auto&) { l.weight.extent[1] = 3; });
-  check("logits.hidden has 0 columns", [](auto& l, auto& g) { g = {}; l.hidden.extent[1] = l.weight.extent[1] = 0; });
+  check("logits.hidden has 0 columns", [](auto& l, auto& g) {
+    g = {};
+    l.hidden.extent[1] = l.weight.extent[1] = 0;
+  });
   check("logits.hidden has a row stride of 0; it must be at least 4",
         [](auto& l, auto&) { l.hidden.stride[0] = 0; });
   check("logits.bias has 4 elements; it must have 5", [](auto& l, auto&) { l.bias.extent[0] = 4; });
