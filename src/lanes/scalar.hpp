@@ -51,6 +51,10 @@ inline constexpr double ln2 = 0.693147180559945309417;
 #endif
 }
 
+/// In a branch that is seldom taken, this stops the compiler from turning it into selects that
+/// every thread runs.
+KLOSS_INLINE void keep_branch() { asm volatile(""); }
+
 /// The operations on `Part`, one register's worth of floats, that operators do not provide.
 template <class Part>
 struct Math;

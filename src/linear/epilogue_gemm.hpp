@@ -72,6 +72,7 @@ KLOSS_INLINE void tile_statistics(const EpilogueProduct& product, const Block& b
   for (int i = 0; i < kCount; ++i) chunks[i].student = store.of(accumulator.add(chunks[i], sums));
   across(Fields::sums, sums);
   if (label < 0) {
+    keep_branch();
     sums = empty_statistics<float>(spec);
     KLOSS_UNROLL
     for (int i = 0; i < kCount; ++i) chunks[i].student = 0;

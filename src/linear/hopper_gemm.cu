@@ -28,11 +28,14 @@ using Cluster = cute::Shape<cute::Int<cluster_size>, cute::_1, cute::_1>;
 using Element = cutlass::bfloat16_t;
 constexpr int alignment = wide_bytes / sizeof(Element);
 
+/// Each of these costs two barriers. Wider ones gain nothing more.
+using StoreTile = cute::Shape<cute::_64, cute::_64>;
+
 /// Rounds the accumulators and stores them.
 using Store = cutlass::epilogue::collective::CollectiveBuilder<
-    cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Tile, Cluster,
-    cutlass::epilogue::collective::EpilogueTileAuto, float, float, void, cutlass::layout::RowMajor,
-    alignment, Element, cutlass::layout::RowMajor, alignment, cutlass::epilogue::TmaWarpSpecialized,
+    cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Tile, Cluster, StoreTile, float, float,
+    void, cutlass::layout::RowMajor, alignment, Element, cutlass::layout::RowMajor, alignment,
+    cutlass::epilogue::TmaWarpSpecialized,
     cutlass::epilogue::fusion::Sm90EVT<cutlass::epilogue::fusion::Sm90AccFetch>>::CollectiveOp;
 
 using Multiply = cutlass::gemm::collective::CollectiveBuilder<
@@ -209,10 +212,12 @@ class Epilogue : public Store {
     if (bias.data != nullptr && bias.type != Type::float32)
       add_bias(static_cast<const bfloat16*>(bias.data));
     if (product_.round_logits) {
+      keep_branch();
       share.for_each_column(
           [](int) { return [](float logit) { return widen(narrow<bfloat16>(logit)); }; });
     }
     if (columns < epilogue_tile_columns) {
+      keep_branch();
       share.for_each_column([&](int column) {
         return [=](float logit) { return column < columns ? logit : -infinity; };
       });

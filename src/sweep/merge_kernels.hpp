@@ -7,14 +7,15 @@
 namespace kloss::detail {
 
 /// Adds one row's parts to `total`, in order. Returns false if one of them marks a bad label.
-KLOSS_INLINE bool merge_parts(const Parts& parts, std::int64_t row, Statistics<double>& total) {
+template <class Sum>
+KLOSS_INLINE bool merge_parts(const Parts& parts, std::int64_t row, Statistics<Sum>& total) {
   const std::uint32_t* first = parts.words + row * word_count(parts.spec, parts.round);
   bool good = true;
   for (int index = 0; index < parts.count; ++index) {
     Statistics<float> part;
     decode(parts.spec, parts.round, first + index * parts.stride, part);
     good &= part.student_max <= infinity;
-    Merge<double>{parts.spec, parts.round}.join(total, part);
+    Merge<Sum>{parts.spec, parts.round}.join(total, part);
   }
   return good;
 }
@@ -58,6 +59,9 @@ struct MergeKernel {
 
 /// Adjacent indices are adjacent rows, whose words are adjacent too.
 struct FoldKernel {
+  /// So short a chain is accurate in float32, whose exponential a GPU has in hardware.
+  static constexpr int most_float_joins = 64;
+
   FoldJob job;
 
   KLOSS_INLINE void operator()(std::int64_t index) const {
@@ -66,7 +70,13 @@ struct FoldKernel {
     Parts parts = job.parts;
     parts.words += first * parts.stride;
     parts.count = Least{}(job.group, parts.count - first);
-    Statistics<double> total = empty_statistics<double>(parts.spec);
+    if (job.group <= most_float_joins) return fold<float>(parts, row, index);
+    fold<double>(parts, row, index);
+  }
+
+  template <class Sum>
+  KLOSS_INLINE void fold(const Parts& parts, std::int64_t row, std::int64_t index) const {
+    Statistics<Sum> total = empty_statistics<Sum>(parts.spec);
     merge_parts(parts, row, total);
     Statistics<float> folded;
     copy_fields(parts.spec, parts.round, folded, total);
