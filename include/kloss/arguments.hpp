@@ -20,8 +20,9 @@ struct Linear {
   /// Lets a GPU round float32 operands to TF32, in all three GEMMs.
   bool allow_tf32 = false;
   /// Optional, for the student: [rows, width rounded up to a multiple of 8], with rows on 16-byte
-  /// boundaries. `forward` fills it, and one `backward` uses it up in place of a GEMM. It is
-  /// float32 or, where the epilogue GEMM serves the layer, bfloat16.
+  /// boundaries. `forward` fills it, and one `backward` with the same targets, `skip_dropped_rows`
+  /// included, uses it up in place of a GEMM. It is float32 or, where the epilogue GEMM serves the
+  /// layer, bfloat16.
   Output kept{};
 };
 

@@ -56,31 +56,25 @@ Plan Planner::plan(const Checker& checker, std::optional<std::size_t> budget) co
     expect_budget(only.bytes);
     return only;
   }
-  const bool suits = call_.linear.suits_epilogue;
+  const auto& student = call_.linear.student;
+  const bool aligned = student && is_aligned(student->hidden) && is_aligned(student->weight);
+  const bool suits = call_.linear.suits_epilogue && (aligned || tools_.communicator != nullptr);
   auto [blocking, least] = fit(suits, budget);
-  if (!blocking && suits && !call_.linear.student->kept) {
+  if (!blocking && suits && !student->kept) {
     const std::size_t with_epilogue = least;
     std::tie(blocking, least) = fit(false, budget);
     least = std::min(least, with_epilogue);
   }
   if (!blocking) expect_budget(least);
-  if (!blocking->epilogue ||
-      (is_aligned(call_.linear.student->hidden) && is_aligned(call_.linear.student->weight)))
-    return with(*blocking);
+  if (!blocking->epilogue || aligned) return with(*blocking);
 
   // Only this rank knows that it cannot take the epilogue. If it has the others' groups of rows, it
   // makes the same collectives.
-  if (tools_.communicator == nullptr) {
-    std::tie(blocking, least) = fit(false, budget);
-  } else {
-    blocking->epilogue = false;
-    least =
-        with({blocking->rows, std::min(8, shape_.columns), blocking->wide_weight_gradient}).bytes;
-    blocking = block_planner(false).widened(*blocking,
-                                            budget.value_or(std::max(default_budget, 2 * least)));
-    if (blocking->columns == 0) blocking.reset();
-  }
-  if (!blocking) expect_budget(least);
+  blocking->epilogue = false;
+  least = with({blocking->rows, std::min(8, shape_.columns), blocking->wide_weight_gradient}).bytes;
+  blocking =
+      block_planner(false).widened(*blocking, budget.value_or(std::max(default_budget, 2 * least)));
+  if (blocking->columns == 0) expect_budget(least);
   return with(*blocking);
 }
 

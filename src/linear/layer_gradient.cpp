@@ -31,7 +31,6 @@ void LayerGradient::add(const GradientBlock& block, std::span<char> scratch) con
   const Number factors{{block.factors, 1}};
   const auto run = [&](Product product) {
     product.unscale = block.unscale;
-    product.allow_tf32 = call_.student->allow_tf32;
     tools_.gemm.run(product, scratch);
   };
   if (call_.hidden_gradient) {
@@ -41,7 +40,8 @@ void LayerGradient::add(const GradientBlock& block, std::span<char> scratch) con
          .rows = rows,
          .columns = features_,
          .inner = columns,
-         .accumulate = first > 0});
+         .accumulate = first > 0,
+         .allow_tf32 = call_.student->allow_tf32});
     if (block.last) finish_hidden(block, factors);
   }
   if (call_.weight_gradient) {
@@ -55,7 +55,8 @@ void LayerGradient::add(const GradientBlock& block, std::span<char> scratch) con
          .rows = columns,
          .columns = features_,
          .inner = rows,
-         .accumulate = later_rows || (call_.weight_gradient->accumulate && !wide_weight_)});
+         .accumulate = later_rows || (call_.weight_gradient->accumulate && !wide_weight_),
+         .allow_tf32 = call_.student->allow_tf32});
   }
   if (call_.bias_gradient) {
     if (first == 0) tools_.backend.run(CopyJob{{{block.factors}}, {row_factors_}, 1, rows});

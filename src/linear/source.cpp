@@ -27,7 +27,9 @@ BlockSource::BlockSource(const Tools& tools, const std::optional<LinearSource>& 
     if (reordered) tile_ = take_tile(arena, blocking, Type::float32);
     return;
   }
-  tile_ = take_tile(arena, blocking, linear->logit_type);
+  // Logits that go straight to where they are kept need a tile only for their gradient.
+  const bool unused = linear->kept && linear->kept->type == linear->logit_type && !finds_kept;
+  tile_ = take_tile(arena, {unused ? 0 : blocking.rows, blocking.columns}, linear->logit_type);
   // cuBLAS may round a product to 16 bits before it adds what the result held.
   const bool rounds_twice = linear->bias && tile_.type != Type::float32;
   unrounded_ = rounds_twice ? take_tile(arena, blocking, Type::float32) : tile_;
