@@ -1,8 +1,10 @@
 // Kokkos Kernels reaches cuBLAS only for float and double, so on CUDA the library calls it itself.
-#include <cublas_v2.h>
+// It takes the Lt interface, whose handles hold no device memory.
+#include <cublasLt.h>
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
+#include <bit>
 #include <stdexcept>
 
 #include "linear/gemm.hpp"
@@ -21,7 +23,7 @@ constexpr std::int64_t least_split = 64;
 void check(cublasStatus_t status, const char* call) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
   throw std::runtime_error(std::string("kloss: ") + call +
-                           " failed: " + cublasGetStatusString(status));
+                           " failed: " + cublasLtGetStatusString(status));
 }
 
 cudaDataType cuda_type(float /*value*/) { return CUDA_R_32F; }
@@ -32,8 +34,52 @@ cudaDataType type_of(const Matrix& matrix) {
   return with_storage(matrix.type, [](auto value) { return cuda_type(value); });
 }
 
-cublasOperation_t operation(const Operand& operand) {
-  return operand.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
+cublasLtMatrixLayoutOpaque_t layout_of(const Operand& operand, std::int64_t rows,
+                                       std::int64_t columns) {
+  if (operand.transposed) std::swap(rows, columns);
+  cublasLtMatrixLayoutOpaque_t layout{};
+  check(cublasLtMatrixLayoutInit(&layout, type_of(operand.matrix), columns, rows,
+                                 operand.matrix.pitch),
+        "cublasLtMatrixLayoutInit");
+  return layout;
+}
+
+cublasLtMatmulDescOpaque_t operation_of(const Product& product) {
+  const bool tf32 = product.allow_tf32 && product.left.matrix.type == Type::float32;
+  cublasLtMatmulDescOpaque_t operation{};
+  check(cublasLtMatmulDescInit(&operation, tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
+                               CUDA_R_32F),
+        "cublasLtMatmulDescInit");
+  const auto set = [&](cublasLtMatmulDescAttributes_t name, std::int32_t value) {
+    check(cublasLtMatmulDescSetAttribute(&operation, name, &value, sizeof value),
+          "cublasLtMatmulDescSetAttribute");
+  };
+  if (product.right.transposed) set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
+  if (product.left.transposed) set(CUBLASLT_MATMUL_DESC_TRANSB, CUBLAS_OP_T);
+  if (product.unscale != nullptr)
+    set(CUBLASLT_MATMUL_DESC_POINTER_MODE, CUBLASLT_POINTER_MODE_DEVICE);
+  return operation;
+}
+
+cublasLtMatmulPreferenceOpaque_t preference_of(const Product& product, std::uint64_t scratch) {
+  cublasLtMatmulPreferenceOpaque_t preference{};
+  check(cublasLtMatmulPreferenceInit(&preference), "cublasLtMatmulPreferenceInit");
+  const auto set = [&](cublasLtMatmulPreferenceAttributes_t name, auto value) {
+    check(cublasLtMatmulPreferenceSetAttribute(&preference, name, &value, sizeof value),
+          "cublasLtMatmulPreferenceSetAttribute");
+  };
+  const auto alignment = [](const Matrix& matrix) {
+    return std::uint32_t{1} << std::countr_zero(reinterpret_cast<std::uintptr_t>(matrix.data) | 16);
+  };
+  set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, scratch);
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(product.right.matrix));
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(product.left.matrix));
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(product.result));
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(product.result));
+  // Otherwise a product that is split along its inner axis may add its parts in the result's type.
+  set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+      std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  return preference;
 }
 
 /// An axis as a fast multiple and the rest, which is empty unless `split`.
@@ -61,23 +107,16 @@ class CublasGemm final : public Gemm {
       throw std::runtime_error(std::string("kloss: cudaSetDevice failed: ") +
                                cudaGetErrorString(status));
     }
-    cublasHandle_t made = nullptr;
-    check(cublasCreate(&made), "cublasCreate");
-    Handle handle(made, cublasDestroy);
-    check(cublasSetStream(made, static_cast<cudaStream_t>(backend_.stream())), "cublasSetStream");
-    // Otherwise a product that is split along its inner axis may add its parts in the result's
-    // type.
-    check(cublasSetMathMode(made, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION),
-          "cublasSetMathMode");
-    handle_ = std::move(handle);
+    cublasLtHandle_t made = nullptr;
+    check(cublasLtCreate(&made), "cublasLtCreate");
+    handle_ = Handle(made, cublasLtDestroy);
   }
 
  private:
-  using Handle = std::unique_ptr<cublasContext, cublasStatus_t (*)(cublasHandle_t)>;
+  using Handle = std::unique_ptr<cublasLtContext, cublasStatus_t (*)(cublasLtHandle_t)>;
 
   /// An odd vocabulary becomes one large, fast product and one of fewer than 8 columns.
   void multiply(const Product& product, std::span<char> scratch) const override {
-    check(cublasSetWorkspace(handle_.get(), scratch.data(), scratch.size()), "cublasSetWorkspace");
     const bool halves = size_of(product.left.matrix.type) == 2;
     const bool inner_runs = !product.left.transposed || product.right.transposed;
     // Parts along the inner axis meet in the result, which must not round them.
@@ -86,7 +125,7 @@ class CublasGemm final : public Gemm {
       for (const Range& across : main_and_tail(product.columns, halves)) {
         for (const Range& along : main_and_tail(product.inner, halves && inner_runs && exact)) {
           if (down.count > 0 && across.count > 0 && along.count > 0) {
-            launch(product.part(down, across, along));
+            launch(product.part(down, across, along), scratch);
           }
         }
       }
@@ -94,26 +133,26 @@ class CublasGemm final : public Gemm {
   }
 
   /// cuBLAS is column-major, so it makes the result's transpose from the swapped operands.
-  void launch(const Product& product) const {
+  void launch(const Product& product, std::span<char> scratch) const {
+    auto operation = operation_of(product);
+    auto first = layout_of(product.right, product.inner, product.columns);
+    auto second = layout_of(product.left, product.rows, product.inner);
+    auto result = layout_of({product.result}, product.rows, product.columns);
+    auto preference = preference_of(product, scratch.size());
+    cublasLtMatmulHeuristicResult_t best{};
+    int found = 0;
+    check(cublasLtMatmulAlgoGetHeuristic(handle_.get(), &operation, &first, &second, &result,
+                                         &result, &preference, 1, &best, &found),
+          "cublasLtMatmulAlgoGetHeuristic");
+
     static constexpr Unscale on_host{1, 0, 1};
     const Unscale* scalars = product.unscale != nullptr ? product.unscale : &on_host;
-    check(
-        cublasSetPointerMode(handle_.get(), product.unscale != nullptr ? CUBLAS_POINTER_MODE_DEVICE
-                                                                       : CUBLAS_POINTER_MODE_HOST),
-        "cublasSetPointerMode");
-    const Matrix& left = product.left.matrix;
-    const Matrix& right = product.right.matrix;
-    const Matrix& result = product.result;
-    check(cublasGemmEx_64(handle_.get(), operation(product.right), operation(product.left),
-                          product.columns, product.rows, product.inner, &scalars->factor,
-                          right.data, type_of(right), right.pitch, left.data, type_of(left),
-                          left.pitch, product.accumulate ? &scalars->one : &scalars->zero,
-                          result.data, type_of(result), result.pitch,
-                          product.allow_tf32 && left.type == Type::float32
-                              ? CUBLAS_COMPUTE_32F_FAST_TF32
-                              : CUBLAS_COMPUTE_32F,
-                          CUBLAS_GEMM_DEFAULT),
-          "cublasGemmEx_64");
+    check(cublasLtMatmul(handle_.get(), &operation, &scalars->factor, product.right.matrix.data,
+                         &first, product.left.matrix.data, &second,
+                         product.accumulate ? &scalars->one : &scalars->zero, product.result.data,
+                         &result, product.result.data, &result, &best.algo, scratch.data(),
+                         scratch.size(), static_cast<cudaStream_t>(backend_.stream())),
+          "cublasLtMatmul");
   }
 
   int device_;
