@@ -13,6 +13,15 @@ namespace {
 
 namespace nb = nanobind;
 
+void* pointer(std::uintptr_t address) {
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+bool keeps_exponentials(int device, int type, std::int64_t features, bool has_teacher) {
+  return detail::epilogue_serves(static_cast<Type>(type), features, has_teacher) &&
+         detail::has_epilogue_gemm(device);
+}
+
 /// Hands each collective, as a tensor, to a kloss._ranks.Ranks.
 class GroupCommunicator final : public Communicator {
  public:
@@ -52,8 +61,8 @@ class GroupCommunicator final : public Communicator {
 
 class BoundContext {
  public:
-  /// A negative `device` is the host.
-  BoundContext(int device, std::uintptr_t stream, std::optional<std::size_t> budget,
+  /// A negative `device` is the host. Here and below, `threads` are the host's.
+  BoundContext(int device, std::uintptr_t stream, std::optional<std::size_t> budget, int threads,
                const nb::object& ranks)
       : device_(device), memory_(device < 0 ? Memory::host : Memory::device) {
     ContextOptions options{.workspace_budget = budget};
@@ -63,17 +72,19 @@ class BoundContext {
           nb::cast<std::int64_t>(ranks.attr("width")), nb::cast<bool>(ranks.attr("check_calls"))};
     }
     const nb::gil_scoped_release others;
+    const detail::HostThreads host(threads);
     context_ = detail::make_standalone_context(memory_, pointer(stream), options);
   }
 
   /// `allocate` gives the address of the workspace.
   void run(int verb, const nb::dict& arrays, const nb::dict& options,
-           std::optional<std::size_t> budget,
+           std::optional<std::size_t> budget, int threads,
            const std::function<std::uintptr_t(std::size_t)>& allocate) const {
     const auto translate = [&](detail::Request& request) {
       const nb::gil_scoped_acquire python;
       request = request_of(request.verb, memory_, arrays, options);
     };
+    const detail::HostThreads host(threads);
     engine().set_budget(budget);
     engine().run(static_cast<detail::Verb>(verb), translate,
                  [&](std::size_t bytes) { return pointer(allocate(bytes)); });
@@ -87,7 +98,8 @@ class BoundContext {
     detail::Agreement(engine().backend(), &communicator).share_error(error);
   }
 
-  void rescale(nb::handle gradient, nb::handle factor) const {
+  void rescale(nb::handle gradient, nb::handle factor, int threads) const {
+    const detail::HostThreads host(threads);
     engine().rescale(array_of(gradient, memory_), array_of(factor, memory_));
   }
 
@@ -97,10 +109,6 @@ class BoundContext {
 
  private:
   detail::Engine& engine() const { return detail::Engine::of(*context_); }
-
-  static void* pointer(std::uintptr_t address) {
-    return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
-  }
 
   int device_;
   Memory memory_;
@@ -119,13 +127,17 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   // Contexts that a CUDA graph has captured are kept until the process ends.
   nb::set_leak_warnings(false);
   module.attr("SAVED_WIDTH") = kloss::saved_width;
-  module.def("has_epilogue", kloss::detail::has_epilogue_gemm);
+  module.def("keeps_exponentials", kloss::python::keeps_exponentials);
+  module.def("capture_of", [](std::uintptr_t stream) {
+    return kloss::detail::capture_of(kloss::python::pointer(stream));
+  });
   kloss::python::export_names(module);
   nb::class_<BoundContext>(module, "Context")
-      .def(nb::init<int, std::uintptr_t, std::optional<std::size_t>, nb::object>(),
-           nb::arg("device"), nb::arg("stream"), nb::arg("budget").none(), nb::arg("ranks").none())
+      .def(nb::init<int, std::uintptr_t, std::optional<std::size_t>, int, nb::object>(),
+           nb::arg("device"), nb::arg("stream"), nb::arg("budget").none(), nb::arg("threads"),
+           nb::arg("ranks").none())
       .def("run", &BoundContext::run, nb::arg("verb"), nb::arg("arrays"), nb::arg("options"),
-           nb::arg("budget").none(), nb::arg("allocate"), Unlocked())
+           nb::arg("budget").none(), nb::arg("threads"), nb::arg("allocate"), Unlocked())
       .def("start_blas", &BoundContext::start_blas)
       .def("share_error", &BoundContext::share_error)
       .def("rescale", &BoundContext::rescale)

@@ -12,8 +12,21 @@ using namespace detail;
 
 std::string key_of(const Name& name) { return std::string(name.owner.key).append(name.member); }
 
-nb::handle find(const nb::dict& given, const Name& name) {
-  return PyDict_GetItemString(given.ptr(), key_of(name).c_str());
+/// Calls `visit(field, value, key)` for each field, whose key is made only once.
+template <class Visit>
+void walk_with_keys(Request& request, Visit visit) {
+  static std::vector<nb::handle> keys;
+  std::size_t index = 0;
+  auto with_key = [&](const auto& field, auto& value, const auto&) {
+    if (index == keys.size())
+      keys.emplace_back(PyUnicode_InternFromString(key_of(field.name).c_str()));
+    visit(field, value, keys[index++]);
+  };
+  FieldTable(request, with_key).walk();
+}
+
+nb::handle find(const nb::dict& given, nb::handle key) {
+  return PyDict_GetItem(given.ptr(), key.ptr());
 }
 
 template <class Value>
@@ -40,12 +53,12 @@ Output array_of(nb::handle description, Memory memory) {
 
 Request request_of(Verb verb, Memory memory, const nb::dict& arrays, const nb::dict& options) {
   const Checker checker(name_of(verb), memory);
-  auto visit = Overloaded{[&](const ArrayField& field, auto& array, const auto&) {
-                            if (const nb::handle given = find(arrays, field.name))
+  auto visit = Overloaded{[&](const ArrayField&, auto& array, nb::handle key) {
+                            if (const nb::handle given = find(arrays, key))
                               array = array_of(given, memory);
                           },
-                          [&]<class Value>(const OptionField& field, Value& value, const auto&) {
-                            const nb::handle given = find(options, field.name);
+                          [&]<class Value>(const OptionField& field, Value& value, nb::handle key) {
+                            const nb::handle given = find(options, key);
                             if (!given) return;
                             std::conditional_t<is_real<Value>, double, std::int64_t> number = 0;
                             if (!nb::try_cast(given, number))
@@ -55,23 +68,24 @@ Request request_of(Verb verb, Memory memory, const nb::dict& arrays, const nb::d
                             value = static_cast<Value>(number);
                           }};
   Request request{verb};
-  FieldTable(request, visit).walk();
+  walk_with_keys(request, visit);
   return request;
 }
 
 void export_names(nb::module_& module) {
   nb::list terms;
-  nb::list options;
   nb::list reals;
+  nb::dict keys;
   for_each_term([&](const char* name) { terms.append(name); }, term_names);
-  auto visit = [&]<class Field, class Value>(const Field& field, const Value&, const auto&) {
-    if (std::is_same_v<Field, OptionField>) options.append(key_of(field.name));
-    if (is_real<Value>) reals.append(key_of(field.name));
-  };
-  const Request request{};
-  FieldTable(request, visit).walk();
+  Request request{};
+  walk_with_keys(request, [&]<class Value>(const auto& field, const Value&, nb::handle key) {
+    // An array's option, which follows it, has the same name in C++.
+    const nb::str path(std::string(field.name.owner.path).append(field.name.member).c_str());
+    if (!keys.contains(path)) keys[path] = key;
+    if (is_real<Value>) reals.append(key);
+  });
   module.attr("TERMS") = nb::tuple(terms);
-  module.attr("OPTIONS") = nb::tuple(options);
+  module.attr("KEYS") = keys;
   module.attr("REAL_OPTIONS") = nb::tuple(reals);
   module.attr("VERBS") = names_of<Verb>();
   module.attr("TYPES") = names_of<Type>();

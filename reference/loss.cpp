@@ -81,6 +81,10 @@ class Evaluation {
     result_.count = denominators_[z_loss] == 0 ? 0 : static_cast<std::int64_t>(count);
   }
 
+  double softening() const {
+    return problem_.divergence_temperature * problem_.distillation_temperature;
+  }
+
   RowTerm divergence_term(std::size_t row, const std::vector<double>& u) const {
     std::vector<double> teacher(vocab_size_);
     for (std::size_t j = 0; j < vocab_size_; ++j) {
@@ -88,8 +92,8 @@ class Evaluation {
       teacher[j] = problem_.teacher_is_probabilities ? std::log(value)
                                                      : logit(problem_.teacher_transform, value);
     }
-    const Distribution p(teacher);
-    const Distribution q(u, problem_.divergence_temperature);
+    const Distribution p(teacher, problem_.distillation_temperature);
+    const Distribution q(u, softening());
     if (!p.valid()) return undefined(not_a_number, q);
     RowTerm term;
     switch (problem_.divergence) {
@@ -100,7 +104,7 @@ class Evaluation {
       case Divergence::tvd: term = total_variation(p, q); break;
       case Divergence::none: break;
     }
-    for (Value& value : term.gradient) value = 1 / problem_.divergence_temperature * value;
+    for (Value& value : term.gradient) value = 1 / softening() * value;
     return term;
   }
 
@@ -164,8 +168,8 @@ class Evaluation {
   }
 
   void note_size(double factor, double value) {
-    const double gain = problem_.transform.scale / problem_.transform.temperature /
-                        std::min(1.0, problem_.divergence_temperature);
+    const double gain =
+        problem_.transform.scale / problem_.transform.temperature / std::min(1.0, softening());
     const double size =
         std::abs(factor) * gain * (1 + (std::isfinite(value) ? std::abs(value) : 0));
     if (std::isfinite(size)) gradient_size_ = std::max(gradient_size_, size);

@@ -17,10 +17,7 @@ const Layout keeping{
 void expect_random_case(std::uint64_t seed, std::size_t rows, std::size_t vocab_size,
                         std::initializer_list<double> budgets) {
   SCOPED_TRACE(testing::Message() << "seed " << seed);
-  Random random(seed);
-  const Problem problem = random.epilogue_problem(rows, vocab_size);
-  Layout layout = random.epilogue_layout();
-  layout.budget = random.pick(budgets);
+  const auto [problem, layout] = Random(seed).linear_case(true, rows, vocab_size, budgets);
   expect_matches_reference(problem, {layout}, epilogue_places());
 }
 

@@ -123,6 +123,7 @@ typedef struct {
   float entropy_weight;
   int64_t vocab_size; /* 0 for the width over all ranks */
   kloss_factor divisor;
+  double distillation_temperature; /* 0 for none */
 } kloss_objective;
 
 /* Indices into arrays of terms, which have room for later ones. */

@@ -53,6 +53,9 @@ struct Objective {
   Reduction reduction = Reduction::mean;
   /// Divides the sum over rows, in place of the mean's own denominators.
   Factor divisor{};
+
+  /// Divides both models' u, for the divergence alone. It excludes `divergence_temperature`.
+  std::optional<float> distillation_temperature{};
 };
 
 /// One value for each term of an objective.

@@ -1,8 +1,10 @@
 """The last step of training a language model: from logits or hidden states to loss and gradient."""
 
-from ._arguments import Linear, Probabilities, Shard, Transform
+from ._arguments import Linear, Probabilities, Transform
 from ._contexts import check
 from ._losses import Result, TokenTerms, cross_entropy, divergence, objective, token_terms
+from ._messages import UsageWarning
+from ._shard import Shard
 
 __all__ = [
     "Linear",
@@ -11,6 +13,7 @@ __all__ = [
     "Shard",
     "TokenTerms",
     "Transform",
+    "UsageWarning",
     "check",
     "cross_entropy",
     "divergence",

@@ -10,11 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._arguments import Linear, Shard
+from . import _core
+from ._arguments import Linear
+from ._arrays import FreedStorage
 from ._contexts import pool_for
 from ._engine import SharedMistake
 from ._ranks import Ranks
-from ._settings import Settings
+from ._shard import Shard
 
 Parameters = ParamSpec("Parameters")
 Returned = TypeVar("Returned")
@@ -29,8 +31,8 @@ def _share(shard: Shard, logits: object, error: str) -> None:
         device = torch.device("cuda", torch.cuda.current_device())
     else:
         device = torch.device("cpu")
-    with pool_for(device, Settings({}), 0).current() as context:
-        context.share_error(Ranks(Settings({}, group_name=shard._group_name), 0), error)
+    ranks = Ranks({"group_name": shard._group_name}, 0)
+    pool_for(device, {}, 0).use(_core.Context.share_error, ranks, error)
 
 
 def sharing_mistakes(function: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
@@ -41,7 +43,7 @@ def sharing_mistakes(function: Callable[Parameters, Returned]) -> Callable[Param
             return function(*arguments, **options)
         try:
             return function(*arguments, **options)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, FreedStorage) as error:
             if not isinstance(error, SharedMistake):
                 _share(shard, arguments[0] if arguments else options.get("logits"), str(error))
             raise

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
-import weakref
 from dataclasses import dataclass
+from typing import Any
 
-import torch
-import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
-from ._contexts import forget_shard
+from ._modules import layer_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +26,14 @@ class Linear:
     keep: bool = False
     weight_grad: Tensor | None = None
 
+    @staticmethod
+    def of(hidden: Tensor, module: nn.Module, **options: Any) -> Linear:
+        """The logits `module(hidden)`, for an `nn.Linear` or a PEFT wrapper of one.
+
+        A module whose forward cannot be reproduced is refused. `options` are the other fields.
+        """
+        return Linear(*layer_of(hidden, module), **options)
+
 
 @dataclass(frozen=True, eq=False)
 class Probabilities:
@@ -44,38 +49,3 @@ class Transform:
     scale: float = 1.0
     softcap: float | None = None
     temperature: float = 1.0
-
-
-_shard_numbers = itertools.count(1)
-
-
-class Shard:
-    """This rank holds the columns from `start`, of a vocabulary that is split over `group`.
-
-    Keep it from step to step: its first use at each width checks, collectively, that the ranks'
-    columns cover the vocabulary. With `partial_hidden`, a Linear's hidden gradient is not summed
-    over the ranks. With `check_calls`, every call first compares its arguments across the ranks.
-    """
-
-    def __init__(
-        self,
-        start: int,
-        group: dist.ProcessGroup | None = None,
-        *,
-        partial_hidden: bool = False,
-        check_calls: bool = False,
-    ) -> None:
-        group = dist.group.WORLD if group is None else group
-        if group is None:
-            raise ValueError("kloss.Shard needs torch.distributed.init_process_group first")
-        self.start = start
-        self.group = group
-        self.partial_hidden = partial_hidden
-        self.check_calls = check_calls
-        self._group_name: str = group.group_name
-        # A rank cannot tell from its own columns whether another's have changed. So each new
-        # Shard is checked anew; number 0 is known by its columns alone.
-        self._number = 0
-        if not torch.compiler.is_compiling():
-            self._number = next(_shard_numbers)
-            weakref.finalize(self, forget_shard, self._number)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._engine import has_separate_rows
+from ._messages import name_of
 
 
 def tensor(name: str, value: object) -> Tensor:
@@ -34,26 +33,18 @@ def constant(name: str, value: Tensor) -> Tensor:
     return value
 
 
-def number(name: str, value: Any, real: bool) -> Any:
+def number(key: str, value: Any, real: bool) -> Any:
     """Also takes NumPy's numbers, and tensors of one element."""
-    if isinstance(value, int) or (real and isinstance(value, float)):
+    if isinstance(value, (int, torch.SymInt)) or (real and isinstance(value, torch.SymFloat)):
         return value
     if isinstance(value, Tensor):
-        value = constant(name, value).detach()
+        value = constant(name_of(key), value).detach()
+        if value.numel() != 1:
+            raise ValueError(f"kloss: {name_of(key)} has {value.numel()} elements; it must have 1")
+        # Its value is not known while it is traced.
+        if real and torch.compiler.is_compiling():
+            return value
     if not hasattr(value, "__float__" if real else "__index__"):
-        raise TypeError(
-            f"kloss: {name} is {value!r}; it must be {'a number' if real else 'an integer'}"
-        )
+        kind = "a number" if real else "an integer"
+        raise TypeError(f"kloss: {name_of(key)} is {value!r}; it must be {kind}")
     return float(value) if real else operator.index(value)
-
-
-def can_overwrite(logits: Tensor) -> bool:
-    """Whether the logits are a matrix with separate rows as they lie, with no copy."""
-    if logits.is_contiguous():
-        return True
-    try:
-        return has_separate_rows(
-            logits.detach().view(math.prod(logits.shape[:-1]), logits.shape[-1])
-        )
-    except RuntimeError:
-        return False

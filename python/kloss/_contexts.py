@@ -2,15 +2,35 @@
 
 from __future__ import annotations
 
+import atexit
+import itertools
+import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from . import _core
-from ._ranks import Ranks, group_of
-from ._settings import Settings, budget_of
+from ._call import Options
+from ._messages import translated
+from ._ranks import Ranks, group_named
+
+# How long exit waits for another thread's call, which may be in a collective that never ends.
+_SECONDS_AT_EXIT = 30
+
+
+class ShardIdentity:
+    """A rank cannot tell from its own columns whether another's have changed. So each new Shard has
+    contexts of its own, which are checked anew, and are kept for as long as this is."""
+
+    numbers = itertools.count(1)
+    alive: weakref.WeakValueDictionary[int, ShardIdentity] = weakref.WeakValueDictionary()
+
+    def __init__(self) -> None:
+        self.number = next(self.numbers)
+        self.alive[self.number] = self
 
 
 class ContextPool:
@@ -20,99 +40,147 @@ class ContextPool:
     own. So there is a spare one, whose stream joins such a capture for the length of a call.
     """
 
-    def __init__(self, device: torch.device, settings: Settings, width: int) -> None:
-        self.device = device
-        self.budget = budget_of(settings)
-        self.ranks = Ranks(settings, width) if settings.group_name else None
-        self.shard_number = settings.shard_number
+    def __init__(self, device: torch.device, options: Options, width: int) -> None:
+        self.index = device.index if device.type == "cuda" else -1
+        self.budget = options.get("workspace_budget")
+        self.ranks = Ranks(options, width) if "group_name" in options else None
+        self.shard_number = options.get("shard_number", 0)
         self.lock = threading.RLock()
         self.by_stream: dict[int, _core.Context] = {}
         self.captured = False
-        self.spare_has_blas = False
-        if device.type == "cuda":
+        self.spare_has_blas = self.index < 0
+        if self.index >= 0:
             self.spare_stream = torch.cuda.Stream(device)
             with torch.cuda.stream(self.spare_stream):
                 self.spare = self.make(self.spare_stream.cuda_stream)
 
     def make(self, stream: int) -> _core.Context:
-        index = self.device.index if self.device.type == "cuda" else -1
-        return _core.Context(index, stream, self.budget, self.ranks)
+        return _core.Context(self.index, stream, self.budget, host_threads(), self.ranks)
 
     def on(self, stream: int) -> _core.Context:
         if stream not in self.by_stream:
             self.by_stream[stream] = self.make(stream)
         return self.by_stream[stream]
 
-    def prepare_spare_for_linear(self) -> None:
-        if self.device.type == "cuda" and not self.spare_has_blas:
-            self.spare.start_blas()
-            self.spare_has_blas = True
+    def start_spare_blas(self) -> None:
+        self.use(lambda _: self.spare.start_blas())
+        self.spare_has_blas = True
 
-    @contextmanager
-    def current(self) -> Iterator[_core.Context]:
-        """A context whose calls follow the work on PyTorch's current stream."""
+    def is_forgotten(self) -> bool:
+        return self.shard_number > 0 and self.shard_number not in ShardIdentity.alive
+
+    def use(self, action: Callable[..., None], *arguments: Any) -> int:
+        """Calls `action` with a context whose work follows that on PyTorch's current stream.
+
+        Returns the number of that stream's graph capture, or 0.
+        """
+        if self.index >= 0 and torch.cuda.current_device() != self.index:
+            with torch.cuda.device(self.index):
+                return self.use(action, *arguments)
+        stream = 0 if self.index < 0 else torch._C._cuda_getCurrentRawStream(self.index)
+        capture = 0 if self.index < 0 else _core.capture_of(stream)
         with self.lock:
-            if self.device.type != "cuda":
-                yield self.on(0)
-                return
-            with torch.cuda.device(self.device):
-                stream = torch.cuda.current_stream()
-                if not torch.cuda.is_current_stream_capturing():
-                    yield self.on(stream.cuda_stream)
-                    return
-                self.captured = True
-                self.spare_stream.wait_stream(stream)
-                try:
-                    with torch.cuda.stream(self.spare_stream):
-                        yield self.spare
-                finally:
-                    stream.wait_stream(self.spare_stream)
+            if capture:
+                self.use_spare(action, *arguments)
+            else:
+                action(self.on(stream), *arguments)
+        # PyTorch aborts the process if Python ends a daemon thread inside an operator.
+        if _process.exiting and threading.current_thread().daemon:
+            threading.Event().wait()
+        return capture
+
+    def use_spare(self, action: Callable[..., None], *arguments: Any) -> None:
+        self.captured = True
+        stream = torch.cuda.current_stream()
+        self.spare_stream.wait_stream(stream)
+        try:
+            with torch.cuda.stream(self.spare_stream):
+                action(self.spare, *arguments)
+        finally:
+            stream.wait_stream(self.spare_stream)
 
 
-_pools: dict[tuple[object, ...], ContextPool] = {}
-_forgotten: set[int] = set()
-_lock = threading.RLock()
+class _Process:
+    def __init__(self) -> None:
+        self.pools: dict[object, ContextPool] = {}
+        self.lock = threading.RLock()
+        self.lacks_threads = False
+        self.inherited: list[ContextPool] = []
+        self.exiting = False
+
+    def after_fork(self) -> None:
+        """The child has neither OpenMP's threads, nor those that held the locks."""
+        self.lacks_threads |= bool(self.pools)
+        self.inherited += self.pools.values()
+        self.pools, self.lock = {}, threading.RLock()
+
+    def before_exit(self) -> None:
+        """Lets other threads' calls end, and no more begin, before Kokkos stops."""
+        self.exiting = True
+        for lock in [self.lock, *[pool.lock for pool in list(self.pools.values())]]:
+            lock.acquire(timeout=_SECONDS_AT_EXIT)
 
 
-def forget_shard(number: int) -> None:
-    """This may run at any moment, even during a capture, so it frees nothing yet."""
-    if any(pool.shard_number == number for pool in list(_pools.values())):
-        _forgotten.add(number)
+_process = _Process()
+os.register_at_fork(after_in_child=_process.after_fork)
+atexit.register(_process.before_exit)
 
 
-def _drop_forgotten() -> None:
-    while _forgotten:
-        number = _forgotten.pop()
-        for key, pool in list(_pools.items()):
-            if pool.shard_number == number and not pool.captured:
-                del _pools[key]
+def host_threads() -> int:
+    return 1 if _process.lacks_threads else torch.get_num_threads()
 
 
-def pool_for(device: torch.device, settings: Settings, width: int) -> ContextPool:
-    key: tuple[object, ...] = (device,)
-    if settings.group_name:
-        key += (settings.group_name, settings.shard_number, settings.shard_start, width)
-        key += (settings.options["vocab_size"], settings.check_calls, settings.workspace_budget)
-    pool = _pools.get(key)
+def current_capture(device: torch.device) -> int:
+    """The number of the graph capture that the device's current stream is in, or 0."""
+    if device.type != "cuda":
+        return 0
+    return _core.capture_of(torch._C._cuda_getCurrentRawStream(device.index))
+
+
+_SHARD_KEYS = (
+    *("group_name", "shard_number", "shard_start"),
+    *("vocab_size", "check_calls", "workspace_budget"),
+)
+
+
+def pool_for(device: torch.device, options: Options, width: int) -> ContextPool:
+    name = options.get("group_name")
+    key = device if name is None else (device, width, *map(options.get, _SHARD_KEYS))
+    pool = _process.pools.get(key)
     # A new group may have the name of one that was destroyed.
-    if pool is not None and (pool.ranks is None or pool.ranks.group() is group_of(settings)):
+    if pool is not None and (pool.ranks is None or pool.ranks.group() is group_named(str(name))):
         return pool
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"kloss takes tensors on the CPU or on a CUDA device, not on {device}")
+    if current_capture(device):
         raise RuntimeError("kloss: make the same call once before capturing it in a CUDA graph")
-    with _lock:
-        _drop_forgotten()
-        pool = _pools[key] = ContextPool(device, settings, width)
+    with _process.lock:
+        pools = _process.pools
+        if pools.get(key) is not pool:
+            return pools[key]
+        for other, old in list(pools.items()):
+            if old.is_forgotten() and not old.captured:
+                del pools[other]
+        pool = pools[key] = ContextPool(device, {} if name is None else options, width)
     return pool
 
 
 def check() -> None:
     """Waits for the GPU, and raises ValueError if a call there met a label outside the vocabulary.
 
-    Such a call gives a NaN loss; this names the first row and label since the last check.
+    Such a call gives a NaN loss. This names the first row and label on each stream since the last
+    check.
     """
-    for pool in list(_pools.values()):
-        if pool.device.type == "cuda":
-            torch.cuda.synchronize(pool.device)
-            with pool.lock, torch.cuda.device(pool.device):
-                for context in [*pool.by_stream.values(), pool.spare]:
+    found = []
+    for pool in list(_process.pools.values()):
+        if pool.index < 0:
+            continue
+        torch.cuda.synchronize(pool.index)
+        with pool.lock, torch.cuda.device(pool.index):
+            for context in [*pool.by_stream.values(), pool.spare]:
+                try:
                     context.check()
+                except ValueError as error:
+                    found.append(translated(str(error)))
+    if found:
+        raise ValueError("\n".join(found))

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from ._ranks import Ranks
 
@@ -9,24 +9,28 @@ TYPES: tuple[str, ...]
 DIVERGENCES: tuple[str, ...]
 REDUCTIONS: tuple[str, ...]
 TERMS: tuple[str, ...]
-OPTIONS: tuple[str, ...]
+KEYS: dict[str, str]  # of each field, by its name in C++
 REAL_OPTIONS: tuple[str, ...]
 
-def has_epilogue(device: int, /) -> bool: ...
+def keeps_exponentials(device: int, type: int, features: int, has_teacher: bool, /) -> bool: ...
+def capture_of(stream: int, /) -> int: ...
 
 class Context:
     def __init__(
-        self, device: int, stream: int, budget: int | None, ranks: Ranks | None
+        self, device: int, stream: int, budget: int | None, threads: int, ranks: Ranks | None
     ) -> None: ...
     def run(
         self,
         verb: int,
-        arrays: dict[str, tuple[int, ...]],
+        arrays: Mapping[str, tuple[int, ...]],
         options: dict[str, float],
         budget: int | None,
+        threads: int,
         allocate: Callable[[int], int],
     ) -> None: ...
-    def rescale(self, gradient: tuple[int, ...], factor: tuple[int, ...], /) -> None: ...
+    def rescale(
+        self, gradient: tuple[int, ...], factor: tuple[int, ...], threads: int, /
+    ) -> None: ...
     def start_blas(self) -> None: ...
     def share_error(self, ranks: Ranks, error: str, /) -> None: ...
     def blocks_made_again(self) -> int: ...

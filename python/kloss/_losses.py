@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, TypedDict
 
 from torch import Tensor
 
+from . import _doubts as doubts
 from ._agreement import sharing_mistakes
-from ._arguments import Linear, Probabilities, Shard, Transform
+from ._arguments import Linear, Probabilities, Transform
 from ._request import Request
+from ._shard import Shard
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -88,6 +90,8 @@ def divergence(
     request = Request(logits, **options)
     request.add_teacher(teacher, kind, teacher_transform)
     request.fields["beta"] = beta
+    doubts.about_teacher(request, teacher)
+    doubts.about_beta(beta, kind)
     return request.evaluate()["loss"]
 
 
@@ -128,6 +132,7 @@ def objective(
     divergence_temperature: float = 1.0,
     beta: float = 0.5,
     teacher_transform: Transform | None = None,
+    distillation_temperature: float | None = None,
     rows: Sequence[str] = (),
     reduced: Sequence[str] = (),
     argmax: bool = False,
@@ -136,7 +141,8 @@ def objective(
     """Any weighted sum of terms, in one sweep.
 
     `rows` and `reduced` name the terms to report, without their weights, out of "cross_entropy",
-    "z_loss", "log_sum_exp", "log_prob", "entropy" and "divergence".
+    "z_loss", "log_sum_exp", "log_prob", "entropy" and "divergence". For the divergence alone,
+    `distillation_temperature` softens both models, and `divergence_temperature` the student.
     """
     request = Request(logits, **options)
     request.add_class_weights(class_weights)
@@ -160,6 +166,17 @@ def objective(
         argmax=int(argmax),
         row_count=1,
     )
+    if distillation_temperature is not None:
+        request.fields["distillation_temperature"] = distillation_temperature
+    doubts.about_beta(beta, kind)
+    if labels is None:
+        doubts.about_absent("labels", label_weight=label_weight, ignore_index=ignore_index)
+    if teacher is None:
+        doubts.about_absent("teacher", divergence_weight=divergence_weight)
+    else:
+        doubts.about_teacher(request, teacher)
+        if teacher_transform is None and not isinstance(teacher, Probabilities):
+            doubts.about_cold_teacher(divergence_temperature)
     found = request.evaluate()
     return Result(
         found["loss"],

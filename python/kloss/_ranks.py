@@ -10,29 +10,29 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._settings import Settings
+from ._call import Options
 
 # Later versions of PyTorch rename it.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
-def group_of(settings: Settings) -> dist.ProcessGroup:
+def group_named(name: str) -> dist.ProcessGroup:
     registry: Any = dist.distributed_c10d
-    group: dist.ProcessGroup = registry._resolve_process_group(settings.group_name)
+    group: dist.ProcessGroup = registry._resolve_process_group(name)
     return group
 
 
 class Ranks:
     """This does not keep the group alive. An all-gather goes on the current stream."""
 
-    def __init__(self, settings: Settings, width: int) -> None:
-        group = group_of(settings)
+    def __init__(self, options: Options, width: int) -> None:
+        group = group_named(options["group_name"])
         self.group = weakref.ref(group)
         self.rank = group.rank()
         self.size = group.size()
-        self.start = settings.shard_start
+        self.start = options.get("shard_start", 0)
         self.width = width
-        self.check_calls = bool(settings.check_calls)
+        self.check_calls = "check_calls" in options
 
     def all_gather(self, parts: Tensor) -> None:
         own = parts.view(self.size, -1)[self.rank]

@@ -1,35 +1,43 @@
-"""From a caller's arguments, of any leading shape, to flat tensors and settings."""
+"""From a caller's arguments to tensors and options by name."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _checks as checks
-from ._arguments import Linear, Probabilities, Shard, Transform
-from ._autograd import EagerLoss
-from ._engine import has_separate_rows
-from ._settings import (
-    DIFFERENTIABLE,
+from . import _core
+from ._arguments import Linear, Probabilities, Transform
+from ._arrays import has_separate_rows
+from ._autograd import evaluate
+from ._call import (
     DIVERGENCES,
-    DIVISOR_DTYPES,
     DTYPES,
-    INPUTS,
-    MASK_DTYPES,
-    OPTIONS,
-    REAL_OPTIONS,
+    HELD_OPTION,
     REDUCTIONS,
     TERMS,
-    Settings,
+    Options,
     Tensors,
-    leading,
+    cast_dtype,
     output_names,
 )
-from ._traced import TracedLoss
+from ._messages import name_of
+from ._shard import Shard
+
+_REAL_OPTIONS = frozenset(_core.REAL_OPTIONS)
+# An option with its default value is left out of the call. So a flag is set if it is there.
+_DEFAULTS = {
+    **dict.fromkeys(("scale", "temperature", "teacher_scale", "teacher_temperature"), 1),
+    **dict.fromkeys(("label_weight", "divergence_weight", "divergence_temperature"), 1),
+    **dict.fromkeys(("label_smoothing", "z_weight", "log_sum_exp_weight"), 0),
+    **dict.fromkeys(("log_prob_weight", "entropy_weight", "wide_weight_gradient"), 0),
+    **dict.fromkeys(("argmax", "row_count", "row_terms", "reduced_terms", "check_calls"), 0),
+    **dict.fromkeys(("softcap", "teacher_softcap"), math.inf),
+    "ignore_index": -100,
+}
 
 
 class Request:
@@ -52,37 +60,45 @@ class Request:
         row_weights: Tensor | None = None,
         inplace: bool = False,
     ) -> None:
-        first = checks.tensor("logits", logits.hidden if isinstance(logits, Linear) else logits)
-        self.shape = first.shape[:-1]
+        if isinstance(logits, Linear):
+            first = checks.tensor("Linear.hidden", logits.hidden)
+        else:
+            first = checks.tensor("logits", logits)
+        self.first, self.shape = first, first.shape[:-1]
         self.tensors: Tensors = {}
-        self.fields: dict[str, Any] = {"skip_dropped_rows": int(skip_dropped_rows)}
-        self.shard = shard
-        self.transform = Transform(scale, softcap, temperature)
+        self.fields: Options = {"reduction": checks.index("reduction", reduction, REDUCTIONS)}
+        self.transform = (scale, softcap, temperature)
         self.add_source("", "logits", logits)
-        self.weight_grad: Tensor | None = None
         if isinstance(logits, Linear):
             self.add_layer_options(logits)
-        self.add_transform("", self.transform)
-        self.add_reduction(reduction, divisor)
+        self.add_transform("", *self.transform)
+        if isinstance(divisor, Tensor):
+            self.tensors["divisor"] = checks.constant("divisor", divisor)
+        elif divisor is not None:
+            self.fields["divisor"] = divisor
         if vocab_size is not None:
             self.fields["vocab_size"] = vocab_size
         if shard is not None:
             self.add_shard(shard)
         if mask is not None:
-            mask = self.per_row("mask", mask)
-            self.tensors["mask"] = mask if mask.dtype in MASK_DTYPES else mask != 0
+            self.tensors["mask"] = self.per_row("mask", mask).detach()
         if row_weights is not None:
             row_weights = self.per_row("row_weights", row_weights)
-            self.tensors["row_weights"] = checks.constant("row_weights", row_weights).float()
+            self.tensors["row_weights"] = checks.constant("row_weights", row_weights)
+        if skip_dropped_rows:
+            self.fields["skip_dropped_rows"] = 1
         if workspace_budget is not None:
-            if workspace_budget < 0:
+            if not 0 <= workspace_budget < 1 << 64:
                 raise ValueError(f"kloss: workspace_budget is {workspace_budget}; it counts bytes")
-            self.fields["workspace_budget"] = int(workspace_budget)
+            self.fields["workspace_budget"] = min(int(workspace_budget), 1 << 62)
+        if inplace and isinstance(logits, Linear):
+            raise ValueError("kloss: inplace=True needs stored logits; a Linear has none")
         if inplace:
-            self.allow_overwriting(logits)
+            self.fields["inplace"] = 1
 
     def expect_leading(self, name: str, shape: Sequence[int]) -> None:
-        if tuple(shape) != tuple(self.shape):
+        # Beside a DTensor, a plain tensor may have this rank's rows alone.
+        if shape != self.shape and not hasattr(self.first, "placements"):
             raise ValueError(
                 f"kloss: {name} has the leading shape {tuple(shape)}; it must have that of the "
                 f"logits, {tuple(self.shape)}"
@@ -91,34 +107,37 @@ class Request:
     def per_row(self, name: str, value: object) -> Tensor:
         tensor = checks.tensor(name, value)
         self.expect_leading(name, tensor.shape)
-        return tensor if tensor.dim() == 1 else tensor.reshape(-1)
+        return tensor
 
     def matrix(self, name: str, value: object) -> Tensor:
         tensor = checks.tensor(name, value)
         if tensor.dim() == 0:
             raise ValueError(f"kloss: {name} is a scalar; it needs at least one dimension")
         self.expect_leading(name, tensor.shape[:-1])
-        if tensor.dim() == 2:
-            return tensor
-        return tensor.reshape(math.prod(self.shape), tensor.shape[-1])
+        return tensor
 
     def add_source(self, prefix: str, name: str, source: Tensor | Linear) -> None:
         if not isinstance(source, Linear):
             self.tensors[name] = self.matrix(name, source)
             return
-        weight = checks.tensor(name + ".weight", source.weight)
+        weight = checks.tensor(name_of(prefix + "weight"), source.weight)
         if weight.dim() != 2:
-            raise ValueError(f"kloss: {name}.weight has rank {weight.dim()}; it must have rank 2")
-        self.tensors[prefix + "hidden"] = self.matrix(name + ".hidden", source.hidden)
+            raise ValueError(
+                f"kloss: {name_of(prefix + 'weight')} has rank {weight.dim()}; it must have rank 2"
+            )
+        self.tensors[prefix + "hidden"] = self.matrix(name_of(prefix + "hidden"), source.hidden)
         self.tensors[prefix + "weight"] = weight
         if source.bias is not None:
-            self.tensors[prefix + "bias"] = checks.tensor(name + ".bias", source.bias)
-        self.fields[prefix + "round_logits"] = int(source.round_logits)
-        if weight.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(weight.device.type):
-            self.fields["autocast"] = DTYPES.index(torch.get_autocast_dtype(weight.device.type))
+            self.tensors[prefix + "bias"] = checks.tensor(name_of(prefix + "bias"), source.bias)
+        if source.round_logits:
+            self.fields[prefix + "round_logits"] = 1
+        device = "cuda" if weight.is_cuda else "cpu"
+        if torch.is_autocast_enabled(device):
+            self.fields["autocast"] = DTYPES.index(torch.get_autocast_dtype(device))
 
     def add_layer_options(self, layer: Linear) -> None:
-        self.fields["keep"] = int(layer.keep)
+        if layer.keep:
+            self.fields["keep"] = 1
         if layer.weight_grad is None or not torch.is_grad_enabled():
             return
         buffer = checks.constant("weight_grad", checks.tensor("weight_grad", layer.weight_grad))
@@ -126,7 +145,7 @@ class Request:
         if not weight.requires_grad:
             raise ValueError("kloss: weight_grad is given, but the weight requires no gradient")
         # Here, so that a mistake does not wait for backward to show.
-        dtype = DTYPES[self.fields["autocast"]] if "autocast" in self.fields else weight.dtype
+        dtype = cast_dtype(weight, self.fields)
         if (
             buffer.shape != weight.shape
             or buffer.device != weight.device
@@ -138,51 +157,27 @@ class Request:
                 f"{buffer.stride()} on {buffer.device}; it must be float32 or {dtype}, and "
                 f"contiguous with the weight's shape {tuple(weight.shape)} on {weight.device}"
             )
-        self.weight_grad = buffer
-        self.fields["add_to.weight"] = 1
+        self.tensors["weight_grad"] = buffer
 
-    def add_transform(self, prefix: str, transform: Transform) -> None:
-        self.fields[prefix + "scale"] = transform.scale
-        self.fields[prefix + "temperature"] = transform.temperature
-        if transform.softcap is not None and transform.softcap != math.inf:
-            self.fields[prefix + "softcap"] = transform.softcap
-
-    def add_reduction(self, reduction: str, divisor: float | Tensor | None) -> None:
-        self.fields["reduction"] = checks.index("reduction", reduction, REDUCTIONS)
-        if divisor is None:
-            return
-        device = leading(self.tensors).device
-        if isinstance(divisor, Tensor):
-            divisor = checks.constant("divisor", divisor).to(device)
-            self.tensors["divisor"] = (
-                divisor if divisor.dtype in DIVISOR_DTYPES else divisor.float()
-            )
-        elif torch.compiler.is_compiling():
-            # As a constant, each new value would be compiled anew.
-            self.tensors["divisor"] = torch.ones((), dtype=torch.float64, device=device) * divisor
-        else:
-            self.fields["divisor"] = divisor
+    def add_transform(
+        self, prefix: str, scale: float, softcap: float | None, temperature: float
+    ) -> None:
+        self.fields[prefix + "scale"] = scale
+        self.fields[prefix + "temperature"] = temperature
+        if softcap is not None:
+            self.fields[prefix + "softcap"] = softcap
 
     def add_shard(self, shard: Shard) -> None:
         if "vocab_size" not in self.fields:
             raise ValueError("kloss: a shard needs vocab_size, the size over all ranks")
         self.fields.update(
             group_name=shard._group_name,
-            shard_number=0 if torch.compiler.is_compiling() else shard._number,
             shard_start=shard.start,
             partial_hidden=int(shard.partial_hidden),
             check_calls=int(shard.check_calls),
         )
-
-    def allow_overwriting(self, logits: Tensor | Linear) -> None:
-        if isinstance(logits, Linear):
-            raise ValueError("kloss: inplace=True needs stored logits; a Linear has none")
-        if not torch.compiler.is_compiling() and not checks.can_overwrite(logits):
-            raise ValueError(
-                f"kloss: inplace=True cannot overwrite logits of shape {tuple(logits.shape)} and "
-                f"strides {logits.stride()}; make them contiguous, or leave inplace out"
-            )
-        self.fields["inplace"] = 1
+        if not torch.compiler.is_compiling() and shard._identity is not None:
+            self.fields["shard_number"] = shard._identity.number
 
     def add_labels(
         self, labels: Tensor, ignore_index: int, class_weights: Tensor | None = None
@@ -194,7 +189,7 @@ class Request:
     def add_class_weights(self, weights: Tensor | None) -> None:
         if weights is not None:
             weights = checks.tensor("class_weights", weights)
-            self.tensors["class_weights"] = checks.constant("class_weights", weights).float()
+            self.tensors["class_weights"] = checks.constant("class_weights", weights)
 
     def add_teacher(
         self,
@@ -208,12 +203,16 @@ class Request:
         if isinstance(teacher, Probabilities):
             self.fields["teacher_probabilities"] = 1
             self.add_source("teacher_", "teacher", teacher.values)
-            self.add_transform("teacher_", Transform() if transform is None else transform)
         else:
             self.add_source("teacher_", "teacher", teacher)
-            self.add_transform("teacher_", self.transform if transform is None else transform)
-        for name in INPUTS:
-            if name.startswith("teacher") and name in self.tensors:
+        if transform is not None:
+            self.add_transform(
+                "teacher_", transform.scale, transform.softcap, transform.temperature
+            )
+        elif not isinstance(teacher, Probabilities):
+            self.add_transform("teacher_", *self.transform)
+        for name in ("teacher", "teacher_hidden", "teacher_weight", "teacher_bias"):
+            if name in self.tensors and self.tensors[name].requires_grad:
                 self.tensors[name] = self.tensors[name].detach()
 
     def ask_for(self, rows: Sequence[str] = (), reduced: Sequence[str] = ()) -> None:
@@ -222,33 +221,21 @@ class Request:
             for term in terms:
                 self.fields[field] |= 1 << checks.index("a term", term, TERMS)
 
-    def settings(self, **more: Any) -> Settings:
-        fields = {
-            name: value
-            if name == "group_name"
-            else checks.number(name, value, name in REAL_OPTIONS)
-            for name, value in {**self.fields, **more}.items()
-        }
-        own = {name: value for name, value in fields.items() if name not in OPTIONS}
-        return Settings({name: value for name, value in fields.items() if name not in own}, **own)
+    def options(self) -> Options:
+        """The fields as plain numbers. One that is traced in a tensor joins the tensors."""
+        options = {}
+        for key, value in self.fields.items():
+            usual = type(value) is int or (type(value) is float and key in _REAL_OPTIONS)
+            if not usual and key != "group_name":
+                value = checks.number(key, value, key in _REAL_OPTIONS)
+                if isinstance(value, Tensor):
+                    self.tensors[HELD_OPTION + key] = value
+                    continue
+            if key not in _DEFAULTS or value != _DEFAULTS[key]:
+                options[key] = value
+        return options
 
     def evaluate(self) -> Tensors:
-        """The outputs by name, with the caller's leading shape."""
-        gradients = 0
-        for index, name in enumerate(DIFFERENTIABLE):
-            if (
-                torch.is_grad_enabled()
-                and name in self.tensors
-                and self.tensors[name].requires_grad
-            ):
-                gradients |= 1 << index
-        settings = self.settings(gradients=gradients)
-        inputs = [self.tensors.get(name) for name in INPUTS]
-        if torch.compiler.is_compiling():
-            values = TracedLoss.apply(settings, self.weight_grad, *inputs)
-        else:
-            values = EagerLoss.apply(settings, self.shard, self.weight_grad, *inputs)
-        return {
-            name: value.view(self.shape) if value.dim() == 1 and len(self.shape) != 1 else value
-            for name, value in zip(output_names(settings), values, strict=True)
-        }
+        """The outputs by name."""
+        options = self.options()
+        return dict(zip(output_names(options), evaluate(dict(self.tensors), options), strict=True))

@@ -56,10 +56,10 @@ struct FromC {
   }
 
   /// 0 stands for absent.
-  template <class Value>
+  template <class Value, class Number>
   void operator()(const OptionField& /*field*/, std::optional<Value>& value,
-                  const Value& given) const {
-    if (given != 0) value = given;
+                  const Number& given) const {
+    if (given != 0) value = static_cast<Value>(given);
   }
 
   void operator()(const OptionField& field, std::optional<double>& value,

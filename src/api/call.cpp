@@ -92,7 +92,10 @@ LossSpec make_spec(const Request& request, std::int64_t vocab_size) {
   spec.weights.divergence = objective.divergence_weight;
   spec.teacher = request.teacher.probabilities ? LogitMap::of_probabilities()
                                                : LogitMap::of_logits(objective.teacher_transform);
-  set_divergence(spec, objective.divergence, objective.divergence_temperature, request.beta);
+  spec.teacher.bits /= objective.distillation_temperature.value_or(1);
+  set_divergence(spec, objective.divergence,
+                 objective.distillation_temperature.value_or(objective.divergence_temperature),
+                 request.beta);
   return spec;
 }
 
@@ -127,8 +130,8 @@ void consider_epilogue(const Checker& checker, bool has_epilogue, Call& call) {
   LinearCall& linear = call.linear;
   const LinearSource& source = *linear.student;
   const LossSpec& spec = call.block.spec;
-  const bool can = has_epilogue && !spec.has_teacher() && source.weight.type == Type::bfloat16 &&
-                   source.features % 8 == 0;
+  const bool can =
+      has_epilogue && epilogue_serves(source.weight.type, source.features, spec.has_teacher());
   const bool keeps_exponentials = source.kept && source.kept->type == Type::bfloat16;
   if (source.kept && call.block.width > 0 && !is_aligned(*source.kept))
     checker.refuse("logits.kept must have rows that start on 16-byte boundaries");
@@ -173,6 +176,10 @@ PrepareJob prepare_job(const Request& request, const LossSpec& spec, std::int64_
 }
 
 }  // namespace
+
+bool epilogue_serves(Type type, std::int64_t features, bool has_teacher) {
+  return !has_teacher && type == Type::bfloat16 && features % 8 == 0;
+}
 
 bool is_aligned(const Matrix& matrix) {
   return reinterpret_cast<std::uintptr_t>(matrix.data) % 16 == 0 &&

@@ -21,6 +21,9 @@ struct Call {
 /// unless the vocabulary is sharded.
 Call check_request(const Request& request, Checker& checker, const Ranks* ranks, bool has_epilogue);
 
+/// Whether an epilogue GEMM can make such a student's logits, given rows on 16-byte boundaries.
+bool epilogue_serves(Type type, std::int64_t features, bool has_teacher);
+
 /// Whether rows start on 16-byte boundaries.
 bool is_aligned(const Matrix& matrix);
 

@@ -123,6 +123,12 @@ class FieldTable {
     option({{of, "beta"}, 0, 1}, r.beta, in_c.beta);
     option({{of, "divergence_temperature"}, least_scale, most_scale, no_divergence(), 1},
            given.divergence_temperature, in_c.divergence_temperature);
+    option({{of, "distillation_temperature"},
+            least_scale,
+            most_scale,
+            given.divergence_temperature != 1 ? "objective.divergence_temperature to be left out"
+                                              : no_divergence()},
+           given.distillation_temperature, in_c.distillation_temperature);
     transform({"objective.transform.", ""}, given.transform, in_c.transform, nullptr);
     transform(
         {"objective.teacher_transform.", "teacher_"}, given.teacher_transform,

@@ -1,9 +1,11 @@
 #include "api/standalone.hpp"
 
+#include <unistd.h>
+
 #include <cstdlib>
 #include <mutex>
 
-#include "lanes/space.hpp"
+#include "lanes/host_threads.hpp"
 
 namespace kloss::detail {
 namespace {
@@ -21,13 +23,20 @@ int current_device() {
   return device;
 }
 
+/// Not once Kokkos has stopped, nor in a forked child, which has neither the threads nor the device
+/// that Kokkos would wait for. Either would end the program.
+bool can_clean_up() {
+  static const pid_t first = getpid();
+  return getpid() == first && Kokkos::is_initialized();
+}
+
 void start_kokkos() {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
-  if (Kokkos::is_initialized()) return;
+  if (can_clean_up() || Kokkos::is_initialized()) return;
   initialize_quietly(current_device());
   std::atexit([] {
-    if (Kokkos::is_initialized()) Kokkos::finalize();
+    if (can_clean_up()) Kokkos::finalize();
   });
 }
 
@@ -51,10 +60,35 @@ std::shared_ptr<Context> make_standalone_context(Memory memory, void* stream,
   start_kokkos();
   auto* context = new Context(memory == Memory::host ? Context(HostSpace(), options)
                                                      : on_stream(stream, options));
-  // Once Kokkos has stopped, freeing its memory would abort the program.
   return {context, [](Context* unused) {
-            if (Kokkos::is_initialized()) delete unused;
+            if (can_clean_up()) delete unused;
           }};
+}
+
+HostThreads::HostThreads(int count) {
+  wanted_host_threads = count;
+#ifdef KOKKOS_ENABLE_OPENMP
+  former_ = omp_get_max_threads();
+  omp_set_num_threads(count);
+#endif
+}
+
+HostThreads::~HostThreads() {
+  wanted_host_threads = 0;
+#ifdef KOKKOS_ENABLE_OPENMP
+  omp_set_num_threads(former_);
+#endif
+}
+
+std::uint64_t capture_of([[maybe_unused]] void* stream) {
+#ifdef KOKKOS_ENABLE_CUDA
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  unsigned long long number = 0;
+  check_cuda(cudaStreamGetCaptureInfo(static_cast<cudaStream_t>(stream), &status, &number),
+             "cudaStreamGetCaptureInfo");
+  if (status != cudaStreamCaptureStatusNone) return number + 1;
+#endif
+  return 0;
 }
 
 }  // namespace kloss::detail

@@ -3,8 +3,8 @@
 
 #include <string>
 
+#include "lanes/host_threads.hpp"
 #include "lanes/scalar.hpp"
-#include "lanes/space.hpp"
 
 namespace kloss::detail {
 
@@ -40,6 +40,9 @@ template <class Space, class Kernel>
 void launch_range(const std::string& label, const Space& space, std::int64_t count,
                   const Kernel& kernel) {
   if (count == 0) return;
+  if constexpr (std::is_same_v<Space, HostSpace>) {
+    if (run_on_wanted_threads(space, count, 1 + count / host_threads(space), kernel)) return;
+  }
   launch(label, Kokkos::RangePolicy<Space, Kokkos::IndexType<std::int64_t>>(space, 0, count),
          kernel);
 }

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "lanes/space.hpp"
+#include "lanes/host_threads.hpp"
 #include "sweep/host_rows.hpp"
 
 namespace kloss::detail {
@@ -24,14 +24,17 @@ class HostSchedule final : public SweepSchedule {
     // Groups are handed out as threads come free, because dropped rows come in long runs.
     constexpr int groups_per_thread = 16;
     const std::int64_t group =
-        std::max<std::int64_t>(1, block.rows / (space_.concurrency() * groups_per_thread));
+        std::max<std::int64_t>(1, block.rows / (host_threads(space_) * groups_per_thread));
     const auto run_rows =
         with_storage(block.student.type, []<class T>(T) { return &run_host_rows<T>; });
-    const Kokkos::RangePolicy<HostSpace, Kokkos::Schedule<Kokkos::Dynamic>> groups(
-        space_, 0, divide_up(block.rows, group), Kokkos::ChunkSize(1));
-    Kokkos::parallel_for("kloss::host_rows", groups, [=](std::int64_t index) {
+    const std::int64_t count = divide_up(block.rows, group);
+    const auto run_group = [=](std::int64_t index) {
       run_rows(block, pass, index * group, std::min((index + 1) * group, block.rows));
-    });
+    };
+    if (run_on_wanted_threads(space_, count, 1, run_group)) return;
+    const Kokkos::RangePolicy<HostSpace, Kokkos::Schedule<Kokkos::Dynamic>> groups(
+        space_, 0, count, Kokkos::ChunkSize(1));
+    Kokkos::parallel_for("kloss::host_rows", groups, run_group);
   }
 
  private:

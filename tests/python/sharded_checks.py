@@ -1,8 +1,9 @@
 """What each rank runs for test_shards.py: python sharded_checks.py BACKEND FILE RANK SIZE."""
 
+import copy
 import datetime
 import itertools
-import sys
+import pickle
 
 import kloss
 import oracle
@@ -12,6 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from exact import exact_gradients
 from kloss.compat import fast_llm, megatron, transformer_engine
+from launch import ranks
 from oracle import KINDS, assert_gradient, assert_loss, double, labels_for, leaf
 
 
@@ -159,6 +161,22 @@ def check_drop_ins(device):
     assert_gradient(gradient, answer[..., 8 * group.rank() : 8 * group.rank() + 8])
 
 
+def check_copies(device):
+    x, labels = leaf(2, 4, device=device), labels_for((2,), 4, device)
+    size = 4 * dist.get_world_size()
+    for group in (None, dist.new_group()):
+        shard = kloss.Shard(4 * dist.get_rank(), group, check_calls=True)
+        expected = kloss.cross_entropy(x, labels, shard=shard, vocab_size=size)
+        stored = pickle.dumps(shard)
+        # One rank alone may use a copy.
+        for other in (copy.deepcopy(shard) if dist.get_rank() else shard, pickle.loads(stored)):
+            assert other.group is shard.group and other.check_calls
+            assert kloss.cross_entropy(x, labels, shard=other, vocab_size=size) == expected
+    dist.destroy_process_group(group)
+    with pytest.raises(ValueError, match="is not found again"):
+        pickle.loads(stored)
+
+
 def check_graph():
     x, labels = leaf(4, 8, device="cuda"), labels_for((4,), 16, "cuda")
     options = {"shard": kloss.Shard(8 * dist.get_rank()), "vocab_size": 16}
@@ -171,23 +189,18 @@ def check_graph():
 
 
 if __name__ == "__main__":
-    backend, store, rank, size = sys.argv[1:]
-    if backend == "nccl":
-        torch.cuda.set_device(int(rank) % torch.cuda.device_count())
-    timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group(backend, f"file://{store}", timeout, int(size), int(rank))
-    torch.manual_seed(0)
-    for check in (
-        check_stored,
-        check_linear,
-        check_sixteen_bit_linear,
-        check_mistakes,
-        check_strays,
-        check_drop_ins,
-    ):
-        check("cuda" if backend == "nccl" else "cpu")
-    if backend == "nccl":
-        check_graph()
-    elif size == "2":
-        check_a_rank_that_never_comes()
-    dist.destroy_process_group()
+    with ranks() as device:
+        for check in (
+            check_stored,
+            check_linear,
+            check_sixteen_bit_linear,
+            check_mistakes,
+            check_strays,
+            check_drop_ins,
+            check_copies,
+        ):
+            check(device)
+        if device == "cuda":
+            check_graph()
+        elif dist.get_world_size() == 2:
+            check_a_rank_that_never_comes()

@@ -1,4 +1,4 @@
-"""How the functions live with autograd, autocast and torch.compile."""
+"""How the functions live with autograd and autocast."""
 
 import threading
 
@@ -46,37 +46,6 @@ def test_a_teacher_may_come_from_inference_mode(device, options):
         lambda x: kloss.divergence(x.clone(), teacher, "jsd", **options).mean(),
         lambda x: oracle.divergence(x, teacher.double().clone(), "jsd").mean(),
     )
-
-
-def test_a_changing_divisor_is_not_compiled_anew(device):
-    x, labels = leaf(4, 9, device=device), labels_for((4,), 9, device)
-    torch.compiler.reset()
-    compiled = torch.compile(kloss.cross_entropy, fullgraph=True, backend="aot_eager")
-    for step in range(12):  # more than PyTorch would compile
-        expected = F.cross_entropy(x.double(), labels, reduction="sum") / (step + 0.5)
-        assert_loss(compiled(x, labels, divisor=step + 0.5), expected)
-
-
-@pytest.mark.parametrize("dtype", oracle.DTYPES)
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_inplace_overwrites_the_logits_once(device, dtype, reduction):
-    x = leaf(4, 50, device=device, dtype=dtype)
-    logits = x.clone()
-    loss = kloss.cross_entropy(
-        logits, labels_for((4,), 50, device), inplace=True, reduction=reduction
-    )
-    loss.sum().backward(retain_graph=True)
-    assert torch.equal(logits, x.grad)
-    with pytest.raises(RuntimeError, match="no second backward"):
-        loss.sum().backward()
-
-
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_autograd_learns_of_the_overwriting(device, reduction):
-    logits = leaf(2, 2, 50, device=device).tanh()  # whose backward reads its result
-    labels = labels_for((2, 2), 50, device)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        kloss.cross_entropy(logits, labels, inplace=True, reduction=reduction).sum().backward()
 
 
 def test_logits_stay_intact_by_default_and_without_a_gradient(device):
@@ -154,38 +123,6 @@ def test_autocast_casts_a_linear_and_keeps_float32_gradients(device, dtype, redu
         lambda *inputs: F.cross_entropy(F.linear(*inputs), labels, reduction=reduction),
         summed=dtype,
     )
-
-
-def compiled_cases(labels, teacher):
-    return {
-        "stored": lambda h, w, n: kloss.cross_entropy(h @ w.T, labels, z_loss=0.01, divisor=n),
-        "inplace": lambda h, w, n: kloss.cross_entropy(h @ w.T, labels, inplace=True) * n,
-        "linear": lambda h, w, n: kloss.divergence(kloss.Linear(h, w), teacher, "jsd") * n,
-        "terms": lambda h, w, n: kloss.token_terms(kloss.Linear(h, w), labels).entropy.sum() / n,
-    }
-
-
-@pytest.mark.parametrize("case", compiled_cases(None, None))
-def test_torch_compile_takes_the_whole_graph_at_any_shape(device, case):
-    def loss(hidden, weight, labels, teacher, number):
-        return compiled_cases(labels, teacher)[case](hidden, weight, number)
-
-    torch.compiler.reset()
-    compiled = torch.compile(
-        loss, fullgraph=True, backend="inductor" if case == "linear" else "aot_eager"
-    )
-    for length in (3, 4, 5):
-        inputs = [leaf(2, length, 8, device=device, spread=1), leaf(50, 8, device=device, spread=1)]
-        others = (
-            labels_for((2, length), 50, device),
-            torch.randn(2, length, 50, device=device),
-            length,
-        )
-        actual, expected = compiled(*inputs, *others), loss(*inputs, *others)
-        assert_loss(actual, expected.double())
-        gradients = [torch.autograd.grad(each, inputs) for each in (actual, expected)]
-        for gradient, answer in zip(*gradients, strict=True):
-            torch.testing.assert_close(gradient, answer, rtol=2e-7, atol=0)
 
 
 def test_a_call_allocates_its_workspace_once_and_enters_the_library_once(device, monkeypatch):

@@ -99,6 +99,64 @@ def test_a_bad_label_gives_nan_and_is_named_by_check():
     kloss.check()
 
 
+def test_check_reports_and_clears_every_stream():
+    for label in (5, 6):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            kloss.cross_entropy(leaf(1, 5, device="cuda"), torch.tensor([label], device="cuda"))
+    with pytest.raises(ValueError) as error:
+        kloss.check()
+    assert "labels holds 5" in str(error.value) and "labels holds 6" in str(error.value)
+    kloss.check()
+
+
+@pytest.mark.parametrize("form", ["linear", "keep", "inplace", "inplace rows"])
+def test_a_graphed_backward_can_be_replayed_alone(form):
+    inputs = [leaf(rows, 16, device="cuda", dtype=torch.bfloat16, spread=1) for rows in (6, 40)]
+    labels = labels_for((6,), 40, "cuda")
+
+    def loss(hidden, weight):
+        options = {"reduction": "sum" if form in ("linear", "inplace") else "none"}
+        if "inplace" in form:
+            return kloss.cross_entropy(hidden @ weight.T, labels, inplace=True, **options).sum()
+        layer = kloss.Linear(hidden, weight, keep=True)
+        return kloss.cross_entropy(layer, labels, label_smoothing=0.25, **options).sum()
+
+    expected = torch.autograd.grad(2 * loss(*inputs), inputs)
+    graphed = 2 * torch.cuda.make_graphed_callables(loss, tuple(inputs))(*inputs)
+    for _ in range(2):
+        assert all(
+            map(torch.equal, torch.autograd.grad(graphed, inputs, retain_graph=True), expected)
+        )
+
+
+def waits(call):
+    torch.cuda.synchronize()
+    torch.cuda._sleep(1_000_000_000)
+    call()
+    return torch.cuda.current_stream().query()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_new_row_count_does_not_wait(dtype):
+    hidden, weight = (leaf(rows, 256, device="cuda", dtype=dtype) for rows in (2048, 4096))
+    labels = labels_for((2048,), 4096, "cuda")
+
+    def step(rows):
+        kloss.cross_entropy(kloss.Linear(hidden[:rows], weight), labels[:rows]).backward()
+
+    for rows in range(2048, 1000, -16):  # CUDA may wait while it loads one of cuBLAS's kernels
+        step(rows)
+    assert not waits(lambda: step(1800))
+
+
+def test_a_divisor_on_the_cpu_does_not_wait():
+    x, labels = leaf(4, 9, device="cuda"), labels_for((4,), 9, "cuda")
+    expected = kloss.cross_entropy(x, labels, divisor=7)
+    losses = []
+    assert not waits(lambda: losses.append(kloss.cross_entropy(x, labels, divisor=torch.tensor(7))))
+    assert losses[0] == expected
+
+
 def test_tensors_on_two_devices_are_refused():
     with pytest.raises(ValueError, match="labels is on cpu, but the logits are on cuda:0"):
         kloss.cross_entropy(leaf(2, 5, device="cuda"), torch.tensor([1, 2]))

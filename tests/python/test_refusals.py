@@ -10,8 +10,9 @@ HEAD = kloss.Linear(X, torch.zeros(7, 5))
 TRAINED = torch.ones(2, 3, requires_grad=True)
 
 
-def adding(buffer, trained=True):
+def adding(buffer=None, trained=True):
     weight = torch.zeros(7, 5, requires_grad=trained)
+    buffer = weight.detach() if buffer is None else buffer
     return kloss.cross_entropy(kloss.Linear(X, weight, weight_grad=buffer), Y)
 
 
@@ -21,7 +22,8 @@ REFUSALS = {
     "logits is a list": lambda: kloss.cross_entropy([1.0], Y),
     "logits is a scalar": lambda: kloss.cross_entropy(X[0, 0, 0], Y[0, 0]),
     "logits is sparse": lambda: kloss.cross_entropy(X.to_sparse(), Y),
-    "not on meta": lambda: kloss.cross_entropy(X.to("meta"), Y.to("meta")),
+    "labels is on meta": lambda: kloss.cross_entropy(X, Y.to("meta")),
+    "labels is bool": lambda: kloss.cross_entropy(X, Y.bool()),
     "labels has the leading shape (3, 2)": lambda: kloss.cross_entropy(X, Y.T),
     "labels is float32": lambda: kloss.cross_entropy(X, Y.float()),
     "holds 5 in row 0": lambda: kloss.cross_entropy(X, Y + 5),
@@ -30,7 +32,7 @@ REFUSALS = {
     "softcap is 0": lambda: kloss.cross_entropy(X, Y, softcap=0),
     "softcap is 1e+39": lambda: kloss.cross_entropy(X, Y, softcap=1e39),
     "temperature is 1e-50": lambda: kloss.cross_entropy(X, Y, temperature=1e-50),
-    "z_weight is 1e+39; it must be finite as": lambda: kloss.cross_entropy(X, Y, z_loss=1e39),
+    "z_loss is 1e+39; it must be finite as": lambda: kloss.cross_entropy(X, Y, z_loss=1e39),
     "beta is -1e-50": lambda: kloss.divergence(X, X, "jsd", beta=-1e-50),
     "ignore_index does not fit": lambda: kloss.cross_entropy(X, Y, ignore_index=1 << 63),
     "vocab_size is 0": lambda: kloss.cross_entropy(X, Y, vocab_size=0),
@@ -40,11 +42,28 @@ REFUSALS = {
     "ignore_index is None": lambda: kloss.cross_entropy(X, Y, ignore_index=None),
     "vocab_size is 5.0; it must be an integer": lambda: kloss.cross_entropy(X, Y, vocab_size=5.0),
     "label_smoothing is 'a'": lambda: kloss.cross_entropy(X, Y, label_smoothing="a"),
-    "cannot overwrite logits": lambda: kloss.cross_entropy(X[:, :2], Y[:, :2], inplace=True),
+    "scale has 6 elements": lambda: kloss.cross_entropy(X, Y, scale=Y),
+    "teacher_transform.scale is 0": lambda: kloss.divergence(
+        X, X, "jsd", teacher_transform=kloss.Transform(0)
+    ),
+    "divisor needs reduction 'sum' or 'mean'": lambda: kloss.cross_entropy(
+        X, Y, divisor=2, reduction="none"
+    ),
+    "the term 'log_prob' needs labels": lambda: kloss.objective(X, rows=["log_prob"]),
+    "needs divergence_temperature to be left out": lambda: kloss.objective(
+        X, Y, X, "jsd", divergence_temperature=2, distillation_temperature=2
+    ),
+    "distillation_temperature needs a divergence": lambda: kloss.objective(
+        X, Y, distillation_temperature=2
+    ),
+    "the teacher's Linear.weight has 4 columns": lambda: kloss.divergence(
+        HEAD, kloss.Linear(X, torch.zeros(7, 4)), "jsd"
+    ),
+    "Linear.weight_grad overlaps Linear.weight": lambda: adding().backward(),
     "needs stored logits": lambda: kloss.cross_entropy(HEAD, Y, inplace=True),
     "this call needs at least": lambda: kloss.cross_entropy(HEAD, Y, workspace_budget=10),
     "workspace_budget is -1": lambda: kloss.cross_entropy(HEAD, Y, workspace_budget=-1),
-    "weight is bfloat16": lambda: kloss.cross_entropy(kloss.Linear(X, X[0].bfloat16()), Y),
+    "Linear.weight is bfloat16": lambda: kloss.cross_entropy(kloss.Linear(X, X[0].bfloat16()), Y),
     "weight_grad is torch.float32 of shape (5, 7)": lambda: adding(torch.zeros(5, 7)),
     "weight_grad is torch.float16": lambda: adding(torch.zeros(7, 5).half()),
     "strides (1, 7)": lambda: adding(torch.zeros(5, 7).T),
@@ -59,15 +78,17 @@ REFUSALS = {
         X, kloss.Probabilities(X), "jsd", teacher_transform=kloss.Transform(2)
     ),
     "need a teacher": lambda: kloss.objective(X, Y, kind="jsd"),
-    "needs objective.divergence": lambda: kloss.objective(X, Y, X),
+    "teacher needs a divergence": lambda: kloss.objective(X, Y, X),
     "a term is 'loss'": lambda: kloss.objective(X, Y, rows=["loss"]),
     "takes no reduction": lambda: kloss.token_terms(X, Y, reduction="sum"),
     "init_process_group first": lambda: kloss.Shard(0),
 }
 
 
+@pytest.mark.filterwarnings("ignore::kloss.UsageWarning")
 @pytest.mark.parametrize("text", REFUSALS)
 def test_a_mistake_is_named(text):
-    with pytest.raises((ValueError, TypeError), match=re.escape(text)):
+    with pytest.raises((ValueError, TypeError), match=re.escape(text)) as error:
         REFUSALS[text]()
+    assert not re.search(r"::|\b(logits|targets|objective|outputs|gradient)\.\w", str(error.value))
     assert kloss.cross_entropy(X, Y) == pytest.approx(1.609438)

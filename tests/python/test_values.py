@@ -236,3 +236,30 @@ def test_a_weight_mapped_from_a_file_at_an_odd_address():
         lambda *layer: kloss.cross_entropy(kloss.Linear(*layer), labels),
         lambda *layer: F.cross_entropy(F.linear(*layer), labels),
     )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("probabilities", [False, True])
+def test_distillation_temperature_softens_both_models_for_the_divergence(
+    device, kind, probabilities
+):
+    teacher, labels = leaf(4, 30, device=device).detach(), labels_for((4,), 30, device)
+    transform = {"scale": 0.5, "softcap": 3.0, "temperature": 1.5}
+    v = teacher.double() if probabilities else oracle.transformed(teacher.double(), **transform)
+
+    def ours(x):
+        soft = kloss.Probabilities(teacher.exp()) if probabilities else teacher
+        return kloss.objective(x, labels, soft, kind, distillation_temperature=3, **transform).loss
+
+    def theirs(x):
+        u = oracle.transformed(x, **transform)
+        return (
+            F.cross_entropy(u, labels) + oracle.divergence(u / 3, v / 3, kind)[labels >= 0].mean()
+        )
+
+    assert_same_training([leaf(4, 30, device=device)], ours, theirs)
+    if kind != "cross_entropy":
+        same = kloss.objective(
+            teacher, None, teacher, kind, distillation_temperature=3, **transform
+        )
+        assert_loss(same.loss, torch.zeros((), dtype=torch.float64, device=device))

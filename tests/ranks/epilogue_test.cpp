@@ -24,10 +24,9 @@ TEST(EpilogueShards, MatchTheReferenceForRandomSplitsAndBudgets) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     Random random(seed);
     const bool wide = seed % 10 == 9;
-    const Problem problem =
-        random.epilogue_problem(random.below(wide ? 6 : 30), 1 + random.below(wide ? 20000 : 500));
-    Layout layout = random.epilogue_layout();
-    layout.budget = wide ? 0.7 : random.pick({0.3, 0.6, 1.0, 1.0});
+    const auto [problem, layout] =
+        wide ? random.linear_case(true, seed % 7, 1 + random.below(20000), {0.7})
+             : random.linear_case(true, seed % 30, 1 + random.below(500), {0.3, 0.6, 1, 1});
     expect_sharded_match(problem, random_split(random, width_of(problem)), {layout},
                          sharded_epilogue_places());
   }

@@ -39,10 +39,9 @@ TEST(LinearShards, MatchTheReferenceForRandomSplitsAndBudgets) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     Random random(seed);
     const bool wide = seed % 10 == 9;
-    const Problem problem =
-        random.linear_problem(random.below(wide ? 12 : 40), 1 + random.below(wide ? 40000 : 100));
-    Layout layout = random.linear_layout();
-    layout.budget = wide ? 0.5 : random.pick({0.0, 0.3, 0.6, 1.0});
+    const auto [problem, layout] =
+        wide ? random.linear_case(false, seed % 12, 1 + random.below(40000), {0.5})
+             : random.linear_case(false, seed % 40, 1 + random.below(100), {0, 0.3, 0.6, 1});
     expect_sharded_match(problem, random_split(random, width_of(problem)), {layout});
   }
 }

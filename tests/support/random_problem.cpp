@@ -69,7 +69,10 @@ void Random::add_teacher(Problem& problem, std::size_t vocab_size) {
   problem.divergence = divergences[below(std::size(divergences))];
   problem.weights[reference::divergence] = pick({1.0, 1.0, 4.0, 0.25, 0.0});
   problem.beta = pick({0.5, 0.5, 0.1, 0.9, 0.999, 0.0, 1.0});
-  if (chance(0.3)) problem.divergence_temperature = pick({0.5, 2.0, 3.0});
+  if (chance(0.3)) {
+    (vocab_size % 2 == 0 ? problem.divergence_temperature : problem.distillation_temperature) =
+        pick({0.5, 2.0, 3.0});
+  }
   problem.teacher = logits(problem.logits.rows, vocab_size, pick({0, 0, 5, 16}));
   problem.teacher_is_probabilities = chance(0.25);
   if (!problem.teacher_is_probabilities) {
@@ -195,6 +198,15 @@ Problem Random::epilogue_problem(std::size_t rows, std::size_t vocab_size) {
   }
   if (!made.bias.empty() && chance(0.3)) made.bias[below(vocab_size)] = -inf;
   return result;
+}
+
+std::pair<Problem, Layout> Random::linear_case(bool epilogue, std::size_t rows,
+                                               std::size_t vocab_size,
+                                               std::initializer_list<double> budgets) {
+  Problem made = epilogue ? epilogue_problem(rows, vocab_size) : linear_problem(rows, vocab_size);
+  Layout placed = epilogue ? epilogue_layout() : linear_layout();
+  placed.budget = pick(budgets);
+  return {std::move(made), placed};
 }
 
 Layout Random::epilogue_layout() {

@@ -39,6 +39,9 @@ class Random {
   /// Any options, on a layer that an epilogue GEMM serves. Some have hard rows.
   Problem epilogue_problem(std::size_t rows, std::size_t vocab_size);
   Layout epilogue_layout();
+  /// One of those two problems with its layout, and one of `budgets`.
+  std::pair<Problem, Layout> linear_case(bool epilogue, std::size_t rows, std::size_t vocab_size,
+                                         std::initializer_list<double> budgets);
 
  private:
   reference::Transform transform();

@@ -171,6 +171,8 @@ void StoredProblem::store_objective(const Problem& problem) {
                .teacher_transform = convert(problem.teacher_transform),
                .vocab_size = problem.vocab_size,
                .reduction = static_cast<Reduction>(problem.reduction)};
+  if (problem.distillation_temperature != 1)
+    objective.distillation_temperature = static_cast<float>(problem.distillation_temperature);
   if (!problem.divisor) return;
   const Type type =
       *problem.divisor == std::floor(*problem.divisor) && std::abs(*problem.divisor) < 1e9

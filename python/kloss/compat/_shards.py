@@ -3,8 +3,8 @@ from __future__ import annotations
 import torch.distributed as dist
 from torch import Tensor
 
-from .._arguments import Shard
 from .._losses import Options
+from .._shard import Shard
 
 
 def equal_shards(logits: Tensor, group: dist.ProcessGroup | None) -> Options:
@@ -13,5 +13,5 @@ def equal_shards(logits: Tensor, group: dist.ProcessGroup | None) -> Options:
         return {}
     width = logits.shape[-1]
     shard = Shard(group.rank() * width, group)
-    shard._number = 0  # all ranks change their width together, so one check serves every call
+    shard._identity = None  # all ranks change their width together, so one check serves every call
     return {"shard": shard, "vocab_size": group.size() * width}

@@ -12,10 +12,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._arguments import Probabilities, Transform
-from .._checks import can_overwrite
-from .._engine import empty_result, run
+from .._arrays import expect_storage, matrix_view
+from .._call import Tensors, output_names
+from .._engine import run
+from .._ownership import is_plain
 from .._request import Request
-from .._settings import Tensors, output_names
+from .._results import empty_results
 from ._shards import equal_shards
 
 __all__ = ["triton_entropy_loss_forward_backward", "triton_z_loss_forward_backward"]
@@ -39,19 +41,36 @@ def _request(
 def _run(
     request: Request, logits: Tensor, gradient: Tensor | None, differentiates: bool
 ) -> tuple[Tensors, Tensor | None]:
-    settings = request.settings(**({} if gradient is None else {"add_to.": 1}))
-    tensors = request.tensors
-    found = {name: empty_result(name, tensors, settings) for name in output_names(settings)}
     if not differentiates:
-        run("forward", tensors | found, settings)
-        return found, gradient
+        return request.evaluate(), gradient
+    options, tensors = request.options(), request.tensors
+    if gradient is not None:
+        request.matrix("grad_logits", gradient)
+    if not is_plain([*tensors.values(), *([] if gradient is None else [gradient])]):
+        return _run_through_autograd(request, gradient)
+    found = empty_results(output_names(options), tensors, options)
     if gradient is None:
-        gradient = torch.empty(logits.shape, dtype=logits.dtype, device=logits.device)
-    if not can_overwrite(gradient):
-        raise ValueError(f"grad_logits has the strides {gradient.stride()}; it must be contiguous")
-    flat = request.matrix("grad_logits", gradient.detach())
-    run("forward_backward", tensors | found | {"gradient.logits": flat}, settings)
+        gradient = logits.new_empty(logits.shape)
+    else:
+        options["add_to."] = 1
+        expect_storage("grad_logits", gradient)
+    if matrix_view(gradient) is None or gradient.is_neg() or gradient.device != logits.device:
+        raise ValueError(
+            f"grad_logits has the strides {gradient.stride()} on {gradient.device}; it must be "
+            f"contiguous, on {logits.device}"
+        )
+    run("forward_backward", tensors, found | {"gradient.logits": gradient}, options)
     return found, gradient
+
+
+def _run_through_autograd(request: Request, total: Tensor | None) -> tuple[Tensors, Tensor]:
+    """For subclasses and modes, which must see the operators."""
+    with torch.enable_grad():
+        logits = request.tensors["logits"].requires_grad_()
+        found = request.evaluate()
+        (gradient,) = torch.autograd.grad(found["loss"], logits)
+    detached = {name: value.detach() for name, value in found.items()}
+    return detached, gradient if total is None else total.add_(gradient)
 
 
 def triton_entropy_loss_forward_backward(

@@ -102,6 +102,7 @@ struct Problem {
 
   std::optional<Linear> linear{};          ///< in place of `logits`
   std::optional<Linear> teacher_linear{};  ///< in place of `teacher`
+  double distillation_temperature = 1;     ///< divides both models' u, for the divergence alone
 
   bool has(Term term) const;
 };

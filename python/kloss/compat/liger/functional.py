@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..._checks import can_overwrite
 from ..._request import Request
 from ._shared import head, linear_request
 
@@ -69,11 +68,7 @@ def liger_cross_entropy(
     """As Liger does, this writes the gradient over `input` if it can."""
     if size_average is not None or reduce is not None:
         raise ValueError("size_average and reduce have no effect in Liger; use reduction")
-    # To autograd, overwriting a slice would change the other slices of its tensor too.
-    inplace = torch.compiler.is_compiling() or (
-        can_overwrite(input) and (input._base is None or input._base.numel() == input.numel())
-    )
-    request = Request(input, softcap=softcap, reduction=reduction, inplace=inplace)
+    request = Request(input, softcap=softcap, reduction=reduction, inplace=True)
     request.add_labels(target, ignore_index, weight)
     extras = (return_z_loss, return_token_accuracy, return_predicted_tokens)
     dtypes = (input.dtype, input.dtype)

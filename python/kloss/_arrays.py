@@ -1,0 +1,116 @@
+"""From tensors to the library's arrays: an address, a type, and up to two extents and strides."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from ._call import DTYPES, Options, cast_dtype
+from ._messages import name_of
+
+Array = tuple[int, int, int, int, int, int, int]
+
+_TYPE_NUMBERS = {dtype: number for number, dtype in enumerate(DTYPES)}
+_LAYER_PARTS = frozenset(p + n for p in ("", "teacher_") for n in ("hidden", "weight", "bias"))
+# These have the caller's leading shape, and then their columns.
+MATRICES = frozenset(
+    ("logits", "hidden", "teacher", "teacher_hidden", "gradient.logits", "gradient.hidden")
+)
+# These have that shape alone, as do some outputs.
+VECTORS = frozenset(("labels", "mask", "row_weights"))
+_ADJACENT = _LAYER_PARTS | {"logits", "teacher", "class_weights", "kept"}
+_INDICES = (torch.int32, torch.int64)
+
+
+class FreedStorage(RuntimeError):
+    """FSDP, ZeRO and offloading free the memory of tensors that live on."""
+
+
+def has_separate_rows(matrix: Tensor) -> bool:
+    """Whether each row's elements are adjacent, and no two rows overlap."""
+    return matrix.is_contiguous() or (
+        matrix.dim() == 2 and matrix.stride(1) == 1 and matrix.stride(0) >= matrix.shape[1]
+    )
+
+
+def matrix_view(tensor: Tensor) -> Tensor | None:
+    """The same memory as a matrix with separate rows, if it is one."""
+    try:
+        matrix = tensor.detach().view(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+    except RuntimeError:
+        return None
+    return matrix if has_separate_rows(matrix) else None
+
+
+def expect_storage(name: str, tensor: Tensor) -> None:
+    reach = tensor.numel()
+    if reach == 0:
+        return
+    if not tensor.is_contiguous():
+        reach = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (int(tensor.storage_offset()) + reach) * tensor.element_size()
+    held = tensor.untyped_storage().nbytes()
+    if held < needed:
+        raise FreedStorage(
+            f"kloss: {name_of(name)} needs {needed} bytes, but its storage has {held}: it has "
+            "been freed or resized. If FSDP or ZeRO holds it, call kloss within the forward of "
+            "the module that it belongs to"
+        )
+
+
+def _converted(name: str, tensor: Tensor, options: Options) -> Tensor:
+    """In a type that the library takes, if there is one with the same meaning."""
+    dtype = tensor.dtype
+    if name == "labels":
+        exact = dtype in _INDICES or dtype.is_floating_point or dtype.is_complex
+        return tensor if exact or dtype == torch.bool else tensor.long()
+    if name == "mask":
+        return tensor if dtype == torch.bool or dtype in _INDICES else tensor != 0
+    if name == "divisor" and (dtype == torch.float64 or dtype in _INDICES):
+        return tensor
+    if name in ("row_weights", "class_weights", "divisor") and not dtype.is_complex:
+        return tensor.float()
+    if "autocast" in options and name in _LAYER_PARTS:
+        return tensor.to(cast_dtype(tensor, options))
+    return tensor
+
+
+def readable(name: str, tensor: Tensor, options: Options, aligned: bool) -> Tensor:
+    """An input as it is, or a copy that the library can read. `aligned` asks for 16 bytes."""
+    expect_storage(name, tensor)
+    # Weights that are mapped from a file can start in the middle of an element's size.
+    address = tensor.data_ptr()
+    if tensor.is_neg() or address % tensor.element_size() or (not address and tensor.numel()):
+        tensor = torch.empty_like(tensor).copy_(tensor)
+    tensor = _converted(name, tensor, options)
+    if not tensor.is_contiguous():
+        if name in MATRICES:
+            tensor = tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+        if name == "saved" or (name in _ADJACENT and not has_separate_rows(tensor)):
+            tensor = tensor.contiguous()
+        elif name not in MATRICES and name not in _ADJACENT:
+            tensor = tensor.reshape(-1) if tensor.dim() > 1 else tensor
+    if aligned and (tensor.data_ptr() % 16 or (tensor.dim() == 2 and tensor.stride(0) % 8)):
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor
+
+
+def describe(name: str, tensor: Tensor, per_row: bool = False) -> Array:
+    """Leading dimensions count as one, so they must be evenly spaced."""
+    number = _TYPE_NUMBERS.get(tensor.dtype)
+    if number is None:
+        raise ValueError(f"kloss: {name_of(name)} is {tensor.dtype}, which no argument may be")
+    shape = tensor.shape
+    rank = len(shape)
+    if name in MATRICES and rank != 2:
+        rows, columns = math.prod(shape[:-1]), shape[-1]
+        pitch = columns if tensor.is_contiguous() else tensor.view(rows, columns).stride(0)
+        return (tensor.data_ptr(), number, 2, rows, columns, pitch, 1)
+    if rank == 1:
+        return (tensor.data_ptr(), number, 1, shape[0], 1, tensor.stride(0), 0)
+    if per_row or rank == 0:
+        return (tensor.data_ptr(), number, int(per_row), tensor.numel(), 1, 1, 0)
+    strides = tensor.stride()
+    return (tensor.data_ptr(), number, rank, shape[0], shape[1], strides[0], strides[1])

@@ -1,0 +1,133 @@
+"""A call in the form that the library and the operators read: tensors and numbers, by name."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _core
+
+TERMS = _core.TERMS
+DIVERGENCES = (None, *_core.DIVERGENCES[1:])
+REDUCTIONS = _core.REDUCTIONS
+NO_REDUCTION = REDUCTIONS.index("none")
+DTYPES: tuple[torch.dtype, ...] = tuple(getattr(torch, name) for name in _core.TYPES)
+
+DIFFERENTIABLE = ("logits", "hidden", "weight", "bias")
+# Before the name of an option whose value is in a tensor.
+HELD_OPTION = "option."
+
+# By the keys of the library's table of fields, in the caller's own leading shape; and weight_grad.
+Tensors = dict[str, Tensor]
+
+# By those keys too; what is absent has its default. These are Python's own:
+#   row_terms, reduced_terms    the outputs beside the loss, as sets of bits over TERMS
+#   argmax, row_count           further outputs
+#   detached_rows               the row terms are not differentiable
+#   gradients                   a set of bits over DIFFERENTIABLE
+#   shared                      the logits are part of a DTensor, and so are not overwritten
+#   late                        under torch.func: the gradient waits for backward in any case
+#   autocast                    the index in DTYPES that a Linear is cast to
+#   inplace, keep, wide_weight_gradient, workspace_budget
+#   shard_number, shard_start, check_calls, and the one string, group_name
+Options = dict[str, Any]
+
+
+def leading(tensors: Tensors) -> Tensor:
+    """The student's tensor that has one row for each token."""
+    return tensors["logits"] if "logits" in tensors else tensors["hidden"]
+
+
+def width_of(tensors: Tensors, prefix: str = "") -> int:
+    """The student's number of columns, or with the prefix "teacher_" the teacher's."""
+    if prefix + "weight" in tensors:
+        return tensors[prefix + "weight"].shape[0]
+    return tensors["teacher" if prefix else "logits"].shape[-1]
+
+
+def cast_dtype(tensor: Tensor, options: Options) -> torch.dtype:
+    """The type in which the library gets a part of a Linear."""
+    casts = "autocast" in options and tensor.is_floating_point() and tensor.element_size() < 8
+    return DTYPES[options["autocast"]] if casts else tensor.dtype
+
+
+def is_per_row(output: str, options: Options) -> bool:
+    if output == "loss":
+        return bool(options["reduction"] == NO_REDUCTION)
+    return output == "argmax" or output.startswith("rows.")
+
+
+def chosen(names: tuple[str, ...], bits: int) -> list[str]:
+    return [name for index, name in enumerate(names) if bits >> index & 1]
+
+
+def output_names(options: Options) -> list[str]:
+    names = ["loss"]
+    if "row_terms" in options:
+        names += ["rows." + term for term in chosen(TERMS, options["row_terms"])]
+    if "reduced_terms" in options:
+        names += ["reduced." + term for term in chosen(TERMS, options["reduced_terms"])]
+    if "argmax" in options:
+        names.append("argmax")
+    if "row_count" in options:
+        names.append("count")
+    return names
+
+
+_GRADIENTS = [
+    ["gradient." + name for name in chosen(DIFFERENTIABLE, bits)]
+    for bits in range(1 << len(DIFFERENTIABLE))
+]
+
+
+def gradient_names(tensors: Tensors, options: Options) -> list[str]:
+    """Those that are returned, and not added to a buffer."""
+    names = _GRADIENTS[options.get("gradients", 0)]
+    if "weight_grad" in tensors:
+        return [name for name in names if name != "gradient.weight"]
+    return names
+
+
+class Schedule:
+    """What forward makes: its `outputs`, and what is `held` for backward.
+
+    If the gradient is made `early`, in forward, that is what is held.
+    """
+
+    __slots__ = ("differentiable", "early", "held", "names", "options", "outputs")
+
+    def __init__(self, tensors: Tensors, options: Options) -> None:
+        self.names = tuple(tensors)
+        self.options = options
+        self.outputs = output_names(options)
+        # How many of the first outputs are.
+        self.differentiable = 1
+        if "detached_rows" not in options:
+            self.differentiable += int(options.get("row_terms", 0)).bit_count()
+        self.early = False
+        self.held: list[str] = []
+        if "gradients" in options:
+            self.early = self._suits_early_gradient(tensors, options)
+            if self.early:
+                self.held = gradient_names(tensors, options)
+            else:
+                self.held = ["saved", "kept"] if "keep" in options else ["saved"]
+
+    def _suits_early_gradient(self, tensors: Tensors, options: Options) -> bool:
+        """A gradient made in forward can only be multiplied by one number later.
+
+        float16 waits for the loss scale, without which nearly all of its gradient underflows.
+        """
+        if "logits" in tensors and "inplace" not in options:
+            return False
+        if "late" in options or "weight_grad" in tensors or self.differentiable > 1:
+            return False
+        first = leading(tensors)
+        dtype = first.dtype if "logits" in tensors else cast_dtype(first, options)
+        return dtype != torch.float16 and not is_per_row("loss", options)
+
+    @property
+    def verb(self) -> str:
+        return "forward_backward" if self.early else "forward"

@@ -1,0 +1,246 @@
+"""DTensors: each rank calls the library on its own part, and the parts make DTensors again.
+
+Each dimension of the mesh splits the rows, or the vocabulary, or nothing.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._arrays import MATRICES, VECTORS
+from ._call import REDUCTIONS, Options, Tensors, is_per_row, leading, output_names, width_of
+from ._messages import name_of
+
+Evaluate = Callable[[Tensors, Options], list[Tensor]]
+
+_HEAD = ("weight", "bias", "teacher_weight", "teacher_bias", "weight_grad")
+
+
+def _api() -> Any:
+    """None until the program has imported it, which takes a second."""
+    return sys.modules.get("torch.distributed.tensor")
+
+
+def _is_dtensor(tensor: Tensor) -> bool:
+    return isinstance(tensor, _api().DTensor)
+
+
+def has_dtensor(tensors: Tensors) -> bool:
+    return _api() is not None and any(map(_is_dtensor, tensors.values()))
+
+
+def evaluate_locally(tensors: Tensors, options: Options, evaluate: Evaluate) -> list[Tensor]:
+    if _is_dtensor(leading(tensors)):
+        return Layout(tensors).evaluate(options, evaluate)
+    if "weight_grad" in tensors and _is_dtensor(tensors["weight"]):
+        raise ValueError(_NO_WEIGHT_GRAD)
+    return evaluate({name: _gathered(tensor) for name, tensor in tensors.items()}, options)
+
+
+_NO_WEIGHT_GRAD = (
+    "kloss: weight_grad would not be reduced over the ranks. Leave it out, unless the hidden states "
+    "are a replicated DTensor and the weight is split by vocabulary alone"
+)
+
+
+class _Averaged(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Any) -> Any:
+        ctx.ranks = tensor.device_mesh.size()
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, *gradient: Tensor) -> Any:
+        return gradient[0] / ctx.ranks
+
+
+def _gathered(tensor: Any) -> Tensor:
+    """A whole head for plain hidden states, whose gradient is averaged over the ranks.
+
+    That is FSDP's rule for ranks with data of their own, and changes nothing for ranks with the same.
+    """
+    if _is_dtensor(tensor):
+        partial = [_api().Partial()] * tensor.device_mesh.ndim
+        tensor = _Averaged.apply(tensor).full_tensor(grad_placements=partial)
+    plain: Tensor = tensor
+    return plain
+
+
+def _split_dimension(placement: Any, rank: int) -> int | None:
+    return placement.dim % rank if hasattr(placement, "dim") else None
+
+
+class Layout:
+    """The placements that a call's tensors are brought to."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self.tensors: dict[str, Any] = tensors
+        self.first: Any = leading(tensors)
+        self.mesh = self.first.device_mesh
+        self.width = width_of(tensors)
+        for name, tensor in self.tensors.items():
+            if _is_dtensor(tensor) and tensor.device_mesh != self.mesh and self.is_split(name):
+                raise ValueError(
+                    f"kloss: {name_of(name)} is on {tensor.device_mesh}, but the rows are on "
+                    f"{self.mesh}. Put them on one mesh, or call kloss within the forward of the "
+                    "FSDP module that holds the head"
+                )
+        rank = self.first.dim()
+        self.whole = _api().Replicate()
+        # How the caller has split the rows, and how the library gets them.
+        self.given_rows = [
+            self.whole if _split_dimension(each, rank) in (None, rank - 1) else each
+            for each in self.first.placements
+        ]
+        self.vocabulary = self.choose_vocabulary()
+        self.rows = [
+            self.whole if dim == self.vocabulary else each
+            for dim, each in enumerate(self.given_rows)
+        ]
+        self.summed = [each if each == self.whole else _api().Partial() for each in self.rows]
+        self.splits_rows = any(each != self.whole for each in self.rows)
+        self.start = self.count = 0
+        if self.vocabulary is not None:
+            share = -(-self.width // self.mesh.size(self.vocabulary))
+            self.start = min(self.mesh.get_local_rank(self.vocabulary) * share, self.width)
+            self.count = min(share, self.width - self.start)
+
+    @staticmethod
+    def is_split(name: str) -> bool:
+        return name in MATRICES or name in VECTORS or name in _HEAD
+
+    def choose_vocabulary(self) -> int | None:
+        """The dimension of the mesh that splits it. If that splits the rows too, as FSDP and
+        sequence parallelism do, the smaller of the hidden states and the weight is gathered."""
+        source = self.tensors.get("weight", self.first)
+        columns = 0 if "weight" in self.tensors else source.dim() - 1
+        dims = [
+            dim
+            for dim, each in enumerate(source.placements if _is_dtensor(source) else ())
+            if _split_dimension(each, source.dim()) == columns and self.mesh.size(dim) > 1
+        ]
+        free = [dim for dim in dims if self.given_rows[dim] == self.whole]
+        if free or not dims:
+            return free[-1] if free else None
+        dim = dims[-1]
+        extent = self.first.shape[self.given_rows[dim].dim]
+        others = self.mesh.size() // self.mesh.size(dim)
+        rows = self.first.shape[:-1].numel()
+        return dim if extent > 1 and rows < self.width * others else None
+
+    def distributed(self, name: str, tensor: Tensor) -> Any:
+        """A plain tensor is the whole, or else this rank's rows."""
+        if _is_dtensor(tensor):
+            return tensor
+        leading_shape = self.first.shape[:-1]
+        shape = tensor.shape[:-1] if name in MATRICES else tensor.shape
+        if name in _HEAD or shape == leading_shape:
+            return _api().DTensor.from_local(tensor, self.mesh, [self.whole] * self.mesh.ndim)
+        own = self.first.to_local().shape[:-1]
+        if shape != own:
+            raise ValueError(
+                f"kloss: {name_of(name)} has the leading shape {tuple(shape)}; it must have that "
+                f"of the logits, {tuple(leading_shape)}, or of this rank's part, {tuple(own)}"
+            )
+        return self.from_rows(tensor.contiguous(), self.given_rows)
+
+    def from_rows(self, part: Tensor, placements: list[Any]) -> Any:
+        leading_shape = self.first.shape[:-1]
+        shape = leading_shape + part.shape[len(leading_shape) :]
+        stride = tuple(shape[dim + 1 :].numel() for dim in range(len(shape)))
+        return _api().DTensor.from_local(part, self.mesh, placements, shape=shape, stride=stride)
+
+    def local(self, name: str, tensor: Any) -> Any:
+        if not self.is_split(name):
+            return tensor.full_tensor() if _is_dtensor(tensor) else tensor
+        tensor = self.distributed(name, tensor)
+        head = name in _HEAD
+        placements = [self.whole] * self.mesh.ndim if head else list(self.rows)
+        gradient = list(self.summed if head else self.rows)
+        columns = 0 if head else tensor.dim() - 1
+        split = self.vocabulary is not None and (head or name in ("logits", "teacher"))
+        # A teacher of another width is cut at other columns.
+        alike = split and tensor.shape[columns] == self.width
+        if self.vocabulary is not None and alike:
+            placements[self.vocabulary] = gradient[self.vocabulary] = _api().Shard(columns)
+        if name == "weight_grad" and (self.splits_rows or list(tensor.placements) != placements):
+            raise ValueError(_NO_WEIGHT_GRAD)
+        if name == "weight_grad":
+            return tensor.to_local()
+        if name == "weight" and "weight_grad" in self.tensors:
+            # A DTensor would be given a gradient of zeros in place of none.
+            part = tensor.detach().redistribute(self.mesh, placements).to_local()
+            return part.detach().requires_grad_()
+        part = tensor.redistribute(self.mesh, placements).to_local(grad_placements=gradient)
+        if split and not alike:
+            return part.movedim(columns, 0)[self.start : self.start + self.count].movedim(
+                0, columns
+            )
+        return part
+
+    def total(self, part: Tensor) -> Any:
+        """The sum over the ranks that have other rows."""
+        summed = _api().DTensor.from_local(part, self.mesh, self.summed)
+        return summed.redistribute(self.mesh, [self.whole] * self.mesh.ndim)
+
+    def shard_options(self, options: Options) -> Options:
+        if self.vocabulary is None:
+            return {}
+        if "group_name" in options:
+            raise ValueError("kloss: a DTensor that is split by vocabulary takes no shard")
+        vocab_size = options.get("vocab_size", self.width)
+        # Here, because the library would find it on some ranks only.
+        if "divergence" in options and width_of(self.tensors, "teacher_") < vocab_size:
+            raise ValueError(
+                f"kloss: teacher has {width_of(self.tensors, 'teacher_')} columns; it must have "
+                f"at least the vocabulary's {vocab_size}. If the logits are padded, set vocab_size"
+            )
+        return {
+            "group_name": self.mesh.get_group(self.vocabulary).group_name,
+            "shard_number": -self.width,  # which decides every rank's columns
+            "shard_start": self.start,
+            "vocab_size": vocab_size,
+        }
+
+    def share_denominators(self, parts: Tensors, options: Options) -> Tensor | None:
+        """Gives a mean those of all ranks' rows. Returns the factor put on the class weights."""
+        first = leading(parts)
+        kept = first.new_ones(first.shape[:-1], dtype=torch.bool)
+        if "mask" in parts:
+            kept = kept & (parts["mask"] != 0)
+        if "labels" in parts:
+            kept = kept & (parts["labels"].long() != options.get("ignore_index", -100))
+        count = parts["divisor"] = self.total(kept.sum()).to_local()
+        if "class_weights" not in parts or "labels" not in parts:
+            return None
+        weights = parts["class_weights"].double()
+        own = weights[parts["labels"].long().clamp(0, len(weights) - 1)]
+        total = self.total(torch.where(kept, own, 0).sum()).to_local()
+        parts["divisor"] = torch.where(total != 0, count, 0)
+        factor = torch.where(total != 0, count / total, 1)
+        parts["class_weights"] = weights * factor
+        return factor.float()
+
+    def evaluate(self, options: Options, evaluate: Evaluate) -> list[Tensor]:
+        # The DTensor, whose version the local tensor does not share, could not show an overwrite.
+        options = options | self.shard_options(options) | {"shared": 1}
+        parts = {name: self.local(name, tensor) for name, tensor in self.tensors.items()}
+        factor = None
+        mean = options["reduction"] == REDUCTIONS.index("mean")
+        if self.splits_rows and mean and "divisor" not in parts and "divisor" not in options:
+            factor = self.share_denominators(parts, options)
+        results = []
+        for name, part in zip(output_names(options), evaluate(parts, options), strict=True):
+            if name == "rows.cross_entropy" and factor is not None:
+                part = part / factor
+            if is_per_row(name, options):
+                whole = self.from_rows(part, self.rows)
+                results.append(whole.redistribute(self.mesh, self.given_rows))
+            else:
+                results.append(self.total(part))
+        return results

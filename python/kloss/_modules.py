@@ -1,0 +1,93 @@
+"""The weight and bias that reproduce a module's forward."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Layer = tuple[Tensor, Tensor, Tensor | None]
+
+# The fastest GEMMs need a hidden size that is a multiple of this.
+_FEATURE_MULTIPLE = 8
+
+
+def _refuse(module: object, reason: str) -> NoReturn:
+    raise TypeError(
+        f"kloss.Linear.of cannot reproduce this {type(module).__name__}: {reason}. Call the "
+        "module, and give kloss its logits"
+    )
+
+
+def _is_fsdps(hook: object) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
+
+
+def _hooks(module: nn.Module) -> list[object]:
+    return [
+        *module._forward_pre_hooks.values(),
+        *module._forward_hooks.values(),
+        *module._backward_pre_hooks.values(),
+        *module._backward_hooks.values(),
+    ]
+
+
+def layer_of(hidden: Tensor, module: nn.Module) -> Layer:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"kloss.Linear.of takes a module, not a {type(module).__name__}")
+    hooks = _hooks(module)
+    if not all(_is_fsdps(hook) for hook in hooks):
+        _refuse(module, "it has hooks, which would not run")
+    if "forward" in module.__dict__:
+        _refuse(module, "its forward has been replaced")
+    forward = type(module).forward
+    if forward is nn.Linear.forward:
+        linear: Any = module
+        weight, bias = linear.weight, linear.bias
+        # FSDP's mixed precision casts as it gathers.
+        if hooks:
+            weight, bias = weight.to(hidden.dtype), bias if bias is None else bias.to(hidden.dtype)
+        return hidden, weight, bias
+    name = f"{forward.__module__}.{forward.__qualname__}"
+    if name == "peft.tuners.lora.layer.Linear.forward" and not hooks:
+        return _lora(hidden, module)
+    if type(module).__name__ == "ModulesToSaveWrapper" and name.startswith("peft."):
+        return layer_of(hidden, _saved_copy(module))
+    _refuse(module, "its forward is neither nn.Linear's nor that of PEFT's LoRA or modules_to_save")
+
+
+def _saved_copy(wrapper: Any) -> nn.Module:
+    active = [] if wrapper.disable_adapters else wrapper.active_adapters
+    trained = active and all(name in wrapper.modules_to_save for name in active)
+    module: nn.Module = wrapper.modules_to_save[active[0]] if trained else wrapper.original_module
+    return module
+
+
+def _lora(hidden: Tensor, lora: Any) -> Layer:
+    """Each adapter's inner activations become further features, and its B further columns.
+
+    Adding B A to a 16-bit weight would round a small update away, and could not drop out.
+    """
+    _, weight, bias = layer_of(hidden, lora.base_layer)
+    if lora.merged and lora.disable_adapters:
+        _refuse(lora, "its adapters are merged and also disabled")
+    if lora.merged or lora.disable_adapters:
+        return hidden, weight, bias
+    features, columns = [hidden], [weight]
+    for name in [name for name in lora.active_adapters if name in lora.lora_A]:
+        if name in getattr(lora, "lora_variant", ()) or lora.use_dora.get(name):
+            _refuse(lora, f"its adapter {name!r} is a variant of LoRA, such as DoRA")
+        down, scaling = lora.lora_A[name], lora.scaling[name]
+        inner = down(lora.lora_dropout[name](hidden.to(down.weight.dtype)))
+        inner, up, up_bias = layer_of(inner, lora.lora_B[name])
+        features.append((inner * scaling).to(hidden.dtype))
+        columns.append(up.to(weight.dtype))
+        if up_bias is not None:
+            bias = (up_bias * scaling).float() + (0 if bias is None else bias)
+    if len(features) == 1:
+        return hidden, weight, bias
+    padding = (0, -sum(part.shape[-1] for part in features) % _FEATURE_MULTIPLE)
+    features[-1], columns[-1] = F.pad(features[-1], padding), F.pad(columns[-1], padding)
+    return torch.cat(features, -1), torch.cat(columns, -1), bias

@@ -1,0 +1,156 @@
+"""The library as PyTorch operators, which subclasses, modes and compilers can see.
+
+`kloss::forward` returns a call's outputs, and then what it holds for backward. `kloss::backward`
+returns the gradients; `kloss::backward_into` writes them, and adds to the last, `weight_grad`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from ._call import (
+    DIFFERENTIABLE,
+    Options,
+    Schedule,
+    Tensors,
+    chosen,
+    gradient_names,
+    leading,
+    width_of,
+)
+from ._engine import expect_device, run, run_backward
+from ._results import empty_results
+
+library = torch.library.Library("kloss", "DEF")
+_CALL = "Tensor[] values, str names, Scalar[] numbers, str keys, str group"
+for _schema in (
+    f"forward({_CALL}) -> Tensor[]",
+    f"backward({_CALL}) -> Tensor[]",
+    f"backward_into(Tensor(a!)[] results, {_CALL}) -> ()",
+):
+    library.define(_schema, tags=[torch.Tag.pt2_compliant_tag])
+
+Packed = tuple[list[Tensor], str, list[float], str, str]
+
+
+def pack(tensors: Tensors, options: Options) -> Packed:
+    keys = [key for key in options if key != "group_name"]
+    numbers = [options[key] for key in keys]
+    group = options.get("group_name", "")
+    return list(tensors.values()), " ".join(tensors), numbers, " ".join(keys), group
+
+
+def unpack(
+    values: list[Tensor], names: str, numbers: list[float], keys: str, group: str
+) -> tuple[Tensors, Options]:
+    options: Options = dict(zip(keys.split(), numbers, strict=True))
+    if group:
+        options["group_name"] = group
+    return dict(zip(names.split(), values, strict=True)), options
+
+
+def forward(tensors: Tensors, options: Options) -> list[Tensor]:
+    results: list[Tensor] = torch.ops.kloss.forward.default(*pack(tensors, options))
+    return results
+
+
+def backward(tensors: Tensors, options: Options) -> Tensors:
+    names = gradient_names(tensors, options)
+    if "weight_grad" not in tensors:
+        values = torch.ops.kloss.backward.default(*pack(tensors, options))
+        return dict(zip(names, values, strict=True))
+    results = empty_results(names, tensors, options)
+    inputs = {name: tensor for name, tensor in tensors.items() if name != "weight_grad"}
+    written = [*results.values(), tensors["weight_grad"]]
+    torch.ops.kloss.backward_into.default(written, *pack(inputs, options))
+    return results
+
+
+def _forward(*packed: Any, runs: bool = True) -> list[Tensor]:
+    tensors, options = unpack(*packed)
+    schedule = Schedule(tensors, options)
+    results = empty_results(schedule.outputs + schedule.held, tensors, options)
+    if not runs:
+        # One tensor on the meta device brings a call here, though the others have values.
+        for name, tensor in tensors.items():
+            if tensor.is_meta:
+                expect_device(name, tensor, leading(tensors).device)
+        return list(results.values())
+    if "kept" in results:
+        results["kept"][:, width_of(tensors) :] = 0
+    run(schedule.verb, tensors, results, options)
+    return list(results.values())
+
+
+def _backward(*packed: Any, runs: bool = True) -> list[Tensor]:
+    tensors, options = unpack(*packed)
+    results = empty_results(gradient_names(tensors, options), tensors, options)
+    if runs:
+        run_backward(tensors, results, options, spends=False)
+    return list(results.values())
+
+
+def _backward_into(results: list[Tensor], *packed: Any, runs: bool = True) -> None:
+    tensors, options = unpack(*packed)
+    tensors["weight_grad"] = results[-1]
+    named = dict(zip(gradient_names(tensors, options), results[:-1], strict=True))
+    if runs:
+        run_backward(tensors, named, options, spends=False)
+
+
+def _define(name: str, kernel: Callable[..., Any]) -> None:
+    library.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake("kloss::" + name, lambda *given: kernel(*given, runs=False))
+
+
+def _one_by_one(operator: Callable[..., list[Tensor]]) -> Callable[..., Any]:
+    """A rule for vmap."""
+
+    def rule(info: Any, dims: Any, values: list[Tensor], *rest: Any) -> Any:
+        def part(index: int) -> list[Tensor]:
+            pairs = zip(values, dims[0], strict=True)
+            return [value if dim is None else value.select(dim, index) for value, dim in pairs]
+
+        calls = [operator(part(index), *rest) for index in range(info.batch_size)]
+        results = [torch.stack(each) for each in zip(*calls, strict=True)]
+        return results, [0] * len(results)
+
+    return rule
+
+
+def _flops(tensors: Tensors, options: Options, makes_gradient: bool) -> int:
+    """Those of the fewest GEMMs that the call needs."""
+    products = {"": int("kept" not in tensors), "teacher_": 1}
+    if makes_gradient:
+        trained = chosen(DIFFERENTIABLE, options["gradients"])
+        products[""] += ("hidden" in trained) + ("weight" in trained)
+    return sum(
+        2 * count * math.prod(tensors[of + "hidden"].shape) * tensors[of + "weight"].shape[0]
+        for of, count in products.items()
+        if of + "hidden" in tensors
+    )
+
+
+def _forward_flops(*packed: Any, **_: Any) -> int:
+    call = unpack(*packed)
+    return _flops(*call, Schedule(*call).early)
+
+
+def _backward_flops(*arguments: Any, **_: Any) -> int:
+    return _flops(*unpack(*arguments[-5:]), True)
+
+
+_define("forward", _forward)
+_define("backward", _backward)
+_define("backward_into", _backward_into)
+for _operator in (torch.ops.kloss.forward.default, torch.ops.kloss.backward.default):
+    torch.library.register_vmap(_operator, _one_by_one(_operator))
+register_flop_formula(torch.ops.kloss.forward, get_raw=True)(_forward_flops)
+for _operator in (torch.ops.kloss.backward, torch.ops.kloss.backward_into):
+    register_flop_formula(_operator, get_raw=True)(_backward_flops)

@@ -1,0 +1,184 @@
+"""What each of four ranks runs for test_shards.py: DTensor, FSDP2 and DDP."""
+
+import copy
+
+import kloss
+import oracle
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from exact import exact_gradients
+from launch import ranks
+from oracle import assert_gradient, assert_loss, double, labels_for, leaf
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, parallelize_module
+from wrappers import check_random_stack, whole
+
+
+def spread(tensor, mesh, *placements):
+    split = distribute_tensor(tensor.detach(), mesh, placements)
+    return split.requires_grad_(tensor.requires_grad)
+
+
+def check_loss_parallel(line):
+    x, labels = leaf(6, 13, device=line.device_type), labels_for((6,), 13, line.device_type)
+    for reduction in ("mean", "sum", "none"):
+        ours, theirs = spread(x, line, Shard(1)), spread(x, line, Shard(1))
+        actual = kloss.cross_entropy(ours, labels, reduction=reduction)
+        actual.sum().backward()
+        with loss_parallel():
+            expected = F.cross_entropy(theirs, labels, reduction=reduction)
+            expected.sum().backward()
+        assert actual.placements == expected.placements and ours.grad.placements == (Shard(1),)
+        torch.testing.assert_close(actual.to_local(), expected.to_local())
+        torch.testing.assert_close(ours.grad.to_local(), theirs.grad.to_local())
+
+
+def check_reported_terms(grid):
+    """All of one rank's rows are dropped, and the teacher is cut at other columns."""
+    device = grid.device_type
+    x, teacher = leaf(5, 14, device=device), leaf(5, 21, device=device).detach()
+    labels = torch.tensor([1, 2, 11, -100, -100], device=device)
+    options = {
+        "rows": ["cross_entropy"],
+        "reduced": ["cross_entropy", "divergence"],
+        "argmax": True,
+    }
+    options |= {"class_weights": torch.rand(14, device=device)[:12], "vocab_size": 12}
+    options |= {"label_smoothing": 0.25, "row_weights": torch.rand(5, device=device)}
+    expected = kloss.objective(x, labels, teacher, "jsd", **options)
+    partial = DTensor.from_local(x.detach() / 2, grid, [Partial(), Replicate()])
+    for logits in (
+        spread(x, grid, Shard(0), Shard(1)),
+        spread(x, grid, Shard(1), Shard(1)),
+        partial,
+    ):
+        soft = spread(teacher, grid, Replicate(), Shard(1))
+        actual = kloss.objective(logits, labels, soft, "jsd", **options)
+        torch.testing.assert_close(torch.utils._pytree.tree_map(whole, actual), expected)
+    with torch.inference_mode():
+        logits = spread(x.detach(), grid, Shard(0), Shard(1))
+        actual = kloss.objective(logits, labels, teacher, "jsd", **options)
+    assert_loss(whole(actual.loss), expected.loss.double())
+
+
+def check_a_head_is_not_gathered(line):
+    device = line.device_type
+    h, w, labels = (
+        leaf(4, 8, device=device),
+        leaf(50, 8, device=device),
+        labels_for((4,), 50, device),
+    )
+    hidden, weight = spread(h, line, Replicate()), spread(w, line, Shard(0))
+    buffer = torch.zeros_like(weight)
+    with CommDebugMode() as seen:
+        kloss.cross_entropy(kloss.Linear(hidden, weight, weight_grad=buffer), labels).backward()
+    assert not any("functional" in str(each) for each in seen.get_comm_counts())
+    exact = [double(h), double(w)]
+    answers = exact_gradients(F.cross_entropy(F.linear(*exact), labels), exact)
+    assert_gradient(whole(hidden.grad), answers[0])
+    assert_gradient(whole(buffer), answers[1])
+    for other in (h, spread(h, line, Shard(0)).repeat(20, 1).redistribute(line, [Shard(0)])):
+        with pytest.raises(ValueError, match="weight_grad would not be reduced"):
+            layer = kloss.Linear(other, weight, weight_grad=buffer)
+            kloss.cross_entropy(layer, labels.repeat(len(other) // 4))
+
+
+def check_mistakes(line, grid):
+    device = line.device_type
+    x, labels = spread(leaf(8, 12, device=device), line, Shard(1)), labels_for((8,), 12, device)
+    with pytest.raises(ValueError, match="takes no shard"):
+        kloss.cross_entropy(x, labels, shard=kloss.Shard(0), vocab_size=12)
+    with pytest.raises(ValueError, match=r"labels has the leading shape \(3,\)"):
+        kloss.cross_entropy(x, labels[:3])
+    with pytest.raises(ValueError, match="teacher has 11 columns"):
+        kloss.divergence(x, torch.zeros(8, 11, device=device), "jsd")
+    with pytest.raises(ValueError, match="Put them on one mesh"):
+        kloss.cross_entropy(x, spread(labels, grid, Shard(0), Replicate()))
+
+
+class Model(nn.Module):
+    """Returns its hidden states, or with labels its loss."""
+
+    def __init__(self, tied):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(50, 8), nn.Linear(8, 50, bias=not tied)
+        if tied:
+            self.head.weight = self.embedding.weight
+
+    def forward(self, tokens, labels=None):
+        hidden = self.embedding(tokens).tanh()
+        return hidden if labels is None else self.loss(hidden, labels)
+
+    def loss(self, hidden, labels):
+        return kloss.cross_entropy(kloss.Linear.of(hidden, self.head), labels)
+
+
+def assert_averaged(wrap, loss, device, groups=4, tied=False, **tolerance):
+    """Each of `groups` of ranks has data of its own."""
+    model = Model(tied).to(device)
+    exact = copy.deepcopy(model).double()
+    tokens, labels = torch.randint(50, (2, groups, 6), device=device)
+    oracle.cross_entropy(exact.head(exact(tokens)), labels).backward()
+    own = dist.get_rank() * groups // 4
+    wrapped = wrap(model)
+    for _ in range(2):
+        (loss(wrapped, tokens[own], labels[own]) / 2).backward()
+    for ours, theirs in zip(model.parameters(), exact.parameters(), strict=True):
+        torch.testing.assert_close(whole(ours.grad), theirs.grad.float(), **tolerance)
+
+
+def check_data_parallel(line, grid):
+    device = line.device_type
+
+    def inside(model, tokens, labels):
+        return model(tokens, labels)
+
+    def outside(model, tokens, labels):
+        return model.loss(model(tokens), labels)
+
+    def fsdp(mesh, *parts, **options):
+        def wrap(model):
+            for part in parts:
+                fully_shard(getattr(model, part), mesh=mesh, **options)
+            return fully_shard(model, mesh=mesh, **options)
+
+        return wrap
+
+    for tied in (False, True):
+        assert_averaged(nn.parallel.DistributedDataParallel, inside, device, tied=tied)
+        for loss in (inside, outside):
+            assert_averaged(fsdp(line, reshard_after_forward=True), loss, device, tied=tied)
+    for mesh in (line, grid):
+        for loss in (inside, outside):
+            assert_averaged(fsdp(mesh, "head"), loss, device)
+    mixed = fsdp(line, "head", mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    assert_averaged(mixed, inside, device, rtol=0.03, atol=0.002)
+
+    def both(model):
+        parallelize_module(model.head, grid["vocabulary"], ColwiseParallel())
+        return fsdp(grid["data"], "head")(model)
+
+    def by_parts(model, tokens, labels):
+        layer = kloss.Linear(model(tokens), model.head.weight, model.head.bias)
+        return kloss.cross_entropy(layer, labels)
+
+    assert_averaged(both, by_parts, device, groups=2)
+
+
+if __name__ == "__main__":
+    with ranks() as device:
+        line = init_device_mesh(device, (4,))
+        grid = init_device_mesh(device, (2, 2), mesh_dim_names=("data", "vocabulary"))
+        check_loss_parallel(line)
+        check_reported_terms(grid)
+        check_a_head_is_not_gathered(line)
+        check_mistakes(line, grid)
+        check_data_parallel(line, grid)
+        for seed in range(60):
+            check_random_stack(seed, device, grid, compiles=0.1)
