@@ -5,7 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 add_library(kloss_embedded STATIC)
 kloss_embed(kloss_embedded PRIVATE)
 
-nanobind_add_module(_core NOMINSIZE module.cpp request.cpp)
+nanobind_add_module(_core NOMINSIZE module.cpp request.cpp tensor.cpp)
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(_core PRIVATE kloss_embedded)
 if(NOT APPLE)

@@ -1,12 +1,12 @@
 // kloss._core. It sees tensors as addresses, so it links nothing of PyTorch.
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
 #include "api/engine.hpp"
 #include "api/standalone.hpp"
 #include "request.hpp"
+#include "tensor.hpp"
 
 namespace kloss::python {
 namespace {
@@ -76,18 +76,33 @@ class BoundContext {
     context_ = detail::make_standalone_context(memory_, pointer(stream), options);
   }
 
-  /// `allocate` gives the address of the workspace.
-  void run(int verb, const nb::dict& arrays, const nb::dict& options,
-           std::optional<std::size_t> budget, int threads,
-           const std::function<std::uintptr_t(std::size_t)>& allocate) const {
+  /// Returns false, having done nothing, if a tensor is not usual. `allocate(bytes)` gives the
+  /// address of the workspace.
+  bool run(int verb, const nb::dict& tensors, const nb::dict& results, const nb::dict& options,
+           nb::handle device, std::optional<std::size_t> budget, int threads,
+           nb::handle allocate) const {
+    std::optional<detail::Request> given;
+    // With `check_calls`, the engine tells the other ranks of it.
+    std::exception_ptr mistake;
+    try {
+      given =
+          request_of(static_cast<detail::Verb>(verb), memory_, {tensors, results, options, device});
+      if (!given) return false;
+    } catch (const std::invalid_argument&) {
+      mistake = std::current_exception();
+    }
     const auto translate = [&](detail::Request& request) {
-      const nb::gil_scoped_acquire python;
-      request = request_of(request.verb, memory_, arrays, options);
+      if (!given) std::rethrow_exception(mistake);
+      request = *given;
     };
+    const nb::gil_scoped_release others;
     const detail::HostThreads host(threads);
     engine().set_budget(budget);
-    engine().run(static_cast<detail::Verb>(verb), translate,
-                 [&](std::size_t bytes) { return pointer(allocate(bytes)); });
+    engine().run(static_cast<detail::Verb>(verb), translate, [&](std::size_t bytes) {
+      const nb::gil_scoped_acquire python;
+      return PyLong_AsVoidPtr(allocate(bytes).ptr());
+    });
+    return true;
   }
 
   void start_blas() const { engine().gemm().start(); }
@@ -98,9 +113,19 @@ class BoundContext {
     detail::Agreement(engine().backend(), &communicator).share_error(error);
   }
 
-  void rescale(nb::handle gradient, nb::handle factor, int threads) const {
+  /// As `run`.
+  bool rescale(const nb::list& gradients, nb::handle factor, nb::handle device, int threads) const {
+    if (!device.is_none()) {
+      if (!is_usual(factor, device, detail::float_type.bits)) return false;
+      for (const nb::handle gradient : gradients) {
+        if (!is_usual(gradient, device, detail::logit_types.bits)) return false;
+      }
+    }
     const detail::HostThreads host(threads);
-    engine().rescale(array_of(gradient, memory_), array_of(factor, memory_));
+    const Input number = array_of(factor, 0, memory_);
+    for (const nb::handle gradient : gradients)
+      engine().rescale(array_of(gradient, 2, memory_), number);
+    return true;
   }
 
   std::int64_t blocks_made_again() const { return engine().blocks_made_again(); }
@@ -136,11 +161,11 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
       .def(nb::init<int, std::uintptr_t, std::optional<std::size_t>, int, nb::object>(),
            nb::arg("device"), nb::arg("stream"), nb::arg("budget").none(), nb::arg("threads"),
            nb::arg("ranks").none())
-      .def("run", &BoundContext::run, nb::arg("verb"), nb::arg("arrays"), nb::arg("options"),
-           nb::arg("budget").none(), nb::arg("threads"), nb::arg("allocate"), Unlocked())
+      .def("run", &BoundContext::run, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+           nb::arg().none(), nb::arg(), nb::arg())
       .def("start_blas", &BoundContext::start_blas)
       .def("share_error", &BoundContext::share_error)
-      .def("rescale", &BoundContext::rescale)
+      .def("rescale", &BoundContext::rescale, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("blocks_made_again", &BoundContext::blocks_made_again)
       .def("check", &BoundContext::check, Unlocked())
       .def("description", &BoundContext::description);

@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 
 #include "api/checker.hpp"
+#include "tensor.hpp"
 
 namespace kloss::python {
 namespace {
@@ -44,21 +45,24 @@ nb::tuple names_of() {
 
 }  // namespace
 
-Output array_of(nb::handle description, Memory memory) {
-  const auto items = nb::cast<nb::tuple>(description);
-  const auto item = [&](std::size_t index) { return nb::cast<std::int64_t>(items[index]); };
-  return {PyLong_AsVoidPtr(items[0].ptr()), static_cast<Type>(item(1)), memory,
-          static_cast<int>(item(2)),        {item(3), item(4)},         {item(5), item(6)}};
-}
-
-Request request_of(Verb verb, Memory memory, const nb::dict& arrays, const nb::dict& options) {
+std::optional<Request> request_of(Verb verb, Memory memory, const Arguments& arguments) {
   const Checker checker(name_of(verb), memory);
-  auto visit = Overloaded{[&](const ArrayField&, auto& array, nb::handle key) {
-                            if (const nb::handle given = find(arrays, key))
-                              array = array_of(given, memory);
+  const bool checks = !arguments.device.is_none();
+  std::size_t taken = 0;
+  auto visit = Overloaded{[&](const ArrayField& field, auto& array, nb::handle key) {
+                            nb::handle tensor = find(arguments.tensors, key);
+                            if (tensor) {
+                              if (checks && !is_usual(tensor, arguments.device, field.types.bits))
+                                return;
+                            } else {
+                              tensor = find(arguments.results, key);
+                              if (!tensor || (checks && !is_contiguous(tensor))) return;
+                            }
+                            array = array_of(tensor, field.shape.rank, memory);
+                            ++taken;
                           },
                           [&]<class Value>(const OptionField& field, Value& value, nb::handle key) {
-                            const nb::handle given = find(options, key);
+                            const nb::handle given = find(arguments.options, key);
                             if (!given) return;
                             std::conditional_t<is_real<Value>, double, std::int64_t> number = 0;
                             if (!nb::try_cast(given, number))
@@ -69,6 +73,7 @@ Request request_of(Verb verb, Memory memory, const nb::dict& arrays, const nb::d
                           }};
   Request request{verb};
   walk_with_keys(request, visit);
+  if (checks && taken != arguments.tensors.size() + arguments.results.size()) return std::nullopt;
   return request;
 }
 

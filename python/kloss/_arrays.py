@@ -1,4 +1,4 @@
-"""From tensors to the library's arrays: an address, a type, and up to two extents and strides."""
+"""Makes any tensor one that the library can read. The binding takes the usual ones as they are."""
 
 from __future__ import annotations
 
@@ -10,9 +10,6 @@ from torch import Tensor
 from ._call import DTYPES, Options, cast_dtype
 from ._messages import name_of
 
-Array = tuple[int, int, int, int, int, int, int]
-
-_TYPE_NUMBERS = {dtype: number for number, dtype in enumerate(DTYPES)}
 _LAYER_PARTS = frozenset(p + n for p in ("", "teacher_") for n in ("hidden", "weight", "bias"))
 # These have the caller's leading shape, and then their columns.
 MATRICES = frozenset(
@@ -77,40 +74,31 @@ def _converted(name: str, tensor: Tensor, options: Options) -> Tensor:
     return tensor
 
 
+def flattened(name: str, tensor: Tensor) -> Tensor:
+    """With one leading dimension, unless it is contiguous. A view, if that can be."""
+    if tensor.is_contiguous():
+        return tensor
+    if name in MATRICES:
+        return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+    return (
+        tensor if name in _ADJACENT or name in ("gradient.weight", "saved") else tensor.reshape(-1)
+    )
+
+
 def readable(name: str, tensor: Tensor, options: Options, aligned: bool) -> Tensor:
     """An input as it is, or a copy that the library can read. `aligned` asks for 16 bytes."""
+    tensor = torch._C._functorch.unwrap_if_dead(tensor)
     expect_storage(name, tensor)
     # Weights that are mapped from a file can start in the middle of an element's size.
     address = tensor.data_ptr()
     if tensor.is_neg() or address % tensor.element_size() or (not address and tensor.numel()):
         tensor = torch.empty_like(tensor).copy_(tensor)
     tensor = _converted(name, tensor, options)
-    if not tensor.is_contiguous():
-        if name in MATRICES:
-            tensor = tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
-        if name == "saved" or (name in _ADJACENT and not has_separate_rows(tensor)):
-            tensor = tensor.contiguous()
-        elif name not in MATRICES and name not in _ADJACENT:
-            tensor = tensor.reshape(-1) if tensor.dim() > 1 else tensor
+    if tensor.dtype not in DTYPES:
+        raise ValueError(f"kloss: {name_of(name)} is {tensor.dtype}, which no argument may be")
+    tensor = flattened(name, tensor)
+    if name == "saved" or (name in _ADJACENT and not has_separate_rows(tensor)):
+        tensor = tensor.contiguous()
     if aligned and (tensor.data_ptr() % 16 or (tensor.dim() == 2 and tensor.stride(0) % 8)):
         return tensor.clone(memory_format=torch.contiguous_format)
     return tensor
-
-
-def describe(name: str, tensor: Tensor, per_row: bool = False) -> Array:
-    """Leading dimensions count as one, so they must be evenly spaced."""
-    number = _TYPE_NUMBERS.get(tensor.dtype)
-    if number is None:
-        raise ValueError(f"kloss: {name_of(name)} is {tensor.dtype}, which no argument may be")
-    shape = tensor.shape
-    rank = len(shape)
-    if name in MATRICES and rank != 2:
-        rows, columns = math.prod(shape[:-1]), shape[-1]
-        pitch = columns if tensor.is_contiguous() else tensor.view(rows, columns).stride(0)
-        return (tensor.data_ptr(), number, 2, rows, columns, pitch, 1)
-    if rank == 1:
-        return (tensor.data_ptr(), number, 1, shape[0], 1, tensor.stride(0), 0)
-    if per_row or rank == 0:
-        return (tensor.data_ptr(), number, int(per_row), tensor.numel(), 1, 1, 0)
-    strides = tensor.stride()
-    return (tensor.data_ptr(), number, rank, shape[0], shape[1], strides[0], strides[1])

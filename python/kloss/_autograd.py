@@ -16,10 +16,10 @@ from torch.autograd.graph import increment_version
 from . import _operators as operators
 from ._arrays import expect_storage
 from ._call import DIFFERENTIABLE, HELD_OPTION, Options, Schedule, Tensors, gradient_names, leading
-from ._contexts import ShardIdentity
+from ._contexts import ShardIdentity, current_capture
 from ._dtensor import evaluate_locally, has_dtensor
 from ._engine import rescale, run, run_backward
-from ._ownership import is_last_backward, is_plain, is_transformed, may_overwrite
+from ._ownership import is_plain, is_transformed, may_overwrite, retains_graph
 from ._results import empty_aligned_like, empty_results
 
 _NO_SECOND_DERIVATIVES = "kloss has no second derivatives"
@@ -61,6 +61,11 @@ def _plain_gradients(tensors: Tensors, options: Options, overwrites: bool) -> Te
     return {"gradient.logits": logits.detach()}
 
 
+def _copy(name: str, gradient: Tensor) -> Tensor:
+    expect_storage(name, gradient)
+    return gradient.clone(memory_format=torch.contiguous_format)
+
+
 def _gradients(ctx: Any, held: Tensors, upstream: Tensors) -> Tensors:
     schedule: Schedule = ctx.schedule
     options, tensors = schedule.options, held | upstream
@@ -72,11 +77,13 @@ def _gradients(ctx: Any, held: Tensors, upstream: Tensors) -> Tensors:
         factor = upstream["upstream.loss"]
         return {name: (each.float() * factor).to(each.dtype) for name, each in held.items()}
 
-    last = is_last_backward(next(iter(held.values())).device, ctx.capture)
+    # A backward that is captured apart from its forward may be replayed without it.
+    replayed = current_capture(next(iter(held.values()))) not in (0, ctx.capture)
+    if replayed:
+        ctx.replayed = held
+    last = not replayed and not retains_graph()
     if schedule.early:
-        for name, gradient in held.items():
-            expect_storage(name, gradient)
-        gradients = held if last else {name: each.clone() for name, each in held.items()}
+        gradients = held if last else {name: _copy(name, each) for name, each in held.items()}
         rescale(gradients, upstream["upstream.loss"])
         return gradients
     gradients = _plain_gradients(tensors, options, last and ctx.overwrites)
@@ -155,7 +162,7 @@ class Loss(torch.autograd.Function):
         ctx.mark_non_differentiable(*output[schedule.differentiable :])
         held = dict(zip(schedule.held, output[len(schedule.outputs) :], strict=True))
         _hold(ctx, schedule, dict(zip(schedule.names, inputs[1:], strict=True)), held)
-        if ctx.weight_grad is not None and torch.compiler.is_compiling():
+        if ctx.weight_grad is not None:
             _spare_version_check(ctx.weight_grad)
 
     backward = staticmethod(_backward)
@@ -179,6 +186,10 @@ class PlainLoss(torch.autograd.Function):
         return outputs
 
     backward = staticmethod(_backward)
+
+
+# Function.apply itself takes microseconds to rule out torch.func, which `is_plain` has done.
+_apply_plain: Any = super(torch.autograd.Function, PlainLoss).apply  # type: ignore[misc]
 
 
 def _bits(names: Any) -> int:
@@ -250,7 +261,7 @@ def evaluate(tensors: Tensors, options: Options) -> list[Tensor]:
         overwrites = (
             "inplace" in options and "shared" not in options and may_overwrite(tensors["logits"])
         )
-        return list(PlainLoss.apply((schedule, tensors, overwrites), *tensors.values()))
+        return list(_apply_plain((schedule, tensors, overwrites), *tensors.values()))
     if has_dtensor(tensors):
         return evaluate_locally(tensors, options, evaluate)
     if not is_transformed():

@@ -12,11 +12,13 @@ from torch import Tensor
 from ._messages import name_of
 
 
-def tensor(name: str, value: object) -> Tensor:
+def tensor(name: str, value: object, rank: int | None = None) -> Tensor:
     if not isinstance(value, Tensor):
-        raise TypeError(f"kloss: {name} is a {type(value).__name__}; it must be a tensor")
+        raise TypeError(f"kloss: {name_of(name)} is a {type(value).__name__}; it must be a tensor")
     if value.layout != torch.strided or value.is_nested:
-        raise TypeError(f"kloss: {name} is sparse or nested; it must be a dense tensor")
+        raise TypeError(f"kloss: {name_of(name)} is sparse or nested; it must be a dense tensor")
+    if rank is not None and value.dim() != rank:
+        raise ValueError(f"kloss: {name_of(name)} has rank {value.dim()}; it must have rank {rank}")
     return value
 
 

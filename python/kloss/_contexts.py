@@ -17,8 +17,8 @@ from ._call import Options
 from ._messages import translated
 from ._ranks import Ranks, group_named
 
-# How long exit waits for another thread's call, which may be in a collective that never ends.
-_SECONDS_AT_EXIT = 30
+# How long a fork or the exit waits for another thread's call, which may be in a collective that never ends.
+_SECONDS_FOR_A_CALL = 30
 
 
 class ShardIdentity:
@@ -48,6 +48,9 @@ class ContextPool:
         self.lock = threading.RLock()
         self.by_stream: dict[int, _core.Context] = {}
         self.captured = False
+        # Of the call in progress.
+        self.stream = self.address = 0
+        self.workspace: torch.Tensor | None = None
         self.spare_has_blas = self.index < 0
         if self.index >= 0:
             self.spare_stream = torch.cuda.Stream(device)
@@ -57,9 +60,8 @@ class ContextPool:
     def make(self, stream: int) -> _core.Context:
         return _core.Context(self.index, stream, self.budget, host_threads(), self.ranks)
 
-    def on(self, stream: int) -> _core.Context:
-        if stream not in self.by_stream:
-            self.by_stream[stream] = self.make(stream)
+    def add(self, stream: int) -> _core.Context:
+        self.by_stream[stream] = self.make(stream)
         return self.by_stream[stream]
 
     def start_spare_blas(self) -> None:
@@ -69,33 +71,50 @@ class ContextPool:
     def is_forgotten(self) -> bool:
         return self.shard_number > 0 and self.shard_number not in ShardIdentity.alive
 
-    def use(self, action: Callable[..., None], *arguments: Any) -> int:
+    def allocate(self, size: int) -> int:
+        """The address of memory from PyTorch's allocator, which lasts until `use` returns."""
+        if self.index < 0:
+            self.workspace = torch.empty(size, dtype=torch.uint8, device="cpu")
+            return self.workspace.data_ptr()
+        # A tensor would cost several times as much.
+        self.address = torch._C._cuda_cudaCachingAllocator_raw_alloc(size, self.stream)
+        return self.address
+
+    def use(self, action: Callable[..., bool | None], *arguments: Any) -> int | None:
         """Calls `action` with a context whose work follows that on PyTorch's current stream.
 
-        Returns the number of that stream's graph capture, or 0.
+        Returns the number of that stream's graph capture, or 0; or None if `action` returns False.
         """
-        if self.index >= 0 and torch.cuda.current_device() != self.index:
-            with torch.cuda.device(self.index):
-                return self.use(action, *arguments)
-        stream = 0 if self.index < 0 else torch._C._cuda_getCurrentRawStream(self.index)
-        capture = 0 if self.index < 0 else _core.capture_of(stream)
+        stream = capture = 0
+        if self.index >= 0:
+            if torch._C._cuda_getDevice() != self.index:
+                with torch.cuda.device(self.index):
+                    return self.use(action, *arguments)
+            stream = torch._C._cuda_getCurrentRawStream(self.index)
+            capture = _core.capture_of(stream)
         with self.lock:
-            if capture:
-                self.use_spare(action, *arguments)
-            else:
-                action(self.on(stream), *arguments)
+            self.stream = stream
+            try:
+                if capture:
+                    done = self.use_spare(action, *arguments)
+                else:
+                    done = action(self.by_stream.get(stream) or self.add(stream), *arguments)
+            finally:
+                if self.address:
+                    torch._C._cuda_cudaCachingAllocator_raw_delete(self.address)
+                self.address, self.workspace = 0, None
         # PyTorch aborts the process if Python ends a daemon thread inside an operator.
         if _process.exiting and threading.current_thread().daemon:
             threading.Event().wait()
-        return capture
+        return None if done is False else capture
 
-    def use_spare(self, action: Callable[..., None], *arguments: Any) -> None:
+    def use_spare(self, action: Callable[..., bool | None], *arguments: Any) -> bool | None:
         self.captured = True
         stream = torch.cuda.current_stream()
         self.spare_stream.wait_stream(stream)
         try:
             with torch.cuda.stream(self.spare_stream):
-                action(self.spare, *arguments)
+                return action(self.spare, *arguments)
         finally:
             stream.wait_stream(self.spare_stream)
 
@@ -107,22 +126,39 @@ class _Process:
         self.lacks_threads = False
         self.inherited: list[ContextPool] = []
         self.exiting = False
+        self.held = threading.local()
 
-    def after_fork(self) -> None:
+    def hold(self, pools: list[ContextPool]) -> list[threading.RLock]:
+        """Lets other threads' calls end, and no more begin."""
+        locks = [self.lock, *[pool.lock for pool in pools]]
+        return [lock for lock in locks if lock.acquire(timeout=_SECONDS_FOR_A_CALL)]
+
+    def before_fork(self) -> None:
+        """OpenBLAS hangs if a fork finds one of its products running."""
+        self.held.locks = self.hold([pool for pool in list(self.pools.values()) if pool.index < 0])
+
+    def after_fork_in_parent(self) -> None:
+        for lock in self.held.locks:
+            lock.release()
+
+    def after_fork_in_child(self) -> None:
         """The child has neither OpenMP's threads, nor those that held the locks."""
         self.lacks_threads |= bool(self.pools)
         self.inherited += self.pools.values()
         self.pools, self.lock = {}, threading.RLock()
 
     def before_exit(self) -> None:
-        """Lets other threads' calls end, and no more begin, before Kokkos stops."""
+        """Kokkos stops soon after this."""
         self.exiting = True
-        for lock in [self.lock, *[pool.lock for pool in list(self.pools.values())]]:
-            lock.acquire(timeout=_SECONDS_AT_EXIT)
+        self.hold(list(self.pools.values()))
 
 
 _process = _Process()
-os.register_at_fork(after_in_child=_process.after_fork)
+os.register_at_fork(
+    before=_process.before_fork,
+    after_in_parent=_process.after_fork_in_parent,
+    after_in_child=_process.after_fork_in_child,
+)
 atexit.register(_process.before_exit)
 
 
@@ -130,11 +166,11 @@ def host_threads() -> int:
     return 1 if _process.lacks_threads else torch.get_num_threads()
 
 
-def current_capture(device: torch.device) -> int:
-    """The number of the graph capture that the device's current stream is in, or 0."""
-    if device.type != "cuda":
+def current_capture(tensor: torch.Tensor) -> int:
+    """The number of the graph capture that the current stream of its device is in, or 0."""
+    if not tensor.is_cuda:
         return 0
-    return _core.capture_of(torch._C._cuda_getCurrentRawStream(device.index))
+    return _core.capture_of(torch._C._cuda_getCurrentRawStream(tensor.get_device()))
 
 
 _SHARD_KEYS = (
@@ -152,7 +188,7 @@ def pool_for(device: torch.device, options: Options, width: int) -> ContextPool:
         return pool
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"kloss takes tensors on the CPU or on a CUDA device, not on {device}")
-    if current_capture(device):
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("kloss: make the same call once before capturing it in a CUDA graph")
     with _process.lock:
         pools = _process.pools

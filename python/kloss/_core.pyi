@@ -1,4 +1,6 @@
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+
+import torch
 
 from ._ranks import Ranks
 
@@ -22,15 +24,23 @@ class Context:
     def run(
         self,
         verb: int,
-        arrays: Mapping[str, tuple[int, ...]],
+        tensors: dict[str, torch.Tensor],
+        results: dict[str, torch.Tensor],
         options: dict[str, float],
+        device: torch.device | None,
         budget: int | None,
         threads: int,
         allocate: Callable[[int], int],
-    ) -> None: ...
+        /,
+    ) -> bool: ...
     def rescale(
-        self, gradient: tuple[int, ...], factor: tuple[int, ...], threads: int, /
-    ) -> None: ...
+        self,
+        gradients: list[torch.Tensor],
+        factor: torch.Tensor,
+        device: torch.device | None,
+        threads: int,
+        /,
+    ) -> bool: ...
     def start_blas(self) -> None: ...
     def share_error(self, ranks: Ranks, error: str, /) -> None: ...
     def blocks_made_again(self) -> int: ...

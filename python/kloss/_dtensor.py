@@ -5,6 +5,7 @@ Each dimension of the mesh splits the rows, or the vocabulary, or nothing.
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -48,27 +49,46 @@ _NO_WEIGHT_GRAD = (
 )
 
 
-class _Averaged(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Any) -> Any:
-        ctx.ranks = tensor.device_mesh.size()
-        return tensor.view_as(tensor)
+def _from_part(part: Tensor, mesh: Any, placements: list[Any], shape: torch.Size) -> Any:
+    """PyTorch would take the parts to be even."""
+    stride = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    return _api().DTensor.from_local(
+        part.contiguous(), mesh, placements, shape=shape, stride=stride
+    )
+
+
+class _Part(torch.autograd.Function):
+    """This rank's part by `placements`. Its gradient is placed by `gradient`, and divided."""
 
     @staticmethod
-    def backward(ctx: Any, *gradient: Tensor) -> Any:
-        return gradient[0] / ctx.ranks
+    def forward(
+        ctx: Any, tensor: Any, placements: list[Any], gradient: list[Any], divisor: int
+    ) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.layout, ctx.divisor = (tensor.device_mesh, gradient, tensor.shape), divisor
+        ctx.given = [
+            _api().Replicate() if each.is_partial() else each for each in tensor.placements
+        ]
+        return tensor.redistribute(placements=placements).to_local().detach()
+
+    @staticmethod
+    def backward(ctx: Any, *parts: Tensor | None) -> Any:
+        if parts[0] is None:
+            return None, None, None, None
+        whole = _from_part(parts[0], *ctx.layout).redistribute(placements=ctx.given)
+        return whole if ctx.divisor == 1 else whole / ctx.divisor, None, None, None
 
 
-def _gathered(tensor: Any) -> Tensor:
+def _gathered(tensor: Any) -> Any:
     """A whole head for plain hidden states, whose gradient is averaged over the ranks.
 
-    That is FSDP's rule for ranks with data of their own, and changes nothing for ranks with the same.
+    That is FSDP's rule for ranks with data of their own, and changes nothing for those without.
     """
-    if _is_dtensor(tensor):
-        partial = [_api().Partial()] * tensor.device_mesh.ndim
-        tensor = _Averaged.apply(tensor).full_tensor(grad_placements=partial)
-    plain: Tensor = tensor
-    return plain
+    if not _is_dtensor(tensor):
+        return tensor
+    mesh = tensor.device_mesh
+    whole, summed = [_api().Replicate()] * mesh.ndim, [_api().Partial()] * mesh.ndim
+    return _Part.apply(tensor, whole, summed, mesh.size())
 
 
 def _split_dimension(placement: Any, rank: int) -> int | None:
@@ -130,7 +150,7 @@ class Layout:
         dim = dims[-1]
         extent = self.first.shape[self.given_rows[dim].dim]
         others = self.mesh.size() // self.mesh.size(dim)
-        rows = self.first.shape[:-1].numel()
+        rows = math.prod(self.first.shape[:-1])
         return dim if extent > 1 and rows < self.width * others else None
 
     def distributed(self, name: str, tensor: Tensor) -> Any:
@@ -147,19 +167,20 @@ class Layout:
                 f"kloss: {name_of(name)} has the leading shape {tuple(shape)}; it must have that "
                 f"of the logits, {tuple(leading_shape)}, or of this rank's part, {tuple(own)}"
             )
-        return self.from_rows(tensor.contiguous(), self.given_rows)
+        return self.from_rows(tensor, self.given_rows)
 
     def from_rows(self, part: Tensor, placements: list[Any]) -> Any:
         leading_shape = self.first.shape[:-1]
         shape = leading_shape + part.shape[len(leading_shape) :]
-        stride = tuple(shape[dim + 1 :].numel() for dim in range(len(shape)))
-        return _api().DTensor.from_local(part, self.mesh, placements, shape=shape, stride=stride)
+        return _from_part(part, self.mesh, placements, shape)
 
     def local(self, name: str, tensor: Any) -> Any:
         if not self.is_split(name):
             return tensor.full_tensor() if _is_dtensor(tensor) else tensor
-        tensor = self.distributed(name, tensor)
         head = name in _HEAD
+        if head and not _is_dtensor(tensor) and self.vocabulary is None and not self.splits_rows:
+            return tensor
+        tensor = self.distributed(name, tensor)
         placements = [self.whole] * self.mesh.ndim if head else list(self.rows)
         gradient = list(self.summed if head else self.rows)
         columns = 0 if head else tensor.dim() - 1
@@ -170,13 +191,7 @@ class Layout:
             placements[self.vocabulary] = gradient[self.vocabulary] = _api().Shard(columns)
         if name == "weight_grad" and (self.splits_rows or list(tensor.placements) != placements):
             raise ValueError(_NO_WEIGHT_GRAD)
-        if name == "weight_grad":
-            return tensor.to_local()
-        if name == "weight" and "weight_grad" in self.tensors:
-            # A DTensor would be given a gradient of zeros in place of none.
-            part = tensor.detach().redistribute(self.mesh, placements).to_local()
-            return part.detach().requires_grad_()
-        part = tensor.redistribute(self.mesh, placements).to_local(grad_placements=gradient)
+        part = _Part.apply(tensor, placements, gradient, 1)
         if split and not alike:
             return part.movedim(columns, 0)[self.start : self.start + self.count].movedim(
                 0, columns

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from . import _core
-from ._arrays import VECTORS, Array, describe, expect_storage, readable
-from ._call import HELD_OPTION, Options, Tensors, is_per_row, leading, width_of
+from ._arrays import expect_storage, flattened, matrix_view, readable
+from ._call import HELD_OPTION, Options, Tensors, leading, width_of
 from ._contexts import host_threads, pool_for
 from ._messages import name_of, translated
 
 _VERBS = {name: number for number, name in enumerate(_core.VERBS)}
+_HAS_PRECISIONS = hasattr(torch.backends, "fp32_precision")
 
 
 class SharedMistake(ValueError):
@@ -23,13 +24,7 @@ class SharedMistake(ValueError):
 def _allows_tf32() -> bool:
     # PyTorch refuses to read the older setting once the newer one has been used.
     matmul: Any = torch.backends.cuda.matmul
-    if hasattr(torch.backends, "fp32_precision"):
-        return bool(matmul.fp32_precision == "tf32")
-    return bool(matmul.allow_tf32)
-
-
-def _is_host_number(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.numel() == 1 and tensor.dim() < 2 and not tensor.is_complex()
+    return bool(matmul.fp32_precision == "tf32" if _HAS_PRECISIONS else matmul.allow_tf32)
 
 
 def expect_device(name: str, tensor: Tensor, device: torch.device) -> None:
@@ -39,56 +34,68 @@ def expect_device(name: str, tensor: Tensor, device: torch.device) -> None:
         )
 
 
+def _is_number(name: str, tensor: Tensor, device: torch.device) -> bool:
+    if name != "divisor":
+        return name.startswith(HELD_OPTION)
+    # To copy it from the CPU would wait for the GPU.
+    return device.type == "cuda" and tensor.is_cpu and tensor.numel() == 1
+
+
+def _made_usual(
+    tensors: Tensors, results: Tensors, options: Options
+) -> tuple[Tensors, Tensors, Options]:
+    device = leading(tensors).device
+    # What is kept in 16 bits was promised before any address was known.
+    kept = results.get("kept", tensors.get("kept"))
+    aligned = ("hidden", "weight") if kept is not None and kept.dtype == torch.bfloat16 else ()
+    inputs, options = {}, dict(options)
+    for name, tensor in tensors.items():
+        usual = readable(name, tensor, options, name in aligned)
+        if _is_number(name, usual, device):
+            options[name.removeprefix(HELD_OPTION)] = usual.item()
+        else:
+            inputs[name] = usual.to(device) if name == "divisor" else usual
+            expect_device(name, inputs[name], device)
+    return inputs, {name: flattened(name, each) for name, each in results.items()}, options
+
+
 def run(verb: str, tensors: Tensors, results: Tensors, options: Options) -> int:
     """Reads `tensors`, and writes `results`. Returns the number of the graph capture, or 0."""
-    first = leading(tensors)
-    device = first.device
-    # What is kept in 16 bits was promised before any address was known.
-    kept = results["kept"] if "kept" in results else tensors.get("kept")
-    halves = kept is not None and kept.dtype == torch.bfloat16
-    arrays: dict[str, Array] = {}
-    alive = []
-    for name, tensor in tensors.items():
-        if name == "weight_grad":
-            continue
-        # To copy a divisor from the CPU would wait for the GPU.
-        if name.startswith(HELD_OPTION) or (
-            name == "divisor" and first.is_cuda and _is_host_number(tensor)
-        ):
-            expect_storage(name, tensor)
-            options = options | {name.removeprefix(HELD_OPTION): tensor.item()}
-            continue
-        if name == "divisor":
-            tensor = tensor.to(device)
-        expect_device(name, tensor, device)
-        tensor = readable(name, tensor, options, halves and name in ("hidden", "weight"))
-        alive.append(tensor)
-        per_row = name in VECTORS or (
-            name.startswith("upstream.") and is_per_row(name[len("upstream.") :], options)
-        )
-        arrays[name] = describe(name, tensor, per_row)
-    for name, tensor in results.items():
-        arrays[name] = describe(name, tensor, is_per_row(name, options))
-
-    linear = "hidden" in tensors or "teacher_hidden" in tensors
-    if linear and first.is_cuda and _allows_tf32():
+    device = leading(tensors).device
+    if "weight_grad" in tensors:
+        tensors = {name: tensor for name, tensor in tensors.items() if name != "weight_grad"}
+    layers = [tensors[name].dtype for name in ("hidden", "teacher_hidden") if name in tensors]
+    if torch.float32 in layers and device.type == "cuda" and _allows_tf32():
         options = options | {"allow_tf32": 1, "teacher_allow_tf32": 1}
+    capture = None
+    if "autocast" not in options and "keep" not in options:
+        capture = _enter(verb, tensors, results, options, device, device)
+    if capture is None:
+        capture = _enter(verb, *_made_usual(tensors, results, options), device, None)
+    return capture or 0
 
-    def allocate(size: int) -> int:
-        alive.append(first.new_empty(size, dtype=torch.uint8))
-        return alive[-1].data_ptr()
 
+def _enter(
+    verb: str,
+    tensors: Tensors,
+    results: Tensors,
+    options: Options,
+    device: torch.device,
+    checked_device: torch.device | None,
+) -> int | None:
+    """With a `checked_device` this returns None, having done nothing, if a tensor is not usual."""
     try:
         pool = pool_for(device, options, width_of(tensors) if "group_name" in options else 0)
-        budget = options.get("workspace_budget")
         capture = pool.use(
-            _core.Context.run, _VERBS[verb], arrays, options, budget, host_threads(), allocate
+            _core.Context.run,
+            *(_VERBS[verb], tensors, results, options, checked_device),
+            *(options.get("workspace_budget"), host_threads(), pool.allocate),
         )
-        if linear and not pool.spare_has_blas:
-            pool.start_spare_blas()
     except ValueError as error:
         kind = SharedMistake if "check_calls" in options else ValueError
         raise kind(translated(str(error))) from None
+    if not pool.spare_has_blas and ("hidden" in tensors or "teacher_hidden" in tensors):
+        pool.start_spare_blas()
     return capture
 
 
@@ -106,7 +113,14 @@ def run_backward(tensors: Tensors, results: Tensors, options: Options, spends: b
 
 def rescale(gradients: Tensors, factor: Tensor) -> None:
     """Multiplies in place, unless the factor turns out to be 1."""
-    factor = readable("upstream.loss", factor, {}, False)
-    pool, number = pool_for(factor.device, {}, 0), describe("upstream.loss", factor)
-    for name, gradient in gradients.items():
-        pool.use(_core.Context.rescale, describe(name, gradient), number, host_threads())
+    device, threads = factor.device, host_threads()
+    pool = pool_for(device, {}, 0)
+    if pool.use(_core.Context.rescale, list(gradients.values()), factor, device, threads) is None:
+        factor = readable("upstream.loss", factor, {}, False)
+        for name, gradient in gradients.items():
+            expect_storage(name, gradient)
+            # A hook on saved tensors may hand it back in any layout.
+            if (matrix := matrix_view(gradient)) is None:
+                gradient.copy_(gradient.float() * factor)
+            else:
+                pool.use(_core.Context.rescale, [matrix], factor, None, threads)

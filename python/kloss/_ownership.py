@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ._arrays import matrix_view
-from ._contexts import current_capture
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -72,11 +71,6 @@ def may_overwrite(logits: Tensor) -> bool:
     return logits.is_contiguous() or matrix_view(logits) is not None
 
 
-def is_last_backward(device: torch.device, capture: int) -> bool:
-    """Whether what forward held, in graph capture number `capture`, can never be needed again.
-
-    A backward that is captured apart from its forward may be replayed without it.
-    """
-    if torch._C._autograd._get_current_graph_task_keep_graph():
-        return False
-    return current_capture(device) == capture
+def retains_graph() -> bool:
+    """Whether the backward that is running leaves its graph for another."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()

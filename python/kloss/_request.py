@@ -22,6 +22,7 @@ from ._call import (
     Options,
     Tensors,
     cast_dtype,
+    leading,
     output_names,
 )
 from ._messages import name_of
@@ -60,18 +61,14 @@ class Request:
         row_weights: Tensor | None = None,
         inplace: bool = False,
     ) -> None:
-        if isinstance(logits, Linear):
-            first = checks.tensor("Linear.hidden", logits.hidden)
-        else:
-            first = checks.tensor("logits", logits)
-        self.first, self.shape = first, first.shape[:-1]
         self.tensors: Tensors = {}
         self.fields: Options = {"reduction": checks.index("reduction", reduction, REDUCTIONS)}
+        self.shape: torch.Size | None = None  # the leading one
         self.transform = (scale, softcap, temperature)
         self.add_source("", "logits", logits)
         if isinstance(logits, Linear):
             self.add_layer_options(logits)
-        self.add_transform("", *self.transform)
+        self.add_transform("", scale, softcap, temperature)
         if isinstance(divisor, Tensor):
             self.tensors["divisor"] = checks.constant("divisor", divisor)
         elif divisor is not None:
@@ -96,11 +93,13 @@ class Request:
         if inplace:
             self.fields["inplace"] = 1
 
-    def expect_leading(self, name: str, shape: Sequence[int]) -> None:
+    def expect_leading(self, name: str, shape: torch.Size) -> None:
+        if self.shape is None:
+            self.shape = shape
         # Beside a DTensor, a plain tensor may have this rank's rows alone.
-        if shape != self.shape and not hasattr(self.first, "placements"):
+        elif shape != self.shape and not hasattr(leading(self.tensors), "placements"):
             raise ValueError(
-                f"kloss: {name} has the leading shape {tuple(shape)}; it must have that of the "
+                f"kloss: {name_of(name)} has the leading shape {tuple(shape)}; it must have that of the "
                 f"logits, {tuple(self.shape)}"
             )
 
@@ -112,7 +111,7 @@ class Request:
     def matrix(self, name: str, value: object) -> Tensor:
         tensor = checks.tensor(name, value)
         if tensor.dim() == 0:
-            raise ValueError(f"kloss: {name} is a scalar; it needs at least one dimension")
+            raise ValueError(f"kloss: {name_of(name)} is a scalar; it needs at least one dimension")
         self.expect_leading(name, tensor.shape[:-1])
         return tensor
 
@@ -120,18 +119,14 @@ class Request:
         if not isinstance(source, Linear):
             self.tensors[name] = self.matrix(name, source)
             return
-        weight = checks.tensor(name_of(prefix + "weight"), source.weight)
-        if weight.dim() != 2:
-            raise ValueError(
-                f"kloss: {name_of(prefix + 'weight')} has rank {weight.dim()}; it must have rank 2"
-            )
-        self.tensors[prefix + "hidden"] = self.matrix(name_of(prefix + "hidden"), source.hidden)
-        self.tensors[prefix + "weight"] = weight
+        hidden, weight = prefix + "hidden", prefix + "weight"
+        self.tensors[hidden] = self.matrix(hidden, source.hidden)
+        self.tensors[weight] = checks.tensor(weight, source.weight, rank=2)
         if source.bias is not None:
-            self.tensors[prefix + "bias"] = checks.tensor(name_of(prefix + "bias"), source.bias)
+            self.tensors[prefix + "bias"] = checks.tensor(prefix + "bias", source.bias, rank=1)
         if source.round_logits:
             self.fields[prefix + "round_logits"] = 1
-        device = "cuda" if weight.is_cuda else "cpu"
+        device = "cuda" if source.weight.is_cuda else "cpu"
         if torch.is_autocast_enabled(device):
             self.fields["autocast"] = DTYPES.index(torch.get_autocast_dtype(device))
 
@@ -188,7 +183,7 @@ class Request:
 
     def add_class_weights(self, weights: Tensor | None) -> None:
         if weights is not None:
-            weights = checks.tensor("class_weights", weights)
+            weights = checks.tensor("class_weights", weights, rank=1)
             self.tensors["class_weights"] = checks.constant("class_weights", weights)
 
     def add_teacher(
@@ -238,4 +233,4 @@ class Request:
     def evaluate(self) -> Tensors:
         """The outputs by name."""
         options = self.options()
-        return dict(zip(output_names(options), evaluate(dict(self.tensors), options), strict=True))
+        return dict(zip(output_names(options), evaluate(self.tensors, options), strict=True))

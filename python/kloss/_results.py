@@ -31,7 +31,8 @@ def empty_result(name: str, tensors: Tensors, options: Options) -> Tensor:
         source = tensors[name[len("gradient.") :]]
         wide = name != "gradient.logits" and cast_dtype(source, options) != source.dtype
         wide |= name == "gradient.weight" and "wide_weight_gradient" in options
-        return first.new_empty(source.shape, dtype=torch.float32 if wide else source.dtype)
+        dtype = torch.float32 if wide else source.dtype
+        return torch.empty_like(source, dtype=dtype, memory_format=torch.contiguous_format)
     if name == "saved":
         rows = math.prod(first.shape[:-1])
         return first.new_empty((rows, _core.SAVED_WIDTH), dtype=torch.float32)
@@ -51,7 +52,7 @@ def empty_aligned_like(logits: Tensor) -> Tensor:
     usual = not logits.is_cuda or (logits.is_contiguous() and logits.data_ptr() % 16 == 0)
     matrix = None if usual else matrix_view(logits)
     if matrix is None:
-        return logits.new_empty(logits.shape)
+        return torch.empty_like(logits, memory_format=torch.contiguous_format)
     rows, width = matrix.shape
     offset = matrix.data_ptr() % 16 // matrix.element_size()
     pitch = width + (matrix.stride(0) - width) % (16 // matrix.element_size())

@@ -13,6 +13,8 @@ constexpr std::int64_t gemm_tile = 128;
 constexpr std::int64_t gemm_cluster = 256;
 /// And columns of this, with which the tiles of a usual hidden size fill whole waves of an H100.
 constexpr std::int64_t gemm_wave = 1024;
+/// Rows of the whole wave would gain no more, and leave more of the budget unused.
+constexpr std::int64_t gemm_half_wave = gemm_wave / 2;
 /// Each group of rows rounds a 16-bit weight gradient once.
 constexpr std::int64_t most_roundings = 16;
 
@@ -27,6 +29,7 @@ constexpr double direct_gradient = 0.3;
 constexpr double host_share = 0.1;
 
 std::int64_t multiple_for(std::int64_t extent) {
+  if (extent >= 4 * gemm_half_wave) return gemm_half_wave;
   return extent < 4 * gemm_tile ? granule : extent < 4 * gemm_cluster ? gemm_tile : gemm_cluster;
 }
 

@@ -5,7 +5,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <map>
 #include <stdexcept>
+#include <vector>
 
 #include "linear/gemm.hpp"
 
@@ -17,6 +19,9 @@ constexpr std::size_t least_scratch = 16 << 10;
 constexpr std::size_t most_scratch = 32 << 20;
 /// The fastest tensor-core kernels need every run of adjacent elements to be a multiple of this.
 constexpr std::int64_t fast_multiple = 8;
+/// The largest tile of its kernels.
+constexpr std::int64_t token_tile = 256;
+constexpr std::size_t most_remembered = 1024;
 /// A shorter run is not worth a second launch.
 constexpr std::int64_t least_split = 64;
 
@@ -61,6 +66,10 @@ cublasLtMatmulDescOpaque_t operation_of(const Product& product) {
   return operation;
 }
 
+std::uint32_t alignment_of(const Matrix& matrix) {
+  return std::uint32_t{1} << std::countr_zero(reinterpret_cast<std::uintptr_t>(matrix.data) | 16);
+}
+
 cublasLtMatmulPreferenceOpaque_t preference_of(const Product& product, std::uint64_t scratch) {
   cublasLtMatmulPreferenceOpaque_t preference{};
   check(cublasLtMatmulPreferenceInit(&preference), "cublasLtMatmulPreferenceInit");
@@ -68,19 +77,30 @@ cublasLtMatmulPreferenceOpaque_t preference_of(const Product& product, std::uint
     check(cublasLtMatmulPreferenceSetAttribute(&preference, name, &value, sizeof value),
           "cublasLtMatmulPreferenceSetAttribute");
   };
-  const auto alignment = [](const Matrix& matrix) {
-    return std::uint32_t{1} << std::countr_zero(reinterpret_cast<std::uintptr_t>(matrix.data) | 16);
-  };
   set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, scratch);
-  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(product.right.matrix));
-  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(product.left.matrix));
-  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(product.result));
-  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(product.result));
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(product.right.matrix));
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(product.left.matrix));
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(product.result));
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(product.result));
   // Otherwise a product that is split along its inner axis may add its parts in the result's type.
   set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
       std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
   return preference;
 }
+
+/// cuBLAS is column-major, so it makes the result's transpose from the swapped operands.
+struct Description {
+  cublasLtMatmulDescOpaque_t operation;
+  cublasLtMatrixLayoutOpaque_t first;
+  cublasLtMatrixLayoutOpaque_t second;
+  cublasLtMatrixLayoutOpaque_t result;
+
+  explicit Description(const Product& product)
+      : operation(operation_of(product)),
+        first(layout_of(product.right, product.inner, product.columns)),
+        second(layout_of(product.left, product.rows, product.inner)),
+        result(layout_of({product.result}, product.rows, product.columns)) {}
+};
 
 /// An axis as a fast multiple and the rest, which is empty unless `split`.
 std::array<Range, 2> main_and_tail(std::int64_t extent, bool split) {
@@ -93,8 +113,11 @@ class CublasGemm final : public Gemm {
   CublasGemm(int device, const Backend& backend) : Gemm(backend), device_(device) {}
 
   std::size_t scratch_bytes(std::size_t tile_bytes) const override {
-    return std::clamp(tile_bytes / 64, least_scratch, most_scratch);
+    // The choice of kernel depends on it, so it takes few values.
+    return std::clamp(std::bit_ceil(tile_bytes / 128), least_scratch, most_scratch);
   }
+
+  int least_rows() const override { return fast_multiple; }
 
   void start() override {
     if (handle_) return;
@@ -132,31 +155,64 @@ class CublasGemm final : public Gemm {
     }
   }
 
-  /// cuBLAS is column-major, so it makes the result's transpose from the swapped operands.
-  void launch(const Product& product, std::span<char> scratch) const {
-    auto operation = operation_of(product);
-    auto first = layout_of(product.right, product.inner, product.columns);
-    auto second = layout_of(product.left, product.rows, product.inner);
-    auto result = layout_of({product.result}, product.rows, product.columns);
-    auto preference = preference_of(product, scratch.size());
+  cublasLtMatmulAlgo_t best_for(const Product& product, std::size_t scratch) const {
+    std::vector<std::int64_t> key{product.rows,
+                                  product.columns,
+                                  product.inner,
+                                  product.allow_tf32,
+                                  product.unscale != nullptr,
+                                  static_cast<std::int64_t>(scratch)};
+    for (const Operand& each : {product.left, product.right, Operand{product.result}}) {
+      key.insert(key.end(), {each.transposed, static_cast<int>(each.matrix.type), each.matrix.pitch,
+                             alignment_of(each.matrix)});
+    }
+    if (const auto known = best_.find(key); known != best_.end()) return known->second;
+    if (best_.size() == most_remembered) best_.clear();
+
+    Description of(product);
+    auto preference = preference_of(product, scratch);
     cublasLtMatmulHeuristicResult_t best{};
     int found = 0;
-    check(cublasLtMatmulAlgoGetHeuristic(handle_.get(), &operation, &first, &second, &result,
-                                         &result, &preference, 1, &best, &found),
+    check(cublasLtMatmulAlgoGetHeuristic(handle_.get(), &of.operation, &of.first, &of.second,
+                                         &of.result, &of.result, &preference, 1, &best, &found),
           "cublasLtMatmulAlgoGetHeuristic");
+    return best_[key] = best.algo;
+  }
 
+  /// CUDA may wait for the device when it first loads a kernel. So all numbers of tokens that fill
+  /// the same tiles share one.
+  cublasLtMatmulAlgo_t choose(const Product& product, Description& of, std::size_t scratch) const {
+    Product rounded = product;
+    std::int64_t& tokens = product.left.transposed ? rounded.inner : rounded.rows;
+    const std::int64_t given = tokens;
+    tokens =
+        round_up(given, std::min<std::int64_t>(token_tile, std::bit_ceil<std::uint64_t>(given)));
+    const cublasLtMatmulAlgo_t shared = best_for(rounded, scratch);
+    if (tokens == given) return shared;
+    cublasLtMatmulHeuristicResult_t needs{};
+    const bool serves =
+        cublasLtMatmulAlgoCheck(handle_.get(), &of.operation, &of.first, &of.second, &of.result,
+                                &of.result, &shared, &needs) == CUBLAS_STATUS_SUCCESS;
+    return serves && needs.workspaceSize <= scratch ? shared : best_for(product, scratch);
+  }
+
+  void launch(const Product& product, std::span<char> scratch) const {
+    Description of(product);
+    const cublasLtMatmulAlgo_t algorithm = choose(product, of, scratch.size());
     static constexpr Unscale on_host{1, 0, 1};
     const Unscale* scalars = product.unscale != nullptr ? product.unscale : &on_host;
-    check(cublasLtMatmul(handle_.get(), &operation, &scalars->factor, product.right.matrix.data,
-                         &first, product.left.matrix.data, &second,
+    check(cublasLtMatmul(handle_.get(), &of.operation, &scalars->factor, product.right.matrix.data,
+                         &of.first, product.left.matrix.data, &of.second,
                          product.accumulate ? &scalars->one : &scalars->zero, product.result.data,
-                         &result, product.result.data, &result, &best.algo, scratch.data(),
+                         &of.result, product.result.data, &of.result, &algorithm, scratch.data(),
                          scratch.size(), static_cast<cudaStream_t>(backend_.stream())),
           "cublasLtMatmul");
   }
 
   int device_;
   Handle handle_{nullptr, nullptr};
+  /// To ask cuBLAS again would take as long as the launch.
+  mutable std::map<std::vector<std::int64_t>, cublasLtMatmulAlgo_t> best_;
 };
 
 }  // namespace

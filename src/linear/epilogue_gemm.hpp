@@ -46,8 +46,9 @@ std::unique_ptr<EpilogueGemm> make_hopper_gemm(int device, void* stream, int mul
 // some of its chunks, whose logits are replaced by what is to be stored. One of the threads
 // `leads`.
 
-/// `across(fields, statistics)` joins those fields over the threads.
-template <class Lanes, int kCount, class Across>
+/// `across(fields, statistics)` joins those fields over the threads. `kUnrolled` says that the rows
+/// are not in a loop: there a branch for dropped rows saves registers, and in a loop it costs them.
+template <bool kUnrolled = false, class Lanes, int kCount, class Across>
 KLOSS_INLINE void tile_statistics(const EpilogueProduct& product, const Block& block, int row,
                                   int tile, int label, float reference, bool leads,
                                   Chunk<Lanes> (&chunks)[kCount], Across across) {
@@ -72,7 +73,7 @@ KLOSS_INLINE void tile_statistics(const EpilogueProduct& product, const Block& b
   for (int i = 0; i < kCount; ++i) chunks[i].student = store.of(accumulator.add(chunks[i], sums));
   across(Fields::sums, sums);
   if (label < 0) {
-    keep_branch();
+    if constexpr (kUnrolled) keep_branch();
     sums = empty_statistics<float>(spec);
     KLOSS_UNROLL
     for (int i = 0; i < kCount; ++i) chunks[i].student = 0;

@@ -71,6 +71,9 @@ class Gemm {
     backend_.run(CopyJob::fill({product.result}, product.rows, product.columns, 0));
   }
 
+  /// A product of fewer rows than this takes longer than one of this many.
+  virtual int least_rows() const { return 1; }
+
   /// Does whatever allocates or may fail, before a call writes anything.
   virtual void start() {}
 

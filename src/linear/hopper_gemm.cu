@@ -177,16 +177,17 @@ class Epilogue : public Store {
       if constexpr (kKind == Pass::gradient) {
         tile_gradient(product_, block, row, tile, labels[0], leads, chunks);
       } else {
-        tile_statistics(product_, block, row, tile, labels[0], references[0], leads, chunks,
-                        [&](Fields fields, Statistics<float>& sums) {
-                          for_each_field(
-                              block.spec, fields,
-                              [](auto join, auto& value) {
-                                value = join(value, __shfl_xor_sync(~0U, value, 1));
-                                value = join(value, __shfl_xor_sync(~0U, value, 2));
-                              },
-                              sums);
-                        });
+        tile_statistics<Variant::is_lean>(
+            product_, block, row, tile, labels[0], references[0], leads, chunks,
+            [&](Fields fields, Statistics<float>& sums) {
+              for_each_field(
+                  block.spec, fields,
+                  [](auto join, auto& value) {
+                    value = join(value, __shfl_xor_sync(~0U, value, 1));
+                    value = join(value, __shfl_xor_sync(~0U, value, 2));
+                  },
+                  sums);
+            });
       }
       share.rotate(chunks);
       KLOSS_UNROLL

@@ -19,8 +19,8 @@ LayerGradient::LayerGradient(const Tools& tools, const LinearCall& call, const B
   if (call.bias_gradient) {
     const Type type = call.student->weight.type;
     const std::int64_t pitch = round_up(blocking.rows, 8);
-    bias_sums_ = floats(1, round_up(shape.columns, 8));
-    row_factors_ = {arena.take<char>(pitch * size_of(type)), pitch, type};
+    bias_sums_ = floats(tools.gemm.least_rows(), round_up(shape.columns, 8));
+    row_factors_ = {arena.take<char>(tools.gemm.least_rows() * pitch * size_of(type)), pitch, type};
   }
 }
 
@@ -59,11 +59,12 @@ void LayerGradient::add(const GradientBlock& block, std::span<char> scratch) con
          .allow_tf32 = call_.student->allow_tf32});
   }
   if (call_.bias_gradient) {
-    if (first == 0) tools_.backend.run(CopyJob{{{block.factors}}, {row_factors_}, 1, rows});
+    const int copies = tools_.gemm.least_rows();
+    if (first == 0) tools_.backend.run(CopyJob{{{block.factors}}, {row_factors_}, copies, rows});
     run({.left = {row_factors_},
          .right = {block.values},
          .result = bias_sums_.from(0, first),
-         .rows = 1,
+         .rows = copies,
          .columns = columns,
          .inner = rows,
          .accumulate = later_rows});

@@ -144,8 +144,7 @@ def test_a_new_row_count_does_not_wait(dtype):
     def step(rows):
         kloss.cross_entropy(kloss.Linear(hidden[:rows], weight), labels[:rows]).backward()
 
-    for rows in range(2048, 1000, -16):  # CUDA may wait while it loads one of cuBLAS's kernels
-        step(rows)
+    step(2048), step(2040)
     assert not waits(lambda: step(1800))
 
 

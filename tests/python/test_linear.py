@@ -85,9 +85,13 @@ def test_two_calls_add_to_one_weight_grad(device, buffer_dtype, keep, compiles):
         return kloss.cross_entropy(source, labels, reduction="sum")
 
     step = compiled(ours, compiles)
-    loss = step(hidden[:6], labels[:6]) + step(hidden[6:], labels[6:])
-    assert (buffer == 0.25).all()
-    (3 * loss).backward()
+    if compiles and torch.__version__ < "2.11":  # which forbids a change before a backward
+        for rows in (slice(6), slice(6, 12)):
+            (3 * step(hidden[rows], labels[rows])).backward()
+    else:
+        loss = step(hidden[:6], labels[:6]) + step(hidden[6:], labels[6:])
+        assert (buffer == 0.25).all()
+        (3 * loss).backward()
     doubles = [double(hidden), double(weight)]
     expected = 3 * F.cross_entropy(F.linear(*doubles), labels, reduction="sum")
     of_hidden, of_weight = exact_gradients(expected, doubles)

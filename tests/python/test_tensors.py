@@ -82,7 +82,7 @@ def test_a_drop_in_without_autograd_takes_a_subclass(device):
         fast_llm.triton_entropy_loss_forward_backward(each, labels, None, None, 0.5)
         for each in (AsyncCollectiveTensor(x), x)
     )
-    assert actual[0] == expected[0] and torch.equal(actual[2], expected[2])
+    torch.testing.assert_close(actual, expected)
 
 
 def test_a_tensor_of_zeros_without_memory():

@@ -20,8 +20,10 @@ def _checkpoint(keeps=None, **options):
         return choices.MUST_SAVE if keeps(str(operator)) else choices.PREFER_RECOMPUTE
 
     if keeps is not None:
-        options["context_fn"] = lambda: checkpoint.create_selective_checkpoint_contexts(policy)
-    return lambda function: functools.partial(checkpoint.checkpoint, function, **options)
+        options["context_fn"] = functools.partial(
+            checkpoint.create_selective_checkpoint_contexts, policy
+        )
+    return lambda function: lambda *given: checkpoint.checkpoint(function, *given, **options)
 
 
 CHECKPOINTS = {
@@ -129,11 +131,15 @@ def check_random_stack(seed, device, mesh=None, compiles=0.15):
         with torch.autocast(device, torch.bfloat16, enabled=casts):
             return case.ours(*tensors)
 
+    stack = [] if kind is None else [(CHECKPOINTS | SELECTIVE)[kind]]
     if compiled:
         torch.compiler.reset()
-        loss = torch.compile(loss, fullgraph=True, backend="aot_eager")
-    if kind is not None:
-        loss = (CHECKPOINTS | SELECTIVE)[kind](loss)
+        # The compiler does not run under a selective checkpoint, nor take in a reentrant one.
+        inside = kind == "reentrant" or (kind == "whole" and draw.random() < 0.5)
+        compile_whole = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
+        stack.insert(0 if inside else 1, compile_whole)
+    for wrap in stack:
+        loss = wrap(loss)
     try:
         with torch.autograd.graph.save_on_cpu() if offloads else contextlib.nullcontext():
             actual = loss(*given)
@@ -152,5 +158,5 @@ def check_random_stack(seed, device, mesh=None, compiles=0.15):
             summed = torch.bfloat16 if casts else None
             assert_gradient(gradient, answer, 2, summed, parts=2 if rounded and mesh else 1)
     except Exception as error:
-        stack = {"casts": casts, "offloads": offloads, "retains": retains, "compiled": compiled}
-        raise AssertionError(f"seed {seed}: {kind} {stack} {layout} {case.options}") from error
+        flags = {"casts": casts, "offloads": offloads, "retains": retains, "compiled": compiled}
+        raise AssertionError(f"seed {seed}: {kind} {flags} {layout} {case.options}") from error
