@@ -49,8 +49,7 @@ def kloss_loss(student: Head, teacher: Head | None, labels: Tensor) -> Tensor:
         kloss.Linear(*teacher),
         "forward_kl",
         divergence_weight=TEMPERATURE**2,
-        divergence_temperature=TEMPERATURE,
-        teacher_transform=kloss.Transform(temperature=TEMPERATURE),
+        distillation_temperature=TEMPERATURE,
     ).loss
     # docs: end
 

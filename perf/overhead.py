@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""What loss and gradient cost the CPU, over plain PyTorch, on inputs too small for a GPU to matter."""
+"""What loss and gradient cost the CPU, over plain PyTorch, on inputs too small to matter."""
 
 import argparse
 import statistics

@@ -1,7 +1,7 @@
 """When the gradient is made, and where it goes.
 
-Every call goes through `kloss::forward`, whose autograd kernel is `Loss`. Plain tensors that nothing
-looks on at take `PlainLoss`: the same steps without the dispatcher, which may also reuse memory.
+Every call goes through `kloss::forward`, whose autograd kernel is `Loss`. Plain tensors with no
+mode active take `PlainLoss`: the same steps without the dispatcher, which may reuse memory.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ def _hold(ctx: Any, schedule: Schedule, tensors: Tensors, held: Tensors) -> None
 
 
 def _spare_version_check(tensor: Tensor) -> None:
-    """Tells the compiler what it would see for itself if it traced an autograd function's source."""
+    """Tells the compiler that the tensor is held, but not saved. PyTorch 2.7 cannot be told."""
     from torch.fx.experimental import proxy_tensor
 
     for proxy in getattr(proxy_tensor, "_get_proxies", lambda _: [])(tensor):
@@ -189,7 +189,7 @@ class PlainLoss(torch.autograd.Function):
 
 
 # Function.apply itself takes microseconds to rule out torch.func, which `is_plain` has done.
-_apply_plain: Any = super(torch.autograd.Function, PlainLoss).apply  # type: ignore[misc]
+_apply_plain: Any = super(torch.autograd.Function, PlainLoss).apply
 
 
 def _bits(names: Any) -> int:

@@ -8,7 +8,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -17,7 +17,7 @@ from ._call import Options
 from ._messages import translated
 from ._ranks import Ranks, group_named
 
-# How long a fork or the exit waits for another thread's call, which may be in a collective that never ends.
+# How long a fork or the exit waits for another thread's call, whose collective may never end.
 _SECONDS_FOR_A_CALL = 30
 
 
@@ -26,7 +26,7 @@ class ShardIdentity:
     contexts of its own, which are checked anew, and are kept for as long as this is."""
 
     numbers = itertools.count(1)
-    alive: weakref.WeakValueDictionary[int, ShardIdentity] = weakref.WeakValueDictionary()
+    alive: ClassVar[weakref.WeakValueDictionary[int, ShardIdentity]] = weakref.WeakValueDictionary()
 
     def __init__(self) -> None:
         self.number = next(self.numbers)

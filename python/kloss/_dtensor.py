@@ -44,8 +44,8 @@ def evaluate_locally(tensors: Tensors, options: Options, evaluate: Evaluate) -> 
 
 
 _NO_WEIGHT_GRAD = (
-    "kloss: weight_grad would not be reduced over the ranks. Leave it out, unless the hidden states "
-    "are a replicated DTensor and the weight is split by vocabulary alone"
+    "kloss: weight_grad would not be reduced over the ranks. Leave it out, unless the hidden "
+    "states are a replicated DTensor and the weight is split by vocabulary alone"
 )
 
 
@@ -98,9 +98,9 @@ def _split_dimension(placement: Any, rank: int) -> int | None:
 class Layout:
     """The placements that a call's tensors are brought to."""
 
-    def __init__(self, tensors: Tensors) -> None:
-        self.tensors: dict[str, Any] = tensors
-        self.first: Any = leading(tensors)
+    def __init__(self, tensors: dict[str, Any]) -> None:
+        self.tensors = tensors
+        self.first = tensors["logits" if "logits" in tensors else "hidden"]
         self.mesh = self.first.device_mesh
         self.width = width_of(tensors)
         for name, tensor in self.tensors.items():

@@ -152,5 +152,5 @@ _define("backward_into", _backward_into)
 for _operator in (torch.ops.kloss.forward.default, torch.ops.kloss.backward.default):
     torch.library.register_vmap(_operator, _one_by_one(_operator))
 register_flop_formula(torch.ops.kloss.forward, get_raw=True)(_forward_flops)
-for _operator in (torch.ops.kloss.backward, torch.ops.kloss.backward_into):
-    register_flop_formula(_operator, get_raw=True)(_backward_flops)
+register_flop_formula(torch.ops.kloss.backward, get_raw=True)(_backward_flops)
+register_flop_formula(torch.ops.kloss.backward_into, get_raw=True)(_backward_flops)

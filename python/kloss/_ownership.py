@@ -55,8 +55,8 @@ def _has_saved_tensor_hooks() -> bool:
 def may_overwrite(logits: Tensor) -> bool:
     """Whether the caller's variable is all that can read the logits again.
 
-    A node that has saved them holds their tensor, or another on their storage. A checkpoint may hold
-    them anywhere, and shows only by its hooks.
+    A node that has saved them holds their tensor, or another on their storage. A checkpoint may
+    hold them anywhere, and shows only by its hooks.
     """
     base = logits._base
     if _holders(logits) > 0 or (base is not None and _holders(base) > 1):

@@ -99,8 +99,8 @@ class Request:
         # Beside a DTensor, a plain tensor may have this rank's rows alone.
         elif shape != self.shape and not hasattr(leading(self.tensors), "placements"):
             raise ValueError(
-                f"kloss: {name_of(name)} has the leading shape {tuple(shape)}; it must have that of the "
-                f"logits, {tuple(self.shape)}"
+                f"kloss: {name_of(name)} has the leading shape {tuple(shape)}; it must have "
+                f"that of the logits, {tuple(self.shape)}"
             )
 
     def per_row(self, name: str, value: object) -> Tensor:

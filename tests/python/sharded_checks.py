@@ -29,7 +29,7 @@ def splits(width):
 
 
 def check_stored(device):
-    x, teacher = leaf(6, 50, device=device), leaf(6, 50, device=device)
+    x, teacher = leaf(6, 50, device=device), leaf(6, 50, device=device).detach()
     labels = labels_for((6,), 45, device)
     for columns in map(own, splits(50)):
         shard = kloss.Shard(columns.start)

@@ -54,6 +54,7 @@ def test_padding_weights_mask_z_loss_and_divisor(device, divisor):
 @pytest.mark.parametrize("form", ["same transform", "own transform", "probabilities", "linear"])
 def test_divergence(device, dtype, kind, form):
     hidden, weight = leaf(3, 4, 5, device=device), leaf(301, 5, device=device, spread=0.5)
+    hidden, weight = hidden.detach(), weight.detach()
     logits = F.linear(hidden, weight)
     teacher, transform, v = logits, None, oracle.transformed(logits.double(), **TRANSFORM)
     if form == "own transform":
@@ -66,7 +67,12 @@ def test_divergence(device, dtype, kind, form):
     assert_same_training(
         [leaf(3, 4, 301, device=device, dtype=dtype)],
         lambda x: kloss.divergence(
-            x, teacher, kind, beta=0.25, teacher_transform=transform, **TRANSFORM
+            x,
+            teacher,
+            kind,
+            beta=0.25 if kind == "jsd" else 0.5,
+            teacher_transform=transform,
+            **TRANSFORM,
         ),
         lambda x: oracle.divergence(oracle.transformed(x, **TRANSFORM), v, kind, 0.25).mean(),
     )
@@ -82,6 +88,7 @@ def test_a_beta_that_a_float_would_round_stays_a_jsd(device, beta):
     )
 
 
+@pytest.mark.filterwarnings("ignore:kloss. the teacher requires")
 def test_a_teacher_gets_no_gradient(device):
     student, teacher = leaf(2, 5, device=device), leaf(2, 5, device=device)
     kloss.divergence(student, teacher, "jsd").backward()
@@ -144,7 +151,7 @@ def test_a_clipped_policy_gradient_from_token_terms(device, linear):
 
 
 def test_a_mixed_objective_reports_each_term(device):
-    x, teacher = leaf(6, 40, device=device), leaf(6, 40, device=device)
+    x, teacher = leaf(6, 40, device=device), leaf(6, 40, device=device).detach()
     labels = labels_for((6,), 40, device)
     kept = labels >= 0
     weights = {
