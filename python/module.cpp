@@ -152,6 +152,9 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   // Contexts that a CUDA graph has captured are kept until the process ends.
   nb::set_leak_warnings(false);
   module.attr("SAVED_WIDTH") = kloss::saved_width;
+  module.attr("DEFAULT_BUDGET") = kloss::detail::default_budget;
+  module.attr("MOST_ROUNDINGS") = kloss::detail::most_roundings;
+  module.def("rows_per_block", kloss::detail::rows_per_block);
   module.def("keeps_exponentials", kloss::python::keeps_exponentials);
   module.def("capture_of", [](std::uintptr_t stream) {
     return kloss::detail::capture_of(kloss::python::pointer(stream));

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from . import _core
 TERMS = _core.TERMS
 DIVERGENCES = (None, *_core.DIVERGENCES[1:])
 REDUCTIONS = _core.REDUCTIONS
+REAL_OPTIONS = frozenset(_core.REAL_OPTIONS)
 NO_REDUCTION = REDUCTIONS.index("none")
 DTYPES: tuple[torch.dtype, ...] = tuple(getattr(torch, name) for name in _core.TYPES)
 
@@ -53,6 +55,17 @@ def cast_dtype(tensor: Tensor, options: Options) -> torch.dtype:
     return DTYPES[options["autocast"]] if casts else tensor.dtype
 
 
+def kept_rows(tensors: Tensors, options: Options) -> Tensor:
+    """For a reduction that Python takes itself."""
+    first = leading(tensors)
+    kept = first.new_ones(first.shape[:-1], dtype=torch.bool)
+    if "mask" in tensors:
+        kept = kept & (tensors["mask"] != 0)
+    if "labels" in tensors:
+        kept = kept & (tensors["labels"].long() != options.get("ignore_index", -100))
+    return kept
+
+
 def is_per_row(output: str, options: Options) -> bool:
     if output == "loss":
         return bool(options["reduction"] == NO_REDUCTION)
@@ -80,6 +93,19 @@ _GRADIENTS = [
     ["gradient." + name for name in chosen(DIFFERENTIABLE, bits)]
     for bits in range(1 << len(DIFFERENTIABLE))
 ]
+
+
+def gradient_bits(names: Container[str]) -> int:
+    return sum(1 << index for index, name in enumerate(DIFFERENTIABLE) if name in names)
+
+
+def trained_bits(tensors: Tensors) -> int:
+    bits = 0
+    if torch.is_grad_enabled():
+        for index, name in enumerate(DIFFERENTIABLE):
+            if name in tensors and tensors[name].requires_grad:
+                bits |= 1 << index
+    return bits
 
 
 def gradient_names(tensors: Tensors, options: Options) -> list[str]:

@@ -6,6 +6,7 @@ import atexit
 import itertools
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -19,6 +20,8 @@ from ._ranks import Ranks, group_named
 
 # How long a fork or the exit waits for another thread's call, whose collective may never end.
 _SECONDS_FOR_A_CALL = 30
+# And for a thread that is on its way into a call, through operators of PyTorch.
+_SECONDS_TO_REACH_A_LOCK = 0.1
 
 
 class ShardIdentity:
@@ -151,6 +154,8 @@ class _Process:
         """Kokkos stops soon after this."""
         self.exiting = True
         self.hold(list(self.pools.values()))
+        if self.pools and any(thread.daemon for thread in threading.enumerate()):
+            time.sleep(_SECONDS_TO_REACH_A_LOCK)
 
 
 _process = _Process()
@@ -159,7 +164,16 @@ os.register_at_fork(
     after_in_parent=_process.after_fork_in_parent,
     after_in_child=_process.after_fork_in_child,
 )
-atexit.register(_process.before_exit)
+
+
+class _AfterExitHandlers:
+    """Python frees their arguments once all have run. One of them may still wait for a thread."""
+
+    def __del__(self) -> None:
+        _process.before_exit()
+
+
+atexit.register(id, _AfterExitHandlers())
 
 
 def host_threads() -> int:

@@ -5,6 +5,8 @@ import torch
 from ._ranks import Ranks
 
 SAVED_WIDTH: int
+DEFAULT_BUDGET: int
+MOST_ROUNDINGS: int
 # An enumerator is passed as its index in one of these.
 VERBS: tuple[str, ...]
 TYPES: tuple[str, ...]
@@ -15,6 +17,7 @@ KEYS: dict[str, str]  # of each field, by its name in C++
 REAL_OPTIONS: tuple[str, ...]
 
 def keeps_exponentials(device: int, type: int, features: int, has_teacher: bool, /) -> bool: ...
+def rows_per_block(rows: int, most: int, /) -> int: ...
 def capture_of(stream: int, /) -> int: ...
 
 class Context:

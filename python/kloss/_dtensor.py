@@ -14,7 +14,17 @@ import torch
 from torch import Tensor
 
 from ._arrays import MATRICES, VECTORS
-from ._call import REDUCTIONS, Options, Tensors, is_per_row, leading, output_names, width_of
+from ._call import (
+    REDUCTIONS,
+    Options,
+    Tensors,
+    is_per_row,
+    kept_rows,
+    leading,
+    output_names,
+    width_of,
+)
+from ._fsdp import gradient_divisor
 from ._messages import name_of
 
 Evaluate = Callable[[Tensors, Options], list[Tensor]]
@@ -62,7 +72,7 @@ class _Part(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, tensor: Any, placements: list[Any], gradient: list[Any], divisor: int
+        ctx: Any, tensor: Any, placements: list[Any], gradient: list[Any], divisor: float
     ) -> Any:
         ctx.set_materialize_grads(False)
         ctx.layout, ctx.divisor = (tensor.device_mesh, gradient, tensor.shape), divisor
@@ -80,15 +90,17 @@ class _Part(torch.autograd.Function):
 
 
 def _gathered(tensor: Any) -> Any:
-    """A whole head for plain hidden states, whose gradient is averaged over the ranks.
+    """A whole head for plain hidden states, whose gradient is reduced over the ranks.
 
-    That is FSDP's rule for ranks with data of their own, and changes nothing for those without.
+    FSDP's average is right for ranks with data of their own, and for those with the same.
     """
     if not _is_dtensor(tensor):
         return tensor
     mesh = tensor.device_mesh
     whole, summed = [_api().Replicate()] * mesh.ndim, [_api().Partial()] * mesh.ndim
-    return _Part.apply(tensor, whole, summed, mesh.size())
+    return _Part.apply(
+        tensor, whole, summed, gradient_divisor(tensor) if tensor.requires_grad else 1
+    )
 
 
 def _split_dimension(placement: Any, rank: int) -> int | None:
@@ -224,12 +236,7 @@ class Layout:
 
     def share_denominators(self, parts: Tensors, options: Options) -> Tensor | None:
         """Gives a mean those of all ranks' rows. Returns the factor put on the class weights."""
-        first = leading(parts)
-        kept = first.new_ones(first.shape[:-1], dtype=torch.bool)
-        if "mask" in parts:
-            kept = kept & (parts["mask"] != 0)
-        if "labels" in parts:
-            kept = kept & (parts["labels"].long() != options.get("ignore_index", -100))
+        kept = kept_rows(parts, options)
         count = parts["divisor"] = self.total(kept.sum()).to_local()
         if "class_weights" not in parts or "labels" not in parts:
             return None

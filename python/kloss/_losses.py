@@ -105,6 +105,10 @@ def token_terms(
             raise TypeError(f"kloss.token_terms returns no loss, so it takes no {name}")
     request = Request(logits, reduction="none", **options)
     request.add_labels(labels, ignore_index)
+    return terms_of(request)
+
+
+def terms_of(request: Request) -> TokenTerms:
     request.ask_for(rows=("log_prob", "log_sum_exp", "entropy"))
     request.fields.update(label_weight=0.0, argmax=1)
     found = request.evaluate()

@@ -12,12 +12,13 @@ Layer = tuple[Tensor, Tensor, Tensor | None]
 
 # The fastest GEMMs need a hidden size that is a multiple of this.
 _FEATURE_MULTIPLE = 8
+_IF_ONLY_LAYOUT = "; or, if they only move data, pass kloss.Linear(hidden, module.weight)"
 
 
-def _refuse(module: object, reason: str) -> NoReturn:
+def _refuse(module: object, reason: str, or_else: str = "") -> NoReturn:
     raise TypeError(
         f"kloss.Linear.of cannot reproduce this {type(module).__name__}: {reason}. Call the "
-        "module, and give kloss its logits"
+        f"module, and give kloss its logits{or_else}"
     )
 
 
@@ -34,20 +35,27 @@ def _hooks(module: nn.Module) -> list[object]:
     ]
 
 
+def _expect_no_layer_of_its_own(module: nn.Module, weight: Tensor) -> None:
+    if type(weight).__torch_function__ is not nn.Parameter.__torch_function__:
+        _refuse(module, f"its weight is a {type(weight).__name__}, which may redefine F.linear")
+
+
 def layer_of(hidden: Tensor, module: nn.Module) -> Layer:
     if not isinstance(module, nn.Module):
         raise TypeError(f"kloss.Linear.of takes a module, not a {type(module).__name__}")
     hooks = _hooks(module)
     if not all(_is_fsdps(hook) for hook in hooks):
-        _refuse(module, "it has hooks, which would not run")
-    if "forward" in module.__dict__:
+        _refuse(module, "it has hooks, which would not run", _IF_ONLY_LAYOUT)
+    if "forward" in module.__dict__ or type(module).__call__ is not nn.Module.__call__:
         _refuse(module, "its forward has been replaced")
     forward = type(module).forward
     if forward is nn.Linear.forward:
         linear: Any = module
         weight, bias = linear.weight, linear.bias
+        if type(weight) not in (Tensor, nn.Parameter) and not hasattr(weight, "placements"):
+            _expect_no_layer_of_its_own(module, weight)
         # FSDP's mixed precision casts as it gathers.
-        if hooks:
+        if hooks or hasattr(weight, "placements"):
             weight, bias = weight.to(hidden.dtype), bias if bias is None else bias.to(hidden.dtype)
         return hidden, weight, bias
     name = f"{forward.__module__}.{forward.__qualname__}"

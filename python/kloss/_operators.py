@@ -16,6 +16,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from ._call import (
     DIFFERENTIABLE,
+    REAL_OPTIONS,
     Options,
     Schedule,
     Tensors,
@@ -28,7 +29,7 @@ from ._engine import expect_device, run, run_backward
 from ._results import empty_results
 
 library = torch.library.Library("kloss", "DEF")
-_CALL = "Tensor[] values, str names, Scalar[] numbers, str keys, str group"
+_CALL = "Tensor[] values, str names, SymInt[] integers, Scalar[] reals, str keys, str group"
 for _schema in (
     f"forward({_CALL}) -> Tensor[]",
     f"backward({_CALL}) -> Tensor[]",
@@ -36,20 +37,28 @@ for _schema in (
 ):
     library.define(_schema, tags=[torch.Tag.pt2_compliant_tag])
 
-Packed = tuple[list[Tensor], str, list[float], str, str]
+Packed = tuple[list[Tensor], str, list[int], list[float], str, str]
 
 
 def pack(tensors: Tensors, options: Options) -> Packed:
-    keys = [key for key in options if key != "group_name"]
-    numbers = [options[key] for key in keys]
-    group = options.get("group_name", "")
-    return list(tensors.values()), " ".join(tensors), numbers, " ".join(keys), group
+    reals: Options = {key: torch.sym_float(options[key]) for key in options if key in REAL_OPTIONS}
+    integers = {key: options[key] for key in options if key not in reals and key != "group_name"}
+    # torch.export cannot save an empty list of numbers.
+    reals = reals or {"scale": 1.0}
+    return (
+        list(tensors.values()),
+        " ".join(tensors),
+        list(integers.values()),
+        list(reals.values()),
+        " ".join([*integers, *reals]),
+        options.get("group_name", ""),
+    )
 
 
 def unpack(
-    values: list[Tensor], names: str, numbers: list[float], keys: str, group: str
+    values: list[Tensor], names: str, integers: list[int], reals: list[float], keys: str, group: str
 ) -> tuple[Tensors, Options]:
-    options: Options = dict(zip(keys.split(), numbers, strict=True))
+    options: Options = dict(zip(keys.split(), [*integers, *reals], strict=True))
     if group:
         options["group_name"] = group
     return dict(zip(names.split(), values, strict=True)), options
@@ -143,7 +152,7 @@ def _forward_flops(*packed: Any, **_: Any) -> int:
 
 
 def _backward_flops(*arguments: Any, **_: Any) -> int:
-    return _flops(*unpack(*arguments[-5:]), True)
+    return _flops(*unpack(*arguments[-6:]), True)
 
 
 _define("forward", _forward)

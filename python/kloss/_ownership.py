@@ -53,7 +53,7 @@ def _has_saved_tensor_hooks() -> bool:
 
 
 def may_overwrite(logits: Tensor) -> bool:
-    """Whether the caller's variable is all that can read the logits again.
+    """Whether nothing but Python's references, for which the caller answers, can read them again.
 
     A node that has saved them holds their tensor, or another on their storage. A checkpoint may
     hold them anywhere, and shows only by its hooks.

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from . import _checks as checks
-from . import _core
 from ._arguments import Linear, Probabilities, Transform
 from ._arrays import has_separate_rows
 from ._autograd import evaluate
@@ -17,6 +16,7 @@ from ._call import (
     DIVERGENCES,
     DTYPES,
     HELD_OPTION,
+    REAL_OPTIONS,
     REDUCTIONS,
     TERMS,
     Options,
@@ -28,7 +28,6 @@ from ._call import (
 from ._messages import name_of
 from ._shard import Shard
 
-_REAL_OPTIONS = frozenset(_core.REAL_OPTIONS)
 # An option with its default value is left out of the call. So a flag is set if it is there.
 _DEFAULTS = {
     **dict.fromkeys(("scale", "temperature", "teacher_scale", "teacher_temperature"), 1),
@@ -220,9 +219,9 @@ class Request:
         """The fields as plain numbers. One that is traced in a tensor joins the tensors."""
         options = {}
         for key, value in self.fields.items():
-            usual = type(value) is int or (type(value) is float and key in _REAL_OPTIONS)
+            usual = type(value) is int or (type(value) is float and key in REAL_OPTIONS)
             if not usual and key != "group_name":
-                value = checks.number(key, value, key in _REAL_OPTIONS)
+                value = checks.number(key, value, key in REAL_OPTIONS)
                 if isinstance(value, Tensor):
                     self.tensors[HELD_OPTION + key] = value
                     continue

@@ -12,7 +12,7 @@ from ._arrays import matrix_view
 from ._call import DTYPES, Options, Tensors, cast_dtype, is_per_row, leading, width_of
 
 
-def _kept_dtype(hidden: Tensor, options: Options) -> torch.dtype:
+def kept_dtype(hidden: Tensor, options: Options) -> torch.dtype:
     dtype = cast_dtype(hidden, options)
     halves = (
         hidden.is_cuda
@@ -38,7 +38,7 @@ def empty_result(name: str, tensors: Tensors, options: Options) -> Tensor:
         return first.new_empty((rows, _core.SAVED_WIDTH), dtype=torch.float32)
     if name == "kept":
         shape = (math.prod(first.shape[:-1]), (width_of(tensors) + 7) // 8 * 8)
-        return first.new_empty(shape, dtype=_kept_dtype(first, options))
+        return first.new_empty(shape, dtype=kept_dtype(first, options))
     dtype = torch.int64 if name in ("argmax", "count") else torch.float32
     return first.new_empty(first.shape[:-1] if is_per_row(name, options) else (), dtype=dtype)
 

@@ -3,10 +3,6 @@
 namespace kloss::detail {
 namespace {
 
-/// Holds 4096 rows of 16-bit exponentials at a vocabulary of 128K, where row blocks reach full
-/// speed.
-constexpr std::size_t default_budget = std::size_t{1100} << 20;
-
 /// A block of logits within this has few enough slices for one launch.
 constexpr std::size_t most_useful_budget = std::size_t{1} << 43;
 

@@ -11,6 +11,10 @@
 
 namespace kloss::detail {
 
+/// Holds 4096 rows of 16-bit exponentials at a vocabulary of 128K, where row blocks reach full
+/// speed.
+inline constexpr std::size_t default_budget = std::size_t{1100} << 20;
+
 /// It holds no address, so every call with the same key can use it.
 struct Plan {
   std::vector<double> key;

@@ -15,8 +15,6 @@ constexpr std::int64_t gemm_cluster = 256;
 constexpr std::int64_t gemm_wave = 1024;
 /// Rows of the whole wave would gain no more, and leave more of the budget unused.
 constexpr std::int64_t gemm_half_wave = gemm_wave / 2;
-/// Each group of rows rounds a 16-bit weight gradient once.
-constexpr std::int64_t most_roundings = 16;
 
 // The model counts one GEMM over the whole call as 1. These are the rows, or columns, of a block at
 // which another cost comes to as much, from GEMMs timed alone on an H100.
@@ -39,6 +37,13 @@ std::int64_t rows_per_group(std::int64_t rows, std::int64_t groups) {
   const std::int64_t share = divide_up(rows, groups);
   const std::int64_t rounded = round_up(share, multiple_for(share));
   return std::max<std::int64_t>(1, std::min(rounded, rows));
+}
+
+std::int64_t rows_per_block(std::int64_t rows, std::int64_t most) {
+  for (std::int64_t groups = std::max<std::int64_t>(1, divide_up(rows, most));; ++groups) {
+    const std::int64_t step = rows_per_group(rows, groups);
+    if (step <= std::max(most, granule)) return std::min(step, most);
+  }
 }
 
 BlockPlanner::BlockPlanner(const LinearCall& call, const Block& shape, Work work,

@@ -9,8 +9,14 @@
 
 namespace kloss::detail {
 
+/// Each group of rows rounds a 16-bit weight gradient once.
+inline constexpr std::int64_t most_roundings = 16;
+
 /// The rows of each of `groups` nearly equal groups, in a number that suits GEMM kernels.
 std::int64_t rows_per_group(std::int64_t rows, std::int64_t groups);
+
+/// The same for the fewest groups of at most `most` rows.
+std::int64_t rows_per_block(std::int64_t rows, std::int64_t most);
 
 /// Even without rows there is one group, which joins the collectives and clears the gradients.
 template <class Use>

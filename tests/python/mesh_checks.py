@@ -120,7 +120,7 @@ class Model(nn.Module):
         return kloss.cross_entropy(kloss.Linear.of(hidden, self.head), labels)
 
 
-def assert_averaged(wrap, loss, device, groups=4, tied=False, **tolerance):
+def assert_averaged(wrap, loss, device, groups=4, tied=False, divisor=2, **tolerance):
     """Each of `groups` of ranks has data of its own."""
     model = Model(tied).to(device)
     exact = copy.deepcopy(model).double()
@@ -129,7 +129,7 @@ def assert_averaged(wrap, loss, device, groups=4, tied=False, **tolerance):
     own = dist.get_rank() * groups // 4
     wrapped = wrap(model)
     for _ in range(2):
-        (loss(wrapped, tokens[own], labels[own]) / 2).backward()
+        (loss(wrapped, tokens[own], labels[own]) / divisor).backward()
     for ours, theirs in zip(model.parameters(), exact.parameters(), strict=True):
         torch.testing.assert_close(whole(ours.grad), theirs.grad.float(), **tolerance)
 
@@ -160,6 +160,16 @@ def check_data_parallel(line, grid):
             assert_averaged(fsdp(mesh, "head"), loss, device)
     mixed = fsdp(line, "head", mp_policy=MixedPrecisionPolicy(torch.bfloat16))
     assert_averaged(mixed, inside, device, rtol=0.03, atol=0.002)
+
+    def summing(model):
+        for module in (fsdp(line, "head")(model), model.head):
+            module.set_gradient_divide_factor(1.0)
+            module.set_force_sum_reduction_for_comms(True)
+        return model
+
+    assert_averaged(summing, inside, device, divisor=8)
+    with pytest.raises(ValueError, match="temporary shard"):
+        assert_averaged(fsdp(line, reshard_after_forward=2), outside, device)
 
     def both(model):
         parallelize_module(model.head, grid["vocabulary"], ColwiseParallel())

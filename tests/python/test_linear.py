@@ -110,3 +110,17 @@ def test_weight_grad_alone_is_enough_for_a_backward_and_idle_without_one(device)
     exact = double(weight)
     expected = F.cross_entropy(F.linear(hidden.double().detach(), exact), labels)
     assert_gradient(source.weight_grad, *exact_gradients(expected, [exact]))
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_backward_for_other_inputs_adds_nothing_to_weight_grad(device, keep):
+    (hidden, weight), labels = layer(device, torch.float32), labels_for((12,), 501, device)
+    source = kloss.Linear(hidden, weight, keep=keep, weight_grad=torch.zeros_like(weight))
+    loss = kloss.cross_entropy(source, labels)
+    (first,) = torch.autograd.grad(loss, hidden, retain_graph=True)
+    loss.backward(inputs=[hidden], retain_graph=True)
+    assert torch.equal(first, hidden.grad) and (source.weight_grad == 0).all()
+    loss.backward()
+    exact = double(weight)
+    expected = F.cross_entropy(F.linear(hidden.double().detach(), exact), labels)
+    assert_gradient(source.weight_grad, *exact_gradients(expected, [exact]))

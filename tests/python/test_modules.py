@@ -36,6 +36,19 @@ class Scaled(nn.Linear):
         return 2 * super().forward(x)
 
 
+class Called(nn.Linear):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
+class Intercepting(torch.Tensor):
+    pass
+
+
+def intercepted(head):
+    head.weight = nn.Parameter(head.weight.detach().as_subclass(Intercepting))
+
+
 REPRODUCED = {
     "plain": lambda: nn.Linear(8, 30),
     "no bias": lambda: nn.Linear(8, 30, bias=False),
@@ -85,6 +98,8 @@ REFUSED = {
     "this Sequential": lambda: nn.Sequential(nn.Linear(8, 30)),
     "hooks": lambda: changed(nn.Linear(8, 30), lambda head: head.register_forward_hook(print)),
     "replaced": lambda: changed(nn.Linear(8, 30), lambda head: setattr(head, "forward", abs)),
+    "has been replaced": lambda: Called(8, 30),
+    "may redefine F.linear": lambda: changed(nn.Linear(8, 30), intercepted),
     "such as DoRA": lambda: adapted(use_dora=True).head,
     "not a Tensor": lambda: torch.zeros(30, 8),
 }

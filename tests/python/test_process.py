@@ -7,7 +7,9 @@ import textwrap
 import pytest
 
 START = """
-import os, signal, sys, threading, time
+import atexit, os, signal, sys, threading, time
+at_exit = []
+atexit.register(lambda: [step() for step in at_exit])
 import kloss, torch
 torch.set_num_threads(2)
 hidden, weight, labels = torch.randn(256, 8), torch.randn(20000, 8), torch.arange(256)
@@ -47,6 +49,13 @@ PROGRAMS = {
         for _ in range(2):
             threading.Thread(target=spin, daemon=True).start()
         time.sleep(0.3)
+    """,
+    "an earlier exit handler waits for a daemon thread's call": """
+        ends = threading.Event()
+        worker = threading.Thread(target=lambda: ends.wait() and losses(), daemon=True)
+        worker.start()
+        losses()
+        at_exit += [ends.set, worker.join]
     """,
     "the thread count follows torch": """
         def others():

@@ -74,6 +74,22 @@ def test_make_fx_traces_backward_too(device, case):
     torch.testing.assert_close(tuple(traced(*given)), step(*given), rtol=2e-7, atol=0)
 
 
+@pytest.mark.parametrize("case", ["stored", "terms"])
+def test_an_exported_program_is_saved_and_loaded(device, case, tmp_path):
+    program = torch.export.export(Calling(LOSSES[case]), inputs(device), strict=False)
+    torch.export.save(program, tmp_path / "loss.pt2")
+    loaded = torch.export.load(tmp_path / "loss.pt2").module()
+    assert_like_eager(loaded, LOSSES[case], inputs(device))
+
+
+def test_torch_func_under_the_compiler(device):
+    gradient, given = torch.func.grad(LOSSES["linear"], (0, 1)), detached(inputs(device))
+    torch.compiler.reset()
+    # Older compilers break their graph at an autograd function within a transform.
+    compiled = torch.compile(gradient, fullgraph=torch.__version__ >= "2.16", backend="aot_eager")
+    torch.testing.assert_close(compiled(*given), gradient(*given))
+
+
 class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
