@@ -18,12 +18,13 @@ from torch import Tensor
 class Data:
     """With a `weight`, `student` and `teacher` are hidden states; without, they are logits."""
 
-    kind: Any  # "labels", or a divergence
+    kind: Any  # "labels", "policy", or a divergence
     student: Tensor
     labels: Tensor
     teacher: Any = None
     weight: Any = None
     teacher_weight: Any = None
+    advantages: Any = None
 
     def differentiate(self, loss: Tensor) -> Result:
         inputs = [self.student] if self.weight is None else [self.student, self.weight]
@@ -38,6 +39,12 @@ def _module(name: str) -> Any:
     return importlib.import_module(name)
 
 
+def _clipped(log_prob: Tensor, advantages: Tensor) -> Tensor:
+    """The old policy gave each token a log-probability of -16."""
+    ratio = (log_prob + 16).exp()
+    return -torch.min(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
+
+
 def _kloss(data: Data, inplace: bool) -> Step:
     options: Any = {"inplace": inplace}
 
@@ -48,6 +55,15 @@ def _kloss(data: Data, inplace: bool) -> Step:
         student = source(data.student, data.weight)
         if data.kind == "labels":
             return data.differentiate(kloss.cross_entropy(student, data.labels, **options))
+        if data.kind == "policy":
+            result = kloss.token_loss(
+                student,
+                data.labels,
+                lambda terms, own: _clipped(terms.log_prob, own),
+                data.advantages,
+                **options,
+            )
+            return data.differentiate(result.loss)
         teacher = source(data.teacher, data.teacher_weight)
         return data.differentiate(kloss.divergence(student, teacher, data.kind, **options))
 
@@ -60,6 +76,9 @@ def _plain_loss(data: Data) -> Tensor:
 
     if data.kind == "labels":
         return F.cross_entropy(logits(data.student, data.weight), data.labels)
+    if data.kind == "policy":
+        losses = F.cross_entropy(logits(data.student, data.weight), data.labels, reduction="none")
+        return _clipped(-losses, data.advantages).mean()
     log_q = logits(data.student, data.weight).log_softmax(-1)
     log_p = logits(data.teacher, data.teacher_weight).log_softmax(-1)
 
@@ -101,6 +120,12 @@ def _liger(data: Data) -> Step | None:
 
 
 def _liger_cute(data: Data) -> Step | None:
+    if data.kind == "policy":
+        ops = _module("liger_kernel.ops.fused_linear_scaled_cross_entropy")
+        losses = ops.LigerFusedLinearScaledCrossEntropyFunction.apply
+        return lambda: data.differentiate(
+            _clipped(-losses(data.student, data.weight, data.labels), data.advantages).mean()
+        )
     if data.weight is None or data.kind != "labels":
         return None
     module = _module("liger_kernel.ops.cutedsl.ops.fused_linear_cross_entropy_sm90")

@@ -27,7 +27,7 @@ class Case(NamedTuple):
 
     @property
     def name(self) -> str:
-        names = {"labels": "cross-entropy", "jsd": "JSD"}
+        names = {"labels": "cross-entropy", "jsd": "JSD", "policy": "clipped policy loss"}
         loss = names.get(self.kind, self.kind.replace("_kl", " KL"))
         if self.hidden:
             return f"linear + {loss}, {self.rows} x {self.hidden} x {self.vocab}"
@@ -44,6 +44,7 @@ CASES = {
         Case("labels", 8192, 151936, 1024),
         Case("labels", 32768, 151936, 2560),
         Case("jsd", 8192, 128256, 4096),
+        Case("policy", 8192, 128256, 4096),
     ],
     "cpu": [
         *(Case(kind, 512, 128256) for kind in ("labels", *DIVERGENCES)),
@@ -72,7 +73,9 @@ class Bench:
         self.original, weight = model()
         labels = torch.randint(case.vocab, (case.rows,), device=device)
         self.data = Data(case.kind, self.original.clone().requires_grad_(), labels, weight=weight)
-        if case.kind != "labels":
+        if case.kind == "policy":
+            self.data.advantages = torch.rand(case.rows, device=device)
+        elif case.kind != "labels":
             self.data.teacher, self.data.teacher_weight = model()
         self.floor_factor = 1.5 if case.kind != "labels" and weight is None else 1.0
         if weight is not None:

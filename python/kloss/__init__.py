@@ -5,12 +5,14 @@ from ._contexts import check
 from ._losses import Result, TokenTerms, cross_entropy, divergence, objective, token_terms
 from ._messages import UsageWarning
 from ._shard import Shard
+from ._token_loss import TokenLoss, token_loss
 
 __all__ = [
     "Linear",
     "Probabilities",
     "Result",
     "Shard",
+    "TokenLoss",
     "TokenTerms",
     "Transform",
     "UsageWarning",
@@ -18,5 +20,6 @@ __all__ = [
     "cross_entropy",
     "divergence",
     "objective",
+    "token_loss",
     "token_terms",
 ]

@@ -92,6 +92,23 @@ def check_sixteen_bit_linear(device):
         assert_gradient(d_part, answers[1][columns], summed=torch.bfloat16)
 
 
+def check_token_loss(device):
+    hidden, weight = leaf(90, 8, device=device, spread=1), leaf(2000, 8, device=device, spread=0.5)
+    labels, columns = labels_for((90,), 2000, device), own(splits(2000)[0])
+    exact = [double(hidden), double(weight)]
+    rows = F.cross_entropy(F.linear(*exact), labels, reduction="none")[labels >= 0]
+    expected = rows.square().mean()
+    part = weight[columns].detach().requires_grad_()
+    options = {"shard": kloss.Shard(columns.start), "vocab_size": 2000, "workspace_budget": 300_000}
+    layer = kloss.Linear(hidden, part)
+    loss = kloss.token_loss(layer, labels, lambda terms: terms.log_prob.square(), **options).loss
+    assert_loss(loss, expected)
+    d_hidden, d_part = torch.autograd.grad(loss, [hidden, part])
+    answers = exact_gradients(expected, exact)
+    assert_gradient(d_hidden, answers[0])
+    assert_gradient(d_part, answers[1][columns])
+
+
 def check_mistakes(device):
     x, labels = leaf(2, 4, device=device), labels_for((2,), 4, device)
     rank, size = dist.get_rank(), 4 * dist.get_world_size()
@@ -194,6 +211,7 @@ if __name__ == "__main__":
             check_stored,
             check_linear,
             check_sixteen_bit_linear,
+            check_token_loss,
             check_mistakes,
             check_strays,
             check_drop_ins,

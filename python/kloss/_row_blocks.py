@@ -1,0 +1,103 @@
+"""A Linear's rows, a block at a time: a forward that keeps, and a backward that accumulates."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from . import _core
+from ._arrays import readable
+from ._call import Options, Tensors, gradient_names, width_of
+from ._engine import run
+from ._losses import TokenTerms
+from ._ranks import group_named
+from ._results import empty_results, kept_dtype
+
+# The share of the budget that the library itself works in, beside what is kept. With exponentials
+# that is each tile's statistics, and with float32 logits a block of their gradient.
+_LIBRARY_SHARE = {torch.bfloat16: 0.088, torch.float32: 0.5}
+
+
+class RowBlocks:
+    def __init__(self, tensors: Tensors, options: Options) -> None:
+        """`options` have no reduction, and ask for gradients."""
+        self.options = options | {"keep": 1, "label_weight": 0}
+        self.rows = math.prod(tensors["hidden"].shape[:-1])
+        dtype = kept_dtype(tensors["hidden"], options)
+        # Once for all blocks.
+        self.inputs = {
+            name: readable(name, tensor.detach(), options, name in ("hidden", "weight"))
+            for name, tensor in tensors.items()
+        }
+        self.per_row = {
+            name: self.inputs.pop(name).reshape(
+                self.rows, *tensors[name].shape[tensors["labels"].dim() :]
+            )
+            for name in ("hidden", "labels", "mask")
+            if name in tensors
+        }
+        budget = options.get("workspace_budget", _core.DEFAULT_BUDGET)
+        self.options["workspace_budget"] = int(budget * _LIBRARY_SHARE[dtype])
+        # All ranks must take the same blocks, so each counts on an even share.
+        width = width_of(tensors)
+        if "group_name" in options:
+            width = -(-options["vocab_size"] // group_named(options["group_name"]).size())
+        most = (budget - self.options["workspace_budget"]) // (max(width, 8) * dtype.itemsize)
+        self.step = _core.rows_per_block(self.rows, max(most, 1))
+        self.firsts = range(0, max(self.rows, 1), self.step)
+
+        # A 16-bit sum is rounded for each block.
+        if len(self.firsts) > _core.MOST_ROUNDINGS:
+            options = options | {"wide_weight_gradient": 1}
+        self.sums = empty_results(gradient_names(tensors, options), tensors, options)
+        if "gradient.bias" in self.sums:
+            self.sums["gradient.bias"] = self.sums["gradient.bias"].float()
+        first = self.block(slice(self.step))
+        self.held = empty_results(["saved", "kept"], first, self.options)
+
+    def __iter__(self) -> Iterator[slice]:
+        return (slice(first, first + self.step) for first in self.firsts)
+
+    def block(self, rows: slice) -> Tensors:
+        return self.inputs | {name: tensor[rows] for name, tensor in self.per_row.items()}
+
+    def held_for(self, block: Tensors) -> Tensors:
+        return {name: tensor[: len(block["hidden"])] for name, tensor in self.held.items()}
+
+    def forward(self, rows: slice) -> TokenTerms:
+        block = self.block(rows)
+        names = ["rows.log_prob", "rows.log_sum_exp", "rows.entropy", "argmax"]
+        terms = empty_results(names, block, self.options)
+        self.run("forward", block, terms | self.held_for(block), self.options)
+        return TokenTerms(*terms.values())
+
+    def backward(self, rows: slice, upstream: Sequence[Tensor | None]) -> None:
+        """`upstream` has the gradients of the terms of the latest `forward`."""
+        block = self.block(rows)
+        given = {
+            "upstream.rows." + name: gradient
+            for name, gradient in zip(TokenTerms._fields, upstream, strict=False)
+            if gradient is not None
+        }
+        options = self.options | {"upstream.loss": 0}
+        if rows.start > 0:
+            options |= {"add_to.weight": 1, "add_to.bias": 1}
+        sums = dict(self.sums)
+        if "gradient.hidden" in sums:
+            sums["gradient.hidden"] = sums["gradient.hidden"].view(self.per_row["hidden"].shape)[
+                rows
+            ]
+        self.run("backward", block | self.held_for(block) | given, sums, options)
+
+    def run(self, verb: str, tensors: Tensors, results: Tensors, options: Options) -> None:
+        try:
+            run(verb, tensors, results, options)
+        except ValueError as error:
+            if "workspace_budget is" in str(error):
+                error.args = (f"{error}. That is token_loss's share of it for one block's call",)
+            elif " in row " in str(error) and len(self.firsts) > 1:
+                error.args = (f"{error}. Rows are counted within a block of {self.step}",)
+            raise

@@ -1,0 +1,99 @@
+"""A loss that the caller writes for each token, differentiated between a block's GEMMs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ._agreement import sharing_mistakes
+from ._arguments import Linear
+from ._autograd import Finished, has_tangents
+from ._call import NO_REDUCTION, Schedule, Tensors, trained_bits
+from ._losses import LossOptions, TokenTerms, terms_of
+from ._ownership import is_plain
+from ._request import Request
+from ._row_blocks import RowBlocks
+from ._row_function import RowFunction
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TokenLoss:
+    """`loss` is differentiable, and `terms` are detached."""
+
+    loss: Tensor
+    terms: TokenTerms
+
+
+@sharing_mistakes
+def token_loss(
+    logits: Tensor | Linear,
+    labels: Tensor,
+    function: Callable[..., Tensor],
+    *per_token: Tensor,
+    ignore_index: int = -100,
+    **options: Unpack[LossOptions],
+) -> TokenLoss:
+    """Reduces `function(terms, *slices)`, which gives one loss for each row of a block.
+
+    `terms` are the block's `TokenTerms`, and `slices` its rows of each of `per_token`, all with one
+    leading dimension. The function must treat rows apart, and train nothing but the logits.
+    """
+    request = Request(logits, **options)
+    request.add_labels(labels, ignore_index)
+    objective = RowFunction(request, function, per_token)
+    schedule = _early_schedule(request)
+    # What is left asks for each row's terms.
+    request.fields["reduction"] = NO_REDUCTION
+    request.fields.pop("divisor", None)
+    for name in ("divisor", "row_weights"):
+        request.tensors.pop(name, None)
+    if schedule is not None:
+        return _in_blocks(request, objective, schedule)
+    terms = terms_of(request)
+    rows = objective.losses(TokenTerms(*[objective.flat(term) for term in terms]), slice(None))
+    return TokenLoss(objective.reduced(rows), TokenTerms(*[term.detach() for term in terms]))
+
+
+def _early_schedule(request: Request) -> Schedule | None:
+    """If a Linear's gradient can be made in forward, and nothing has to see how."""
+    tensors = request.tensors
+    if torch.compiler.is_compiling() or "logits" in tensors:
+        return None
+    if not is_plain(tensors.values()) or has_tangents() or not trained_bits(tensors):
+        return None
+    layer: Tensors = {
+        name: tensors[name] for name in ("hidden", "weight", "bias") if name in tensors
+    }
+    options = request.options() | {"gradients": trained_bits(tensors)}
+    return Schedule(layer, options) if Schedule(tensors, options).early else None
+
+
+def _in_blocks(request: Request, objective: RowFunction, schedule: Schedule) -> TokenLoss:
+    blocks = RowBlocks(
+        request.tensors, request.options() | {"gradients": schedule.options["gradients"]}
+    )
+    losses, found = [], []
+    # The function's own graph ends here, so a checkpoint or an offloader must not take it.
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+        for rows in blocks:
+            terms = blocks.forward(rows)
+            trained = [term.detach().requires_grad_() for term in terms[:3]]
+            own = objective.losses(
+                TokenTerms(trained[0], trained[1], trained[2], terms.argmax), rows
+            )
+            blocks.backward(rows, objective.gradients(own, trained))
+            losses.append(own.detach())
+            found.append(terms)
+    loss = objective.reduced(torch.cat(losses))
+    layer = [request.tensors[name] for name in schedule.names]
+    return TokenLoss(
+        Finished.apply((schedule, loss, blocks.sums), *layer),
+        TokenTerms(*[torch.cat(parts).view(objective.shape) for parts in zip(*found, strict=True)]),
+    )
