@@ -16,9 +16,15 @@ from ._losses import TokenTerms
 from ._ranks import group_named
 from ._results import empty_results, kept_dtype
 
-# The share of the budget that the library itself works in, beside what is kept. With exponentials
-# that is each tile's statistics, and with float32 logits a block of their gradient.
-_LIBRARY_SHARE = {torch.bfloat16: 0.088, torch.float32: 0.5}
+
+def _most_rows(width: int, features: int, kept: torch.dtype, budget: int) -> int:
+    """Those that can be kept, and leave the library room to take them as one block.
+
+    If the room falls short, the library takes smaller blocks of its own.
+    """
+    tiles = width // 9 if kept == torch.bfloat16 else 4 * width  # statistics, or a gradient
+    room = max(tiles, 4 * features) + width // 32 + 1024
+    return max((budget - (32 << 10)) // (width * kept.itemsize + room), 1)
 
 
 class RowBlocks:
@@ -40,13 +46,13 @@ class RowBlocks:
             if name in tensors
         }
         budget = options.get("workspace_budget", _core.DEFAULT_BUDGET)
-        self.options["workspace_budget"] = int(budget * _LIBRARY_SHARE[dtype])
         # All ranks must take the same blocks, so each counts on an even share.
         width = width_of(tensors)
         if "group_name" in options:
             width = -(-options["vocab_size"] // group_named(options["group_name"]).size())
-        most = (budget - self.options["workspace_budget"]) // (max(width, 8) * dtype.itemsize)
-        self.step = _core.rows_per_block(self.rows, max(most, 1))
+        most = _most_rows(width, tensors["hidden"].shape[-1], dtype, budget)
+        self.options["workspace_budget"] = max(budget - most * width * dtype.itemsize, 0)
+        self.step = _core.rows_per_block(self.rows, most)
         self.firsts = range(0, max(self.rows, 1), self.step)
 
         # A 16-bit sum is rounded for each block.
@@ -97,7 +103,7 @@ class RowBlocks:
             run(verb, tensors, results, options)
         except ValueError as error:
             if "workspace_budget is" in str(error):
-                error.args = (f"{error}. That is token_loss's share of it for one block's call",)
+                error.args = (f"{error}. That is beside what token_loss keeps of one block",)
             elif " in row " in str(error) and len(self.firsts) > 1:
                 error.args = (f"{error}. Rows are counted within a block of {self.step}",)
             raise

@@ -106,7 +106,9 @@ def test_it_takes_three_gemms_in_blocks_and_reports_the_terms(device, monkeypatc
     monkeypatch.setattr(kloss._row_blocks, "run", noted)
     source = kloss.Linear(*layer)
     result = kloss.token_loss(source, labels, policy, *per_token, workspace_budget=SMALL_BUDGET)
-    assert calls == [(verb, rows, True) for rows in (80, 70) for verb in ("forward", "backward")]
+    assert calls == [
+        (verb, rows, True) for rows in (56, 56, 38) for verb in ("forward", "backward")
+    ]
     with FlopCounterMode(display=False) as counter:
         result.loss.backward()
     assert counter.get_total_flops() == 0
@@ -148,6 +150,14 @@ def test_many_blocks_sum_a_16_bit_gradient_in_float32(device):
         lambda weight: -F.cross_entropy(F.linear(hidden.double(), weight), labels),
         summed=torch.bfloat16,
     )
+
+
+def test_a_narrow_vocabulary_takes_many_rows_in_blocks(device):
+    hidden, weight = leaf(20000, 8, device=device), leaf(3, 8, device=device)
+    layer = kloss.Linear(hidden.bfloat16(), weight.bfloat16())
+    labels = labels_for((20000,), 3, device)
+    result = kloss.token_loss(layer, labels, lambda t: -t.log_prob, workspace_budget=SMALL_BUDGET)
+    assert_loss(result.loss, F.cross_entropy(F.linear(hidden, weight).double(), labels))
 
 
 def test_the_example_learns():
