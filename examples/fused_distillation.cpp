@@ -26,8 +26,7 @@ int main(int argc, char** argv) try {
   const kloss::Objective objective{.label_weight = 0.5F,
                                    .divergence = kloss::Divergence::forward_kl,
                                    .divergence_weight = 0.5F * 2 * 2,  // times temperature squared
-                                   .divergence_temperature = 2,
-                                   .teacher_transform = {.temperature = 2}};
+                                   .distillation_temperature = 2};
   const auto step = [&] {
     kloss::forward_backward(
         context, kloss::Linear{hidden, weight},

@@ -48,7 +48,13 @@ def expect_storage(name: str, tensor: Tensor) -> None:
     if not tensor.is_contiguous():
         reach = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
     needed = (int(tensor.storage_offset()) + reach) * tensor.element_size()
-    held = tensor.untyped_storage().nbytes()
+    try:
+        held = tensor.untyped_storage().nbytes()
+    except NotImplementedError as error:
+        raise TypeError(
+            f"kloss: {name_of(name)} has no memory of its own. In place of is_grads_batched, use "
+            "torch.func.jacrev"
+        ) from error
     if held < needed:
         raise FreedStorage(
             f"kloss: {name_of(name)} needs {needed} bytes, but its storage has {held}: it has "

@@ -152,6 +152,12 @@ operators.library.impl("forward", _forward_with_autograd, "Autograd")
 operators.library.impl("backward", _backward_with_autograd, "Autograd")
 
 
+def _unwrapped(tensor: Tensor) -> Tensor:
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def evaluate(tensors: Tensors, options: Options) -> list[Tensor]:
     """The outputs, in the order of `output_names`. This may change both arguments."""
     if torch.compiler.is_compiling():
@@ -175,6 +181,8 @@ def evaluate(tensors: Tensors, options: Options) -> list[Tensor]:
         return evaluate_locally(tensors, options, evaluate)
     if not is_transformed():
         return operators.forward(tensors, options)
+    if has_dtensor({name: _unwrapped(tensor) for name, tensor in tensors.items()}):
+        raise TypeError("kloss takes no DTensor under torch.func; use torch.autograd.grad")
     # Under vmap a tensor does not show whether it needs a gradient, so any may.
     if torch.is_grad_enabled():
         options.update(gradients=gradient_bits(tensors), late=1)

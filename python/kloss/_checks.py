@@ -50,3 +50,12 @@ def number(key: str, value: Any, real: bool) -> Any:
         kind = "a number" if real else "an integer"
         raise TypeError(f"kloss: {name_of(key)} is {value!r}; it must be {kind}")
     return float(value) if real else operator.index(value)
+
+
+def surely_equal(value: float, other: float) -> bool:
+    """False for a traced number whose value depends on a tensor's."""
+    if not torch.compiler.is_compiling():
+        return value == other
+    # The compiler has imported this, and PyTorch 2.7 lacks the function.
+    shapes: Any = torch.fx.experimental.symbolic_shapes
+    return bool(getattr(shapes, "guard_or_false", bool)(value == other))

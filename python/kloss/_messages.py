@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
+import os
 import re
+import traceback
 import warnings
+from itertools import chain
+
+import torch
 
 from . import _core
 from ._call import HELD_OPTION
@@ -59,12 +63,33 @@ def translated(message: str) -> str:
     return re.sub(_PATTERN, lambda match: _PHRASES.get(match[0], "kloss"), message)
 
 
+_FOLDER = os.path.dirname(__file__) + os.sep
+_warned: set[tuple[str, int | None, str]] = set()
+
+
+def _caller() -> tuple[str, int | None]:
+    """The file and line that called kloss, in the code that runs or that is being compiled."""
+    stack = (
+        torch._guards.TracingContext.extract_stack()
+        if torch._guards.TracingContext.try_get()
+        else None
+    )
+    places = [(each.filename, each.lineno) for each in reversed(stack or ())]
+    running = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+    return next(place for place in chain(places, running) if not place[0].startswith(_FOLDER))
+
+
 def warn(message: str) -> None:
-    """From the line that called kloss, so that Python shows it once for each such line."""
-    frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals.get("__package__") == __package__:
-        frame, level = frame.f_back, level + 1
-    warnings.warn("kloss: " + message, UsageWarning, stacklevel=level)
+    """Once for each line. Python forgets what it has shown whenever anything touches a filter."""
+    file, line = _caller()
+    actions = (
+        each[0] for each in warnings.filters if issubclass(UsageWarning, each[2]) and not each[1]
+    )
+    repeats = next(actions, "default") in ("always", "all", "error", "ignore")
+    if repeats or (file, line, message) not in _warned:
+        if not repeats:
+            _warned.add((file, line, message))
+        warnings.warn_explicit("kloss: " + message, UsageWarning, file, line or 0)
 
 
 # torch.compiler.assume_constant_result, without importing the compiler: it warns while compiling.

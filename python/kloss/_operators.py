@@ -126,6 +126,8 @@ def _one_by_one(operator: Callable[..., list[Tensor]]) -> Callable[..., Any]:
             pairs = zip(values, dims[0], strict=True)
             return [value if dim is None else value.select(dim, index) for value, dim in pairs]
 
+        if info.batch_size == 0:
+            raise ValueError("kloss cannot vmap over nothing; the batch is empty")
         calls = [operator(part(index), *rest) for index in range(info.batch_size)]
         results = [torch.stack(each) for each in zip(*calls, strict=True)]
         return results, [0] * len(results)

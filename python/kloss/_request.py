@@ -225,7 +225,7 @@ class Request:
                 if isinstance(value, Tensor):
                     self.tensors[HELD_OPTION + key] = value
                     continue
-            if key not in _DEFAULTS or value != _DEFAULTS[key]:
+            if key not in _DEFAULTS or not checks.surely_equal(value, _DEFAULTS[key]):
                 options[key] = value
         return options
 

@@ -3,6 +3,7 @@ import re
 import kloss
 import pytest
 import torch
+from kloss.compat import liger, megatron, transformer_engine
 
 X = torch.zeros(2, 3, 5)
 Y = torch.zeros(2, 3, dtype=torch.int64)
@@ -81,6 +82,19 @@ REFUSALS = {
     "teacher needs a divergence": lambda: kloss.objective(X, Y, X),
     "a term is 'loss'": lambda: kloss.objective(X, Y, rows=["loss"]),
     "takes no reduction": lambda: kloss.token_terms(X, Y, reduction="sum"),
+    "kloss: target is float32": lambda: liger.liger_cross_entropy(X, Y.float()),
+    "kloss: lse_square_scale is inf": lambda: liger.liger_cross_entropy(
+        X, Y, lse_square_scale=1e999
+    ),
+    "kloss: ce_weight has 2": lambda: liger.liger_fused_linear_cross_entropy(
+        X, HEAD.weight, Y, ce_weight=torch.ones(2)
+    ),
+    "kloss: teacher_weight has 4": lambda: liger.liger_fused_linear_jsd(
+        X, HEAD.weight, X, torch.zeros(7, 4)
+    ),
+    "kloss: inp is float64": lambda: transformer_engine.parallel_cross_entropy(X.double(), Y),
+    "kloss: target holds 5": lambda: megatron.vocab_parallel_cross_entropy(X, Y + 5),
+    "vmap over nothing": lambda: torch.vmap(kloss.cross_entropy)(X[:0], Y[:0]),
     "init_process_group first": lambda: kloss.Shard(0),
 }
 

@@ -71,5 +71,6 @@ def test_the_docs_quote_their_sources_and_link_to_files(page):
             expected = textwrap.dedent(marked[1])
         assert expected
         assert expected in text, name
-    for target in re.findall(r"\]\((?!https:)([^)#]+)", text):
+    prose = re.sub(r"```.*?```", "", text, flags=re.S)
+    for target in re.findall(r"\]\((?!https:)([^)#]+)", prose):
         assert (page.parent / target).exists(), target

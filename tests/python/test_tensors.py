@@ -172,6 +172,13 @@ def test_one_tensor_in_two_roles(device, reduction):
     assert_same_training([leaf(8, 8, device=device)], own_teacher, theirs, roundings=2)
 
 
+def test_batched_upstream_gradients_are_refused():
+    x = leaf(2, 5)
+    loss = kloss.cross_entropy(x, torch.tensor([1, 2]), reduction="none")
+    with pytest.raises(TypeError, match="is_grads_batched"):
+        torch.autograd.grad(loss, x, torch.eye(2), is_grads_batched=True)
+
+
 def test_a_tangent_is_refused_and_not_dropped():
     x = torch.randn(2, 5)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):

@@ -31,15 +31,18 @@ DOUBTFUL = [
 def test_a_likely_mistake_warns_once_at_its_own_line(text, call):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default")
-        call(), call()
+        for _ in range(2):
+            call()
+            warnings.simplefilter("ignore", DeprecationWarning)
     assert [(each.category, each.filename) for each in caught] == [(kloss.UsageWarning, __file__)]
     assert text in str(caught[0].message)
 
 
 def test_a_compiled_call_warns_and_stays_one_graph():
     torch.compiler.reset()
-    with pytest.warns(kloss.UsageWarning, match="Detach it"):
-        torch.compile(kloss.divergence, fullgraph=True, backend="aot_eager")(X, TRAINED, "jsd")
+    with pytest.warns(kloss.UsageWarning, match="Detach it") as caught:
+        torch.compile(DOUBTFUL[0][1], fullgraph=True, backend="aot_eager")()
+    assert [each.filename for each in caught if each.category is kloss.UsageWarning] == [__file__]
 
 
 @pytest.mark.filterwarnings("error")

@@ -18,9 +18,12 @@ from .._engine import run
 from .._ownership import is_plain
 from .._request import Request
 from .._results import empty_results
+from ._names import with_names
 from ._shards import equal_shards
 
 __all__ = ["triton_entropy_loss_forward_backward", "triton_z_loss_forward_backward"]
+
+_NAMES = {"mask": "loss_mask", "scale": "logits_scale_factor"}
 
 
 def _request(
@@ -73,6 +76,7 @@ def _run_through_autograd(request: Request, total: Tensor | None) -> tuple[Tenso
     return detached, gradient if total is None else total.add_(gradient)
 
 
+@with_names(_NAMES | {"labels": "target", "teacher": "target"})
 def triton_entropy_loss_forward_backward(
     logits: Tensor,
     target: Tensor,
@@ -119,6 +123,7 @@ def triton_entropy_loss_forward_backward(
     return found["reduced." + term], found.get("reduced.z_loss"), gradient
 
 
+@with_names(_NAMES)
 def triton_z_loss_forward_backward(
     logits: Tensor,
     loss_mask: Tensor | None,

@@ -8,11 +8,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._losses import cross_entropy
+from ._names import with_names
 from ._shards import equal_shards
 
 __all__ = ["vocab_parallel_cross_entropy"]
 
 
+@with_names({"logits": "vocab_parallel_logits", "labels": "target"})
 def vocab_parallel_cross_entropy(
     vocab_parallel_logits: Tensor,
     target: Tensor,

@@ -9,11 +9,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._request import Request
+from ._names import with_names
 from ._shards import equal_shards
 
 __all__ = ["parallel_cross_entropy"]
 
 
+@with_names(
+    {"logits": "inp", "labels": "target", "ignore_index": "ignore_idx", "z_loss": "z_loss_weight"}
+)
 def parallel_cross_entropy(
     inp: Tensor,
     target: Tensor,

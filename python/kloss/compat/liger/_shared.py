@@ -8,6 +8,16 @@ from torch import Tensor
 from ..._arguments import Linear
 from ..._request import Request
 
+# The arguments of both distillation losses.
+DISTILLATION_NAMES = {
+    "the teacher's Linear.hidden": "teacher_input",
+    "the teacher's Linear.weight": "teacher_weight",
+    "the teacher's Linear.bias": "teacher_bias",
+    "Linear.hidden": "student_input",
+    "Linear.weight": "student_weight",
+    "Linear.bias": "student_bias",
+}
+
 
 def head(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Linear:
     """Liger rounds its logits to the weight's type."""

@@ -8,11 +8,21 @@ from __future__ import annotations
 from torch import Tensor
 
 from ..._arguments import Transform
-from ._shared import ModuleWithOptions, head, linear_request
+from .._names import with_names
+from ._shared import DISTILLATION_NAMES, ModuleWithOptions, head, linear_request
 
 __all__ = ["LigerFusedLinearJSDLoss", "liger_fused_linear_jsd"]
 
 
+@with_names(
+    DISTILLATION_NAMES
+    | {
+        "labels": "true_labels",
+        "label_weight": "weight_hard_loss",
+        "divergence_weight": "weight_soft_loss",
+    }
+    | {"divergence_temperature": "temperature"}
+)
 def liger_fused_linear_jsd(
     student_input: Tensor,
     student_weight: Tensor,

@@ -8,7 +8,11 @@ import torch
 from torch import Tensor
 
 from ..._request import Request
-from ._shared import head, linear_request
+from .._names import with_names
+from ._shared import DISTILLATION_NAMES, head, linear_request
+
+_LABEL_NAMES = {"labels": "target", "z_loss": "lse_square_scale"}
+_LAYER_NAMES = {"Linear.hidden": "input", "Linear.weight": "weight", "Linear.bias": "bias"}
 
 
 @dataclass
@@ -45,11 +49,16 @@ def _cross_entropy(
             z_loss = z_loss * request.tensors["row_weights"].view(z_loss.shape)
         output.z_loss = (z_weight * z_loss).to(dtypes[1])
     if with_accuracy:
+        if hasattr(found["argmax"], "placements") and not hasattr(target, "placements"):
+            raise TypeError(
+                "kloss: with DTensor logits, return_token_accuracy needs DTensor labels"
+            )
         right = ((found["argmax"] == target) & (found["argmax"] >= 0)).float()
         output.token_accuracy = right.sum() / found["count"].clamp(min=1) if reduces else right
     return output
 
 
+@with_names(_LABEL_NAMES | {"logits": "input", "class_weights": "weight"})
 def liger_cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -75,6 +84,7 @@ def liger_cross_entropy(
     return _cross_entropy(request, target, label_smoothing, lse_square_scale, dtypes, extras)
 
 
+@with_names(_LABEL_NAMES | _LAYER_NAMES | {"class_weights": "ce_weight"})
 def liger_fused_linear_cross_entropy(
     input: Tensor,
     weight: Tensor,
@@ -109,6 +119,7 @@ def liger_fused_linear_cross_entropy(
     return _cross_entropy(request, target, label_smoothing, lse_square_scale, dtypes, extras)
 
 
+@with_names(DISTILLATION_NAMES | {"mask": "shift_labels", "beta": "jsd_beta"})
 def liger_fused_linear_jsd(
     student_input: Tensor,
     student_weight: Tensor,
