@@ -23,6 +23,11 @@ double at(const std::vector<double>& values, std::size_t row, double absent) {
   return values.empty() ? absent : values[values.size() == 1 ? 0 : row];
 }
 
+Transform in_row(Transform transform, const std::vector<double>& temperatures, std::size_t row) {
+  transform.temperature = at(temperatures, row, transform.temperature);
+  return transform;
+}
+
 class Evaluation {
  public:
   explicit Evaluation(const Problem& problem)
@@ -86,11 +91,12 @@ class Evaluation {
   }
 
   RowTerm divergence_term(std::size_t row, const std::vector<double>& u) const {
+    const Transform transform =
+        in_row(problem_.teacher_transform, problem_.teacher_row_temperatures, row);
     std::vector<double> teacher(vocab_size_);
     for (std::size_t j = 0; j < vocab_size_; ++j) {
       const double value = problem_.teacher(row, j);
-      teacher[j] = problem_.teacher_is_probabilities ? std::log(value)
-                                                     : logit(problem_.teacher_transform, value);
+      teacher[j] = problem_.teacher_is_probabilities ? std::log(value) : logit(transform, value);
     }
     const Distribution p(teacher, problem_.distillation_temperature);
     const Distribution q(u, softening());
@@ -130,12 +136,13 @@ class Evaluation {
   bool no_gradient() const { return result_.count == 0 && !has_row_upstream(); }
 
   void add_row(std::size_t row) {
+    const Transform transform = in_row(problem_.transform, problem_.row_temperatures, row);
     std::vector<double> u(vocab_size_);
     double largest = -infinity;
     result_.argmax[row] = 0;
     for (std::size_t j = 0; j < vocab_size_; ++j) {
       const double x = problem_.logits(row, j);
-      u[j] = logit(problem_.transform, x);
+      u[j] = logit(transform, x);
       if (x > largest) {
         largest = x;
         result_.argmax[row] = static_cast<std::int64_t>(j);
@@ -159,17 +166,16 @@ class Evaluation {
       }
       // A row without a distribution spoils any gradient that is asked of it, even times 0.
       if (factor == 0 && (q.valid() || no_gradient())) continue;
-      note_size(factor, part.value);
+      note_size(transform, factor, part.value);
       for (std::size_t j = 0; j < vocab_size_; ++j) {
-        const double slope = logit_slope(problem_.transform, problem_.logits(row, j));
+        const double slope = logit_slope(transform, problem_.logits(row, j));
         result_.gradient(row, j) += factor * slope * part.gradient[j];
       }
     }
   }
 
-  void note_size(double factor, double value) {
-    const double gain =
-        problem_.transform.scale / problem_.transform.temperature / std::min(1.0, softening());
+  void note_size(const Transform& transform, double factor, double value) {
+    const double gain = transform.scale / transform.temperature / std::min(1.0, softening());
     const double size =
         std::abs(factor) * gain * (1 + (std::isfinite(value) ? std::abs(value) : 0));
     if (std::isfinite(size)) gradient_size_ = std::max(gradient_size_, size);

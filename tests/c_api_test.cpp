@@ -75,6 +75,26 @@ TEST_F(CApi, HasTheDefaultsOfTheReference) {
   EXPECT_EQ(kloss_context_check(context), KLOSS_SUCCESS);
 }
 
+TEST_F(CApi, PassesOnEveryTemperature) {
+  const Floats teacher_values{0, 1, 2, 0, -1, 1, 3, 0, 1};
+  const Floats own{0.5, 2, 3};
+  const Floats teachers{4, 1, 0.25};
+  teacher = {.size = sizeof teacher, .rows = 3, .width = 3, .values = in(teacher_values)};
+  targets.teacher = &teacher;
+  objective.divergence = KLOSS_FORWARD_KL;
+  objective.distillation_temperature = problem.distillation_temperature = 2;
+  objective.row_temperatures = in(own);
+  objective.teacher_row_temperatures = in(teachers);
+  problem.teacher = {{0, 1, 2}, {0, -1, 1}, {3, 0, 1}};
+  problem.divergence = reference::Divergence::forward_kl;
+  problem.row_temperatures = {0.5, 2, 3};
+  problem.teacher_row_temperatures = {4, 1, 0.25};
+  ASSERT_EQ(call(), KLOSS_SUCCESS) << kloss_last_error();
+  const reference::Result expected = reference::evaluate(problem);
+  expect_close({expected.loss}, loss);
+  expect_close(expected.gradient.values, result);
+}
+
 TEST_F(CApi, PassesOnEveryOptionAndOutput) {
   const Floats teacher_values{0, 1, 2, 0, -1, 1};
   const Floats weights{0.5, 2, 3};

@@ -148,6 +148,9 @@ TEST(Refusal, OfOptions) {
   refused("objective.label_smoothing is 1.5; it must lie in [0, 1]",
           [](Call& c) { c.objective.label_smoothing = 1.5; });
   refused("objective.beta is -0.5", [](Call& c) { c.objective.beta = -0.5; });
+  refused("objective.transform.row_temperatures needs its temperature to be left out", [](Call& c) {
+    c.objective.transform = {.temperature = 2, .row_temperatures = c.targets.row_weights};
+  });
   refused("objective.distillation_temperature is 0",
           [](Call& c) { c.objective.distillation_temperature = 0; });
   refused("objective.divergence_temperature to be left out", [](Call& c) {

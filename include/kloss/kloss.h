@@ -123,7 +123,9 @@ typedef struct {
   float entropy_weight;
   int64_t vocab_size; /* 0 for the width over all ranks */
   kloss_factor divisor;
-  double distillation_temperature; /* 0 for none */
+  double distillation_temperature;      /* 0 for none */
+  kloss_input row_temperatures;         /* of `transform` */
+  kloss_input teacher_row_temperatures; /* of `teacher_transform` */
 } kloss_objective;
 
 /* Indices into arrays of terms, which have room for later ones. */

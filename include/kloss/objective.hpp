@@ -14,6 +14,8 @@ struct Transform {
   float scale = 1;
   std::optional<float> softcap{};
   float temperature = 1;
+  /// In place of `temperature`: [rows] of float32. A value out of range counts as a bad label.
+  Input row_temperatures{};
 };
 
 /// How the student's distribution q is compared with the teacher's p.

@@ -48,4 +48,4 @@ class Transform:
 
     scale: float = 1.0
     softcap: float | None = None
-    temperature: float = 1.0
+    temperature: float | Tensor = 1.0

@@ -16,7 +16,8 @@ MATRICES = frozenset(
     ("logits", "hidden", "teacher", "teacher_hidden", "gradient.logits", "gradient.hidden")
 )
 # These have that shape alone, as do some outputs.
-VECTORS = frozenset(("labels", "mask", "row_weights"))
+_FACTORS = ("row_weights", "row_temperatures", "teacher_row_temperatures")
+VECTORS = frozenset(("labels", "mask", *_FACTORS))
 _ADJACENT = _LAYER_PARTS | {"logits", "teacher", "class_weights", "kept"}
 _INDICES = (torch.int32, torch.int64)
 
@@ -73,7 +74,7 @@ def _converted(name: str, tensor: Tensor, options: Options) -> Tensor:
         return tensor if dtype == torch.bool or dtype in _INDICES else tensor != 0
     if name == "divisor" and (dtype == torch.float64 or dtype in _INDICES):
         return tensor
-    if name in ("row_weights", "class_weights", "divisor") and not dtype.is_complex:
+    if name in (*_FACTORS, "class_weights", "divisor") and not dtype.is_complex:
         return tensor.float()
     if "autocast" in options and name in _LAYER_PARTS:
         return tensor.to(cast_dtype(tensor, options))

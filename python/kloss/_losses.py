@@ -24,7 +24,7 @@ class Options(TypedDict, total=False):
 
     scale: float
     softcap: float | None
-    temperature: float
+    temperature: float | Tensor
     vocab_size: int | None
     shard: Shard | None
     mask: Tensor | None

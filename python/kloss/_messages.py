@@ -34,6 +34,8 @@ _NAMES = {
     "saved": "what forward saved",
     "loss": "the loss",
     "upstream.loss": "the gradient of the loss",
+    "row_temperatures": "temperature",
+    "teacher_row_temperatures": "teacher_transform.temperature",
     "z_weight": "z_loss",
     "divergence": "kind",
     "shard_start": "Shard.start",

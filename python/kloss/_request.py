@@ -49,7 +49,7 @@ class Request:
         *,
         scale: float = 1.0,
         softcap: float | None = None,
-        temperature: float = 1.0,
+        temperature: float | Tensor = 1.0,
         vocab_size: int | None = None,
         shard: Shard | None = None,
         mask: Tensor | None = None,
@@ -154,10 +154,18 @@ class Request:
         self.tensors["weight_grad"] = buffer
 
     def add_transform(
-        self, prefix: str, scale: float, softcap: float | None, temperature: float
+        self, prefix: str, scale: float, softcap: float | None, temperature: float | Tensor
     ) -> None:
         self.fields[prefix + "scale"] = scale
-        self.fields[prefix + "temperature"] = temperature
+        if (
+            isinstance(temperature, Tensor)
+            and temperature.dim() > 0
+            and (temperature.numel() != 1 or temperature.shape == self.shape)
+        ):
+            key = prefix + "row_temperatures"
+            self.tensors[key] = checks.constant(name_of(key), self.per_row(key, temperature))
+        else:
+            self.fields[prefix + "temperature"] = temperature
         if softcap is not None:
             self.fields[prefix + "softcap"] = softcap
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _core
-from ._arrays import readable
+from ._arrays import VECTORS, readable
 from ._call import Options, Tensors, gradient_names, width_of
 from ._engine import run
 from ._losses import TokenTerms
@@ -42,7 +42,7 @@ class RowBlocks:
             name: self.inputs.pop(name).reshape(
                 self.rows, *tensors[name].shape[tensors["labels"].dim() :]
             )
-            for name in ("hidden", "labels", "mask")
+            for name in ("hidden", *VECTORS)
             if name in tensors
         }
         budget = options.get("workspace_budget", _core.DEFAULT_BUDGET)

@@ -79,6 +79,8 @@ LossSpec make_spec(const Request& request, std::int64_t vocab_size) {
   spec.weights = {spec.labels ? objective.label_weight : 0, objective.z_weight,
                   objective.log_sum_exp_weight, objective.log_prob_weight,
                   objective.entropy_weight};
+  spec.row_temperatures =
+      objective.transform.row_temperatures || objective.teacher_transform.row_temperatures;
   spec.smoothed = objective.label_smoothing > 0;
   spec.label_share = 1 - objective.label_smoothing;
   spec.uniform_share =
@@ -163,6 +165,8 @@ PrepareJob prepare_job(const Request& request, const LossSpec& spec, std::int64_
           .labels = vector_of(request.targets.labels),
           .mask = vector_of(request.targets.mask),
           .row_weights = {vector_of(request.targets.row_weights)},
+          .student_temperatures = {vector_of(request.objective.transform.row_temperatures)},
+          .teacher_temperatures = {vector_of(request.objective.teacher_transform.row_temperatures)},
           .class_weights = spec.class_weights,
           .ignore_index = request.targets.ignore_index,
           .vocab_size = vocab_size,

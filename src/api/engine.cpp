@@ -6,6 +6,13 @@ namespace kloss::detail {
 namespace {
 
 [[noreturn]] void refuse_label(std::string_view verb, const BadLabel& bad) {
+  if (bad.cause != BadLabel::of_label) {
+    refuse(verb,
+           bad.cause == BadLabel::of_student_temperature ? "objective.transform"
+                                                         : "objective.teacher_transform",
+           ".row_temperatures holds ", bad.temperature, " in row ", bad.row, "; it must lie in [",
+           least_scale, ", ", most_scale, "]");
+  }
   refuse(verb, "targets.labels holds ", bad.label, " in row ", bad.row,
          "; a label must lie in [0, ", bad.vocab_size, ") or equal targets.ignore_index");
 }

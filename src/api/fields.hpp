@@ -49,9 +49,6 @@ class FieldTable {
   }
 
  private:
-  // Within these bounds no product of the options leaves a float's range.
-  static constexpr double least_scale = 1e-6F;
-  static constexpr double most_scale = 1e6F;
   static constexpr double most_softcap = 1e20F;
 
   void source(const Name& name, const Owner& of, auto& given, const kloss_source& in_c,
@@ -129,10 +126,11 @@ class FieldTable {
             given.divergence_temperature != 1 ? "objective.divergence_temperature to be left out"
                                               : no_divergence()},
            given.distillation_temperature, in_c.distillation_temperature);
-    transform({"objective.transform.", ""}, given.transform, in_c.transform, nullptr);
+    transform({"objective.transform.", ""}, given.transform, in_c.transform, in_c.row_temperatures,
+              nullptr);
     transform(
         {"objective.teacher_transform.", "teacher_"}, given.teacher_transform,
-        in_c.teacher_transform,
+        in_c.teacher_transform, in_c.teacher_row_temperatures,
         r.teacher.probabilities ? "a teacher's logits; probabilities take none" : no_divergence());
     option({{of, "vocab_size"}}, given.vocab_size, in_c.vocab_size);
     option({{of, "reduction"}}, given.reduction, in_c.reduction);
@@ -144,11 +142,13 @@ class FieldTable {
   }
 
   void transform(const Owner& of, auto& given, const kloss_transform& in_c,
-                 const char* lacks) const {
+                 const kloss_input& rows_in_c, const char* lacks) const {
     option({{of, "scale"}, least_scale, most_scale, lacks, 1}, given.scale, in_c.scale);
     option({{of, "softcap"}, least_scale, most_softcap, lacks}, given.softcap, in_c.softcap);
     option({{of, "temperature"}, least_scale, most_scale, lacks, 1}, given.temperature,
            in_c.temperature);
+    array({of, "row_temperatures"}, given.row_temperatures, rows_in_c, float_type, per_row(),
+          Agree::values, given.temperature != 1 ? "its temperature to be left out" : lacks);
   }
 
   void outputs() const {

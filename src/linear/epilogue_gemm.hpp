@@ -52,7 +52,7 @@ template <bool kUnrolled = false, class Lanes, int kCount, class Across>
 KLOSS_INLINE void tile_statistics(const EpilogueProduct& product, const Block& block, int row,
                                   int tile, int label, float reference, bool leads,
                                   Chunk<Lanes> (&chunks)[kCount], Across across) {
-  const LossSpec& spec = block.spec;
+  const LossSpec spec = block.for_row(Least{}(std::int64_t{row}, block.rows - 1)).spec;
   Statistics<float> sums = empty_statistics<float>(spec);
   sums.student_max = raise_maxima(spec, chunks, sums).student_max;
   across(Fields::maxima, sums);
@@ -97,8 +97,9 @@ KLOSS_INLINE void tile_gradient(const EpilogueProduct& product, const Block& blo
     return;
   }
   const RowTask& task = block.tasks[row];
-  const RowGradient gradient = Row(block.spec, task.label, product.pass.rows[row].load(block.spec))
-                                   .gradient(block.factors(task));
+  const LossSpec spec = spec_of_row(block.spec, task.temperatures);
+  const RowGradient gradient =
+      Row(spec, task.label, product.pass.rows[row].load(spec)).gradient(block.factors(task));
   KLOSS_UNROLL
   for (int i = 0; i < kCount; ++i) {
     chunks[i].label_lane = label - chunks[i].column;

@@ -112,7 +112,7 @@ void EpilogueSweep::statistics(const Block& whole, const RowGroup& rows) const {
     Parts parts{whole.spec, Fields::first_round, tile_words_, tiles_in(columns.count), words};
     if (parts.count > most_folds) {
       const int group = divide_up(parts.count, most_folds);
-      tools_.backend.run(FoldJob{parts, rows.count(), group, folded_words_});
+      tools_.backend.run(FoldJob{parts, rows.memory.tasks, rows.count(), group, folded_words_});
       parts.words = folded_words_;
       parts.count = divide_up(parts.count, group);
     }

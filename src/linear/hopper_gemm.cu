@@ -104,7 +104,8 @@ struct Fragment {
 using Plain = Variant<float, feature::linear | feature::no_teacher>;
 using WithEntropy = Variant<float, feature::linear | feature::no_teacher | feature::entropy>;
 using Capped = Variant<float, feature::capped | feature::no_teacher>;
-using Uncapped = Variant<float, feature::any_labels & ~feature::capped>;
+using Uncapped =
+    Variant<float, feature::any_labels & ~feature::capped & ~feature::row_temperatures>;
 using General = Variant<float, feature::any_labels>;
 
 template <class Variant, Pass::Kind kKind, class Store>

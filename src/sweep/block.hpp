@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "lanes/storage.hpp"
+#include "terms/divergences.hpp"
 #include "terms/labels.hpp"
 
 namespace kloss::detail {
@@ -31,6 +32,7 @@ struct RowTask {
   float weight;
   float upstream;             ///< of the loss
   Terms<float> own_upstream;  ///< of each term's own output
+  Temperatures temperatures;
 
   KLOSS_INLINE bool skipped() const { return label.column < 0; }
 
@@ -67,6 +69,13 @@ struct Block {
 
   const RowTask* tasks = nullptr;
   const Denominators* denominators = nullptr;
+
+  /// This block, with the spec of one of its rows.
+  KLOSS_INLINE Block for_row(std::int64_t row) const {
+    Block block = *this;
+    block.spec = spec_of_row(spec, tasks[row].temperatures);
+    return block;
+  }
 
   /// The label's place among these columns, or `no_column`.
   KLOSS_INLINE int label_column(const RowTask& task) const {

@@ -43,8 +43,9 @@ struct ReferenceKernel {
 
 /// Adds smoothing and the entropy's gradient. One team for each slice of each row.
 struct RewriteKernel {
-  using Narrowed = Variant<bfloat16, feature::linear | feature::no_teacher | feature::smoothing |
-                                         feature::entropy | feature::rare>;
+  using Narrowed =
+      Variant<bfloat16, feature::linear | feature::no_teacher | feature::smoothing |
+                            feature::entropy | feature::rare | feature::row_temperatures>;
   using Columns = Slice<bfloat16>;
 
   ExponentialsJob job;
@@ -52,8 +53,8 @@ struct RewriteKernel {
 
   template <class Team>
   KLOSS_INLINE void operator()(const Team& team) const {
-    const Block block = Narrowed::narrow(job.block);
     const int row = team.league_rank() / tiling.slices;
+    const Block block = Narrowed::narrow(job.block).for_row(row);
     const RowTask task = block.tasks[row];
     if (task.skipped()) return;
     const Statistics<float> statistics = job.memory.statistics[row].load(block.spec);
@@ -82,7 +83,7 @@ struct FactorKernel {
   }
 
   KLOSS_INLINE bool finish(std::int64_t row, const RowTask& task) const {
-    const Block& block = job.block;
+    const Block block = job.block.for_row(row);
     const Statistics<float> statistics = job.memory.statistics[row].load(block.spec);
     const RowGradient gradient =
         Row(block.spec, task.label, statistics).gradient(block.factors(task));

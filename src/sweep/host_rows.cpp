@@ -43,7 +43,12 @@ void run_host_rows(const Block& block, const Pass& pass, std::int64_t first, std
   TunedVariants::choose<Student>(block, [&]<class Variant>(Variant) {
     for (std::int64_t row = first; row < last; ++row) {
       const bool more = row + 1 < last && !block.tasks[row + 1].skipped();
-      run_row<Variant>(block, pass, row, more ? row + 1 : row);
+      const std::int64_t next = more ? row + 1 : row;
+      if (Variant::serves(feature::row_temperatures)) {
+        run_row<Variant>(block.for_row(row), pass, row, next);
+      } else {
+        run_row<Variant>(block, pass, row, next);
+      }
     }
   });
 }

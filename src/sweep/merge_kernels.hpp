@@ -8,14 +8,16 @@ namespace kloss::detail {
 
 /// Adds one row's parts to `total`, in order. Returns false if one of them marks a bad label.
 template <class Sum>
-KLOSS_INLINE bool merge_parts(const Parts& parts, std::int64_t row, Statistics<Sum>& total) {
+KLOSS_INLINE bool merge_parts(const Parts& parts, const RowTask* tasks, std::int64_t row,
+                              Statistics<Sum>& total) {
+  const LossSpec spec = spec_of_row(parts.spec, tasks[row].temperatures);
   const std::uint32_t* first = parts.words + row * word_count(parts.spec, parts.round);
   bool good = true;
   for (int index = 0; index < parts.count; ++index) {
     Statistics<float> part;
     decode(parts.spec, parts.round, first + index * parts.stride, part);
     good &= part.student_max <= infinity;
-    Merge<Sum>{parts.spec, parts.round}.join(total, part);
+    Merge<Sum>{spec, parts.round}.join(total, part);
   }
   return good;
 }
@@ -42,7 +44,7 @@ struct MergeKernel {
     const LossSpec& spec = job.parts.spec;
     const Fields round = job.parts.round;
     Statistics<double> total = job.place.first ? empty_statistics<double>(spec) : job.carry[row];
-    merge_parts(job.parts, row, total);
+    merge_parts(job.parts, job.memory.tasks, row, total);
     if (!job.place.last) {
       job.carry[row] = total;
     } else if (job.message == nullptr) {
@@ -77,7 +79,7 @@ struct FoldKernel {
   template <class Sum>
   KLOSS_INLINE void fold(const Parts& parts, std::int64_t row, std::int64_t index) const {
     Statistics<Sum> total = empty_statistics<Sum>(parts.spec);
-    merge_parts(parts, row, total);
+    merge_parts(parts, job.tasks, row, total);
     Statistics<float> folded;
     copy_fields(parts.spec, parts.round, folded, total);
     encode(parts.spec, parts.round, folded,
@@ -93,7 +95,8 @@ struct CollectKernel {
     if (row == 0 && !reported.found) reported = job.messages.first_bad_label();
     if (row == job.memory.rows) return;
     Statistics<double> total = empty_statistics<double>(job.parts.spec);
-    if (!merge_parts(job.parts, row, total)) job.memory.tasks[row].label.column = bad_row;
+    if (!merge_parts(job.parts, job.memory.tasks, row, total))
+      job.memory.tasks[row].label.column = bad_row;
     store_round(job.parts, total, job.memory.statistics[row]);
   }
 };

@@ -24,9 +24,9 @@ struct StatisticsKernel {
   Pass pass;
 
   KLOSS_INLINE void operator()(const Team& team) const {
-    const Block block = Variant::narrow(general);
-    const LossSpec& spec = block.spec;
     const int row = team.league_rank() / tiling.slices;
+    const Block block = Variant::narrow(general).for_row(row);
+    const LossSpec& spec = block.spec;
     const int index = team.league_rank() % tiling.slices;
     const Columns slice(block, tiling, row, index);
     const RowTask& task = block.tasks[row];
@@ -87,10 +87,10 @@ struct GradientKernel {
   Pass pass;
 
   KLOSS_INLINE void operator()(const Team& team) const {
-    const Block block = Variant::narrow(general);
     // Backwards, because the rows that the statistics read last are still in the cache.
     const int number = team.league_size() - 1 - team.league_rank();
     const int row = number / tiling.slices;
+    const Block block = Variant::narrow(general).for_row(row);
     const Columns slice(block, tiling, row, number % tiling.slices);
     const RowTask task = block.tasks[row];
     const Statistics<float> statistics = pass.rows[row].load(block.spec);

@@ -7,8 +7,13 @@
 
 namespace kloss::detail {
 
+/// Or a bad temperature.
 struct BadLabel {
+  enum Cause : char { of_label, of_student_temperature, of_teacher_temperature };
+
   bool found;
+  Cause cause;
+  float temperature;
   std::int64_t row;
   std::int64_t label;
   std::int64_t vocab_size;
@@ -93,6 +98,8 @@ struct PrepareJob {
   Vector labels;
   Vector mask;
   Number row_weights;
+  Number student_temperatures;
+  Number teacher_temperatures;
   const float* class_weights = nullptr;
   std::int64_t ignore_index = 0;
   std::int64_t vocab_size = 0;
@@ -159,6 +166,7 @@ struct MergeJob {
 /// Merges each run of `group` parts into one, so that many threads share a row of many parts.
 struct FoldJob {
   Parts parts;
+  const RowTask* tasks;
   std::int64_t rows;
   int group;
   std::uint32_t* words;

@@ -60,18 +60,31 @@ struct PrepareKernel {
     SharedState& state = *memory.state;
     state.denominators = denominators(sums);
     const int row = sums.first_bad_row;
-    const BadLabel bad = row == no_column
-                             ? BadLabel{}
-                             : BadLabel{true, row, job.labels.integer(row), job.vocab_size};
+    const BadLabel bad = row == no_column ? BadLabel{} : fault_in(row, temperatures(row));
     state.latest_bad_label = bad;
     if (!job.ranks_report && !state.bad_label.found) state.bad_label = bad;
+  }
+
+  KLOSS_INLINE Temperatures temperatures(std::int64_t row) const {
+    return {static_cast<float>(job.student_temperatures.at(row)),
+            static_cast<float>(job.teacher_temperatures.at(row))};
+  }
+
+  KLOSS_INLINE BadLabel fault_in(std::int64_t row, const Temperatures& given) const {
+    const auto usable = [](float value) { return value >= least_scale && value <= most_scale; };
+    if (!usable(given.student)) return {true, BadLabel::of_student_temperature, given.student, row};
+    if (!usable(given.teacher)) return {true, BadLabel::of_teacher_temperature, given.teacher, row};
+    const std::int64_t label = job.labels ? job.labels.integer(row) : 0;
+    return {
+        label < 0 || label >= job.vocab_size, BadLabel::of_label, 0, row, label, job.vocab_size};
   }
 
   KLOSS_INLINE RowTask read(std::int64_t row, RowCounts& sums) const {
     RowTask task{{no_column, 1},
                  static_cast<float>(job.row_weights.at(row)),
                  static_cast<float>(job.upstream.at(row)),
-                 {}};
+                 {},
+                 {1, 1}};
     for_each_term(
         [&](float& value, const Vector& given) { value = given ? given.as<float>(row) : 0; },
         task.own_upstream, job.own_upstream);
@@ -81,11 +94,14 @@ struct PrepareKernel {
       task.label.column = dropped_row;
       return task;
     }
-    if (label < 0 || label >= job.vocab_size) {
+    const Temperatures given = temperatures(row);
+    if (fault_in(row, given).found) {
       task.label.column = bad_row;
       sums.first_bad_row = Least{}(sums.first_bad_row, static_cast<int>(row));
-    } else if (job.labels) {
-      task.label = {static_cast<int>(label), job.class_weights ? job.class_weights[label] : 1};
+    } else {
+      task.temperatures = given;
+      if (job.labels)
+        task.label = {static_cast<int>(label), job.class_weights ? job.class_weights[label] : 1};
     }
     sums.count += 1;
     sums.class_weight += task.label.class_weight;
@@ -144,7 +160,8 @@ struct FinishKernel {
       loss = not_a_number;
       ++sums.bad_rows;
     } else if (!task.skipped()) {
-      const Row finished(job.spec, task.label, memory.statistics[row].load(job.spec));
+      const LossSpec spec = spec_of_row(job.spec, task.temperatures);
+      const Row finished(spec, task.label, memory.statistics[row].load(job.spec));
       values = finished.values();
       loss = task.weight * objective(values);
       for_each_term([&](double& sum, double value) { sum += task.weight * value; }, sums.terms,

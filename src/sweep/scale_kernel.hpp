@@ -25,8 +25,8 @@ struct ScaleKernel {
       if (task.skipped()) return;
       const Statistics<float> statistics =
           job.before_statistics ? of_one_column() : memory.statistics[row].load(job.spec);
-      const float bound =
-          Row(job.spec, task.label, statistics).gradient_bound(task.factors(state.denominators));
+      const float bound = Row(spec_of_row(job.spec, task.temperatures), task.label, statistics)
+                              .gradient_bound(task.factors(state.denominators));
       if (bound < infinity) so_far = Greatest{}(so_far, bound);
     };
     reduce_in_team(team, static_cast<int>(memory.rows), add, Kokkos::Max<float>(largest));

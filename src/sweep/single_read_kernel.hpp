@@ -17,7 +17,6 @@ struct SingleReadKernel {
 
   KLOSS_DEVICE_INLINE void operator()(const CudaTeam::Member& member) const {
     CudaTeam team(member);
-    const Block block = Variant::narrow(general);
     // A team that waits for its siblings needs them to run. Teams may start in any order, but with
     // tickets every earlier slice belongs to a running team, so only the last row can be short of
     // teams, and the teams of the rows before it will make room. The counter starts blank, at -1.
@@ -25,6 +24,7 @@ struct SingleReadKernel {
         tiling.slices > 1 ? static_cast<int>(team.draw(pass.words) + 1) : member.league_rank();
     const int row = number / tiling.slices;
     const int index = number % tiling.slices;
+    const Block block = Variant::narrow(general).for_row(row);
     read_once(team, block, Columns(team, block, tiling, row, index), row, index);
   }
 

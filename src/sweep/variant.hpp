@@ -23,15 +23,17 @@ inline constexpr unsigned smoothing = 1U << 5;
 inline constexpr unsigned entropy = 1U << 6;
 inline constexpr unsigned softening = 1U << 7;
 inline constexpr unsigned accumulation = 1U << 8;
-inline constexpr unsigned rare = 1U << 9;  ///< all other options
+inline constexpr unsigned row_temperatures = 1U << 9;
+inline constexpr unsigned rare = 1U << 10;  ///< all other options
 
 /// Not a need: the variant is compiled once for each class of divergence.
-inline constexpr unsigned per_divergence = 1U << 10;
+inline constexpr unsigned per_divergence = 1U << 11;
 
 inline constexpr unsigned common_labels = linear | no_teacher | smoothing | entropy | accumulation;
 inline constexpr unsigned common_teacher = linear | entropy | softening | accumulation;
-inline constexpr unsigned any_labels = common_labels | capped | rare;
-inline constexpr unsigned any_teacher = common_teacher | teacher | capped | smoothing | rare;
+inline constexpr unsigned any_labels = common_labels | capped | rare | row_temperatures;
+inline constexpr unsigned any_teacher =
+    common_teacher | teacher | capped | smoothing | rare | row_temperatures;
 }  // namespace feature
 
 inline unsigned features_of(const Block& block) {
@@ -46,7 +48,7 @@ inline unsigned features_of(const Block& block) {
                               : feature::one_round) |
          (spec.smoothed ? feature::smoothing : 0) | (spec.entropy ? feature::entropy : 0) |
          (spec.softened ? feature::softening : 0) | (block.accumulate ? feature::accumulation : 0) |
-         (rare ? feature::rare : 0);
+         (rare ? feature::rare : 0) | (spec.row_temperatures ? feature::row_temperatures : 0);
 }
 
 /// `Term` is the class of the one divergence that it serves, or void.
@@ -88,6 +90,7 @@ struct Variant {
       spec.soft_bits = spec.student.bits;
     }
     if (!serves(feature::accumulation)) block.accumulate = false;
+    if (!serves(feature::row_temperatures)) spec.row_temperatures = false;
     spec.student.pairs = !serves(feature::rare);
     if (!serves(feature::rare)) {
       spec.teacher.curve = Curve::linear;

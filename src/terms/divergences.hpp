@@ -61,6 +61,23 @@ KLOSS_INLINE void set_rounds(LossSpec& spec) {
   spec.second_round = Term::second_round;
 }
 
+/// Sets what the divergence's class derives from the two models' maps.
+KLOSS_INLINE void prepare_divergence(LossSpec& spec) {
+  with_divergence(spec, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
+    if constexpr (requires { Term::prepare(spec); }) Term::prepare(spec);
+  });
+}
+
+/// `temperatures` is read only if the rows have them.
+KLOSS_INLINE LossSpec spec_of_row(LossSpec spec, const Temperatures& temperatures) {
+  if (!spec.row_temperatures) return spec;
+  spec.student.divide_by(temperatures.student);
+  spec.soft_bits /= temperatures.student;
+  if (spec.has_teacher()) spec.teacher.divide_by(temperatures.teacher);
+  prepare_divergence(spec);
+  return spec;
+}
+
 /// Completes a spec that has both models' maps.
 inline void set_divergence(LossSpec& spec, Divergence kind, float temperature, double beta) {
   spec.divergence = kind;
@@ -72,10 +89,8 @@ inline void set_divergence(LossSpec& spec, Divergence kind, float temperature, d
   spec.softened = temperature != 1;
   spec.softening = 1 / temperature;
   spec.soft_bits = spec.student.bits / temperature;
-  with_divergence(spec.divergence, [&]<class Term>(Term) {
-    set_rounds<Term>(spec);
-    if constexpr (requires { Term::prepare(spec); }) Term::prepare(spec);
-  });
+  with_divergence(spec.divergence, [&]<class Term>(Term) { set_rounds<Term>(spec); });
+  prepare_divergence(spec);
 }
 
 }  // namespace kloss::detail

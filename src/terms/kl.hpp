@@ -18,8 +18,8 @@ class Kl {
   /// Of e * log-ratio, with the e of the model that the divergence averages over.
   static constexpr int sums = 1;
 
-  static void prepare(LossSpec& spec) {
-    spec.log_ratio_bits = std::fmax(spec.soft_bits, spec.teacher.bits);
+  static KLOSS_INLINE void prepare(LossSpec& spec) {
+    spec.log_ratio_bits = Greatest{}(spec.soft_bits, spec.teacher.bits);
     const float sign = kReverse ? 1 : -1;
     spec.student_slope = sign * spec.soft_bits / spec.log_ratio_bits;
     if (spec.divergence != Divergence::cross_entropy) {

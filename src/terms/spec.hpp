@@ -6,6 +6,12 @@
 
 namespace kloss::detail {
 
+/// One row's own, for each model.
+struct Temperatures {
+  float student;
+  float teacher;
+};
+
 struct LossSpec {
   LogitMap student;
   LogitMap teacher;
@@ -18,6 +24,7 @@ struct LossSpec {
   bool argmax = false;
   Divergence divergence = Divergence::none;  ///< `jsd` only for 0 < beta < 1
   bool softened = false;                     ///< the divergence has a temperature of its own
+  bool row_temperatures = false;             ///< each row has a spec of its own; see `spec_of_row`
 
   const float* class_weights = nullptr;
   float label_share = 1;    ///< 1 - smoothing

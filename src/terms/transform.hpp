@@ -21,6 +21,10 @@ inline constexpr float linear_unit = 0x1p-32F;
 /// probability of 0.
 inline constexpr float log_of_zero = -0x1p100F;
 
+/// With scales and temperatures within these, no product of the options leaves a float's range.
+inline constexpr float least_scale = 1e-6F;
+inline constexpr float most_scale = 1e6F;
+
 struct LogitMap {
   Curve curve = Curve::linear;
   /// The cap is so high that the rounding of two nearby exponentials would show in u.
@@ -42,12 +46,18 @@ struct LogitMap {
     if (transform.softcap) {
       map.curve = Curve::capped;
       map.height = double{*transform.softcap} / transform.temperature;
-      map.high_cap = map.height > 32;
+      map.high_cap = map.height > 32 || transform.row_temperatures;
       map.bits = static_cast<float>(2 * map.height / ln2);
       map.rate = static_cast<float>(2 * map.gain / map.height / ln2);
       map.limit = 120 / map.rate;
     }
     return map;
+  }
+
+  KLOSS_INLINE void divide_by(float temperature) {
+    bits /= temperature;
+    gain /= temperature;
+    height /= temperature;
   }
 
   KLOSS_INLINE double logit(float x) const {

@@ -99,6 +99,15 @@ def test_a_bad_label_gives_nan_and_is_named_by_check():
     kloss.check()
 
 
+def test_a_bad_temperature_is_treated_as_a_bad_label():
+    x, temperature = leaf(2, 5, device="cuda"), torch.tensor([1.0, -2.0], device="cuda")
+    loss = kloss.cross_entropy(x, torch.tensor([1, 2], device="cuda"), temperature=temperature)
+    loss.backward()
+    assert loss.isnan() and (x.grad[1] == 0).all()
+    with pytest.raises(ValueError, match="temperature holds -2 in row 1"):
+        kloss.check()
+
+
 def test_check_reports_and_clears_every_stream():
     for label in (5, 6):
         with torch.cuda.stream(torch.cuda.Stream()):

@@ -40,6 +40,12 @@ REFUSALS = {
     "keyword argument 'smoothing'": lambda: kloss.cross_entropy(X, Y, smoothing=0.1),
     "row_weights requires a gradient": lambda: kloss.cross_entropy(X, Y, row_weights=TRAINED),
     "temperature requires a gradient": lambda: kloss.cross_entropy(X, Y, temperature=TRAINED[0, 0]),
+    "kloss: temperature requires": lambda: kloss.cross_entropy(X, Y, temperature=TRAINED),
+    "kloss: temperature holds 0 in row 0": lambda: kloss.cross_entropy(X, Y, temperature=Y),
+    "temperature has the leading shape (3,)": lambda: kloss.cross_entropy(X, Y, temperature=Y[0]),
+    "teacher_transform.temperature holds inf in row 0": lambda: kloss.divergence(
+        X, X, "jsd", teacher_transform=kloss.Transform(temperature=1 / Y)
+    ),
     "ignore_index is None": lambda: kloss.cross_entropy(X, Y, ignore_index=None),
     "vocab_size is 5.0; it must be an integer": lambda: kloss.cross_entropy(X, Y, vocab_size=5.0),
     "label_smoothing is 'a'": lambda: kloss.cross_entropy(X, Y, label_smoothing="a"),

@@ -270,3 +270,39 @@ def test_distillation_temperature_softens_both_models_for_the_divergence(
             teacher, None, teacher, kind, distillation_temperature=3, **transform
         )
         assert_loss(same.loss, torch.zeros((), dtype=torch.float64, device=device))
+
+
+@pytest.mark.parametrize("form", ["stored", "linear", "token_loss", "compiled"])
+@pytest.mark.parametrize("softcap", [None, 5.0])
+def test_a_temperature_for_each_row(device, form, softcap):
+    layer = [
+        leaf(*rows, 16, device=device, dtype=torch.bfloat16, spread=0.5)
+        for rows in [(2, 9), (300,)]
+    ]
+    labels, teacher = labels_for((2, 9), 300, device), leaf(2, 9, 300, device=device).detach()
+    temperature = torch.rand(2, 9, device=device) + 0.5
+    # That of a dropped row may be anything.
+    options = {"softcap": softcap, "temperature": temperature.where(labels >= 0, 0)}
+
+    def ours(hidden, weight):
+        if form == "stored":
+            logits = F.linear(hidden.float(), weight.float())
+            return kloss.objective(logits, labels, teacher, "reverse_kl", **options).loss
+        if form == "token_loss":
+            return kloss.token_loss(
+                kloss.Linear(hidden, weight), labels, lambda t: -t.log_prob, **options
+            ).loss
+        return kloss.cross_entropy(kloss.Linear(hidden, weight), labels, **options)
+
+    def theirs(hidden, weight):
+        u, v = (
+            oracle.transformed(x, 1, softcap, temperature[..., None].double())
+            for x in (F.linear(hidden, weight), teacher.double())
+        )
+        soft = oracle.divergence(u, v, "reverse_kl")[labels >= 0].mean() if form == "stored" else 0
+        return oracle.cross_entropy(u, labels) + soft
+
+    if form == "compiled":
+        torch.compiler.reset()
+        ours = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    assert_same_training(layer, ours, theirs, roundings=2, summed=torch.bfloat16)

@@ -23,7 +23,8 @@ Problem rounded(Problem problem, const Layout& layout) {
   if (problem.linear) round_layer(*problem.linear, layout.type);
   if (problem.teacher_linear)
     round_layer(*problem.teacher_linear, layout.teacher_type.value_or(layout.type));
-  for (auto* values : {&problem.row_weights, &problem.class_weights, &problem.upstream}) {
+  for (auto* values : {&problem.row_weights, &problem.class_weights, &problem.upstream,
+                       &problem.row_temperatures, &problem.teacher_row_temperatures}) {
     round_all(*values, Type::float32);
   }
   for (auto& values : problem.row_upstream) round_all(values, Type::float32);

@@ -29,11 +29,16 @@ std::vector<std::int64_t> Random::labels(std::size_t rows, std::size_t vocab_siz
   return values;
 }
 
-reference::Transform Random::transform() {
+reference::Transform Random::transform(std::size_t rows, std::vector<double>& row_temperatures) {
   reference::Transform result;
   if (chance(0.3)) result.scale = uniform(0.1, 2);
   if (chance(0.25)) result.softcap = pick({1.0, 5.0, 30.0, 50.0, 1000.0});
   if (chance(0.3)) result.temperature = uniform(0.5, 4);
+  if (result.temperature > 2) {
+    for (std::size_t row = 0; row < rows; ++row)
+      row_temperatures.push_back(result.temperature / static_cast<double>(1 + row % 4));
+    result.temperature = 1;
+  }
   return result;
 }
 
@@ -76,7 +81,7 @@ void Random::add_teacher(Problem& problem, std::size_t vocab_size) {
   problem.teacher = logits(problem.logits.rows, vocab_size, pick({0, 0, 5, 16}));
   problem.teacher_is_probabilities = chance(0.25);
   if (!problem.teacher_is_probabilities) {
-    problem.teacher_transform = transform();
+    problem.teacher_transform = transform(problem.logits.rows, problem.teacher_row_temperatures);
     return;
   }
   const double zeros = pick({0.0, 0.0, 0.3});
@@ -107,7 +112,7 @@ Problem Random::problem(std::size_t rows, std::size_t vocab_size, bool teacher) 
   const std::size_t padding = pick({0, 0, 0, 1, 7, 100});
   problem.logits = logits(rows, vocab_size, padding);
   if (padding > 0) problem.vocab_size = vocab_size;
-  problem.transform = transform();
+  problem.transform = transform(rows, problem.row_temperatures);
   if (chance(teacher ? 0.5 : 0.9)) add_labels(problem, vocab_size);
   if (teacher) add_teacher(problem, vocab_size);
   if (chance(0.35)) problem.weights[reference::z_loss] = pick({1e-4, 0.01, 1.0});

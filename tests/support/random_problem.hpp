@@ -44,7 +44,7 @@ class Random {
                                          std::initializer_list<double> budgets);
 
  private:
-  reference::Transform transform();
+  reference::Transform transform(std::size_t rows, std::vector<double>& row_temperatures);
   Placement placement();
   Matrix logits(std::size_t rows, std::size_t vocab_size, std::size_t padding);
   void add_labels(Problem& problem, std::size_t vocab_size);

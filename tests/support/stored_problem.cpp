@@ -171,6 +171,9 @@ void StoredProblem::store_objective(const Problem& problem) {
                .teacher_transform = convert(problem.teacher_transform),
                .vocab_size = problem.vocab_size,
                .reduction = static_cast<Reduction>(problem.reduction)};
+  objective.transform.row_temperatures = row_input(Type::float32, problem.row_temperatures);
+  objective.teacher_transform.row_temperatures =
+      row_input(Type::float32, problem.teacher_row_temperatures);
   if (problem.distillation_temperature != 1)
     objective.distillation_temperature = static_cast<float>(problem.distillation_temperature);
   if (!problem.divisor) return;

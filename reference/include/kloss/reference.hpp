@@ -103,6 +103,9 @@ struct Problem {
   std::optional<Linear> linear{};          ///< in place of `logits`
   std::optional<Linear> teacher_linear{};  ///< in place of `teacher`
   double distillation_temperature = 1;     ///< divides both models' u, for the divergence alone
+  // In place of each transform's temperature.
+  std::vector<double> row_temperatures{};
+  std::vector<double> teacher_row_temperatures{};
 
   bool has(Term term) const;
 };
