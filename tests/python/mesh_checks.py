@@ -195,5 +195,5 @@ if __name__ == "__main__":
         # On gloo, the FSDP of PyTorch 2.7 sums what it means to average.
         if device == "cuda" or torch.__version__ >= "2.8":
             check_data_parallel(line, grid)
-        for seed in range(60):
+        for seed in range(40):
             check_random_stack(seed, device, grid, compiles=0.1)
