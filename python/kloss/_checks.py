@@ -54,8 +54,10 @@ def number(key: str, value: Any, real: bool) -> Any:
 
 def surely_equal(value: float, other: float) -> bool:
     """False for a traced number whose value depends on a tensor's."""
-    if not torch.compiler.is_compiling():
-        return value == other
-    # The compiler has imported this, and PyTorch 2.7 lacks the function.
-    shapes: Any = torch.fx.experimental.symbolic_shapes
-    return bool(getattr(shapes, "guard_or_false", bool)(value == other))
+    if torch.compiler.is_compiling():
+        # The compiler has imported this module. PyTorch 2.7 lacks the function.
+        shapes: Any = torch.fx.experimental.symbolic_shapes
+        if hasattr(shapes, "guard_or_false"):
+            equal: bool = shapes.guard_or_false(value == other)
+            return equal
+    return value == other

@@ -99,7 +99,7 @@ def check_mistakes(line, grid):
         kloss.cross_entropy(x, labels[:3])
     with pytest.raises(ValueError, match="teacher has 11 columns"):
         kloss.divergence(x, torch.zeros(8, 11, device=device), "jsd")
-    with pytest.raises(TypeError, match="no DTensor under torch.func"):
+    with pytest.raises(TypeError, match=r"no DTensor under torch\.func"):
         torch.func.grad(kloss.cross_entropy)(x.detach(), labels)
     with pytest.raises(ValueError, match="Put them on one mesh"):
         kloss.cross_entropy(x, spread(labels, grid, Shard(0), Replicate()))
