@@ -127,7 +127,6 @@ class _Process:
         self.pools: dict[object, ContextPool] = {}
         self.lock = threading.RLock()
         self.lacks_threads = False
-        self.inherited: list[ContextPool] = []
         self.exiting = False
         self.held = threading.local()
 
@@ -147,7 +146,6 @@ class _Process:
     def after_fork_in_child(self) -> None:
         """The child has neither OpenMP's threads, nor those that held the locks."""
         self.lacks_threads |= bool(self.pools)
-        self.inherited += self.pools.values()
         self.pools, self.lock = {}, threading.RLock()
 
     def before_exit(self) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -112,7 +112,7 @@ class Layout:
 
     def __init__(self, tensors: dict[str, Any]) -> None:
         self.tensors = tensors
-        self.first = tensors["logits" if "logits" in tensors else "hidden"]
+        self.first = cast(Any, leading(tensors))
         self.mesh = self.first.device_mesh
         self.width = width_of(tensors)
         for name, tensor in self.tensors.items():

@@ -38,7 +38,6 @@ _NAMES = {
     "teacher_row_temperatures": "teacher_transform.temperature",
     "z_weight": "z_loss",
     "divergence": "kind",
-    "shard_start": "Shard.start",
 }
 
 

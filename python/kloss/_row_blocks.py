@@ -33,9 +33,10 @@ class RowBlocks:
         self.options = options | {"keep": 1, "label_weight": 0}
         self.rows = math.prod(tensors["hidden"].shape[:-1])
         dtype = kept_dtype(tensors["hidden"], options)
-        # Once for all blocks.
+        # Once for all blocks. Only exponentials need rows on 16-byte boundaries.
+        aligned = ("hidden", "weight") if dtype == torch.bfloat16 else ()
         self.inputs = {
-            name: readable(name, tensor.detach(), options, name in ("hidden", "weight"))
+            name: readable(name, tensor.detach(), options, name in aligned)
             for name, tensor in tensors.items()
         }
         self.per_row = {

@@ -12,7 +12,7 @@ from torch import Tensor
 from ._agreement import sharing_mistakes
 from ._arguments import Linear
 from ._autograd import Finished, has_tangents
-from ._call import NO_REDUCTION, Schedule, Tensors, trained_bits
+from ._call import NO_REDUCTION, Schedule, trained_bits
 from ._losses import LossOptions, TokenTerms, terms_of
 from ._ownership import is_plain
 from ._request import Request
@@ -21,6 +21,8 @@ from ._row_function import RowFunction
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+_OF_THE_LAYER = ("hidden", "weight", "bias", "weight_grad")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,13 +68,12 @@ def _early_schedule(request: Request) -> Schedule | None:
     tensors = request.tensors
     if torch.compiler.is_compiling() or "logits" in tensors:
         return None
-    if not is_plain(tensors.values()) or has_tangents() or not trained_bits(tensors):
+    trained = trained_bits(tensors)
+    if not trained or not is_plain(tensors.values()) or has_tangents():
         return None
-    layer: Tensors = {
-        name: tensors[name] for name in ("hidden", "weight", "bias") if name in tensors
-    }
-    options = request.options() | {"gradients": trained_bits(tensors)}
-    return Schedule(layer, options) if Schedule(tensors, options).early else None
+    layer = {name: each for name, each in tensors.items() if name in _OF_THE_LAYER}
+    schedule = Schedule(layer, request.options() | {"gradients": trained})
+    return schedule if schedule.early else None
 
 
 def _in_blocks(request: Request, objective: RowFunction, schedule: Schedule) -> TokenLoss:

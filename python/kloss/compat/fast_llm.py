@@ -46,22 +46,23 @@ def _run(
 ) -> tuple[Tensors, Tensor | None]:
     if not differentiates:
         return request.evaluate(), gradient
-    options, tensors = request.options(), request.tensors
+    tensors = request.tensors
     if gradient is not None:
         request.matrix("grad_logits", gradient)
     if not is_plain([*tensors.values(), *([] if gradient is None else [gradient])]):
         return _run_through_autograd(request, gradient)
+    options = request.options()
     found = empty_results(output_names(options), tensors, options)
     if gradient is None:
         gradient = logits.new_empty(logits.shape)
     else:
         options["add_to."] = 1
         expect_storage("grad_logits", gradient)
-    if matrix_view(gradient) is None or gradient.is_neg() or gradient.device != logits.device:
-        raise ValueError(
-            f"grad_logits has the strides {gradient.stride()} on {gradient.device}; it must be "
-            f"contiguous, on {logits.device}"
-        )
+        if matrix_view(gradient) is None or gradient.is_neg() or gradient.device != logits.device:
+            raise ValueError(
+                f"grad_logits has the strides {gradient.stride()} on {gradient.device}; it must "
+                f"be contiguous, on {logits.device}"
+            )
     run("forward_backward", tensors, found | {"gradient.logits": gradient}, options)
     return found, gradient
 
