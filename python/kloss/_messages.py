@@ -54,9 +54,10 @@ _PHRASES = {
     "shard.start": "Shard.start",
     "shard.width": "a width of",
     "shard.check_calls": "Shard.check_calls",
-    "Context::check": "kloss.check",
 }
-_PATTERN = r"kloss::\w+|(?:{})\b".format("|".join(map(re.escape, sorted(_PHRASES, key=len)[::-1])))
+_PATTERN = r"kloss(?:::\w+)+|(?:{})\b".format(
+    "|".join(map(re.escape, sorted(_PHRASES, key=len)[::-1]))
+)
 
 
 def translated(message: str) -> str:

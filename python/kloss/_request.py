@@ -153,15 +153,18 @@ class Request:
             )
         self.tensors["weight_grad"] = buffer
 
+    def is_for_each_row(self, values: Tensor) -> bool:
+        """A tensor of one element is a number, unless it lies beside a batch of one row."""
+        if values.numel() != 1:
+            return True
+        beside = values.shape == self.shape and values.device == leading(self.tensors).device
+        return values.dim() > 0 and beside
+
     def add_transform(
         self, prefix: str, scale: float, softcap: float | None, temperature: float | Tensor
     ) -> None:
         self.fields[prefix + "scale"] = scale
-        if (
-            isinstance(temperature, Tensor)
-            and temperature.dim() > 0
-            and (temperature.numel() != 1 or temperature.shape == self.shape)
-        ):
+        if isinstance(temperature, Tensor) and self.is_for_each_row(temperature):
             key = prefix + "row_temperatures"
             self.tensors[key] = checks.constant(name_of(key), self.per_row(key, temperature))
         else:

@@ -112,3 +112,8 @@ def test_a_mistake_is_named(text):
         REFUSALS[text]()
     assert not re.search(r"::|\b(logits|targets|objective|outputs|gradient)\.\w", str(error.value))
     assert kloss.cross_entropy(X, Y) == pytest.approx(1.609438)
+
+
+def test_what_check_reports_has_no_cpp_name():
+    message = kloss._messages.translated("kloss::Context::check: targets.labels holds 5 in row 1")
+    assert message == "kloss: labels holds 5 in row 1"

@@ -306,3 +306,11 @@ def test_a_temperature_for_each_row(device, form, softcap):
         torch.compiler.reset()
         ours = torch.compile(ours, fullgraph=True, backend="aot_eager")
     assert_same_training(layer, ours, theirs, roundings=2, summed=torch.bfloat16)
+
+
+def test_a_temperature_of_one_element_on_the_cpu_is_a_number_for_one_row_too(device):
+    x, labels = leaf(1, 9, device=device), labels_for((1,), 9, device)
+    loss = kloss.cross_entropy(x, labels, temperature=torch.tensor([2.0]))
+    assert_loss(loss, F.cross_entropy(x.double() / 2, labels))
+    elsewhere = kloss._request.Request(x.to("meta"), temperature=torch.tensor([2.0]))
+    assert elsewhere.options()["temperature"] == 2
