@@ -17,8 +17,8 @@ void* pointer(std::uintptr_t address) {
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
-bool keeps_exponentials(int device, int type, std::int64_t features, bool has_teacher) {
-  return detail::epilogue_serves(static_cast<Type>(type), features, has_teacher) &&
+bool keeps_exponentials(int device, int type, std::int64_t features, bool two_softmaxes) {
+  return detail::epilogue_serves(static_cast<Type>(type), features, two_softmaxes) &&
          detail::has_epilogue_gemm(device);
 }
 
@@ -152,6 +152,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   // Contexts that a CUDA graph has captured are kept until the process ends.
   nb::set_leak_warnings(false);
   module.attr("SAVED_WIDTH") = kloss::saved_width;
+  module.attr("MOST_IDS") = kloss::most_ids;
   module.attr("DEFAULT_BUDGET") = kloss::detail::default_budget;
   module.attr("MOST_ROUNDINGS") = kloss::detail::most_roundings;
   module.def("rows_per_block", kloss::detail::rows_per_block);

@@ -95,6 +95,7 @@ void export_names(nb::module_& module) {
   module.attr("VERBS") = names_of<Verb>();
   module.attr("TYPES") = names_of<Type>();
   module.attr("DIVERGENCES") = names_of<Divergence>();
+  module.attr("TAILS") = names_of<Tail>();
   module.attr("REDUCTIONS") = names_of<Reduction>();
 }
 

@@ -1,6 +1,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "chosen.hpp"
 #include "kloss/reference.hpp"
 #include "layer.hpp"
 #include "row.hpp"
@@ -40,6 +41,11 @@ class Evaluation {
     for (auto& values : result_.rows) values.resize(rows_);
     result_.argmax.assign(rows_, -1);
     result_.gradient = Table<Value>(rows_, problem_.logits.columns);
+    result_.log_probs = {rows_, problem_.ids.columns};
+    result_.mean_logit.resize(rows_);
+    result_.log_sum_squares.resize(rows_);
+    result_.top_ids = {rows_, problem_.top_count, -1};
+    result_.top_log_probs = {rows_, problem_.top_count};
     find_denominators();
     for (std::size_t row = 0; row < rows_; ++row) {
       if (kept(row)) add_row(row);
@@ -62,11 +68,22 @@ class Evaluation {
   }
 
   std::size_t label(std::size_t row) const {
-    const std::int64_t value = problem_.labels ? (*problem_.labels)[row] : 0;
+    return column("label ", problem_.labels ? (*problem_.labels)[row] : 0, row);
+  }
+
+  std::size_t column(const char* name, std::int64_t value, std::size_t row) const {
     if (value < 0 || value >= static_cast<std::int64_t>(vocab_size_)) {
-      throw std::out_of_range("label " + std::to_string(value) + " in row " + std::to_string(row));
+      throw std::out_of_range(name + std::to_string(value) + " in row " + std::to_string(row));
     }
     return value;
+  }
+
+  /// Calls `use(place, column)` for each id that is not padding.
+  template <class Use>
+  void for_each_id(std::size_t row, Use use) const {
+    for (std::size_t i = 0; i < problem_.ids.columns; ++i) {
+      if (problem_.ids(row, i) != -1) use(i, column("id ", problem_.ids(row, i), row));
+    }
   }
 
   void find_denominators() {
@@ -90,7 +107,26 @@ class Evaluation {
     return problem_.divergence_temperature * problem_.distillation_temperature;
   }
 
+  bool has_top_k() const { return problem_.teacher_log_probs.columns > 0; }
+
   RowTerm divergence_term(std::size_t row, const std::vector<double>& u) const {
+    const Distribution q(u, softening());
+    RowTerm term = has_top_k() ? from_top_k(row, u, q) : from_all_columns(row, q);
+    for (Value& value : term.gradient) value = 1 / softening() * value;
+    return term;
+  }
+
+  RowTerm from_top_k(std::size_t row, const std::vector<double>& u, const Distribution& q) const {
+    std::vector<std::size_t> columns;
+    std::vector<double> log_probs;
+    for_each_id(row, [&](std::size_t i, std::size_t j) {
+      columns.push_back(j);
+      log_probs.push_back(problem_.teacher_log_probs(row, i));
+    });
+    return top_k_divergence(problem_, columns, log_probs, u, q, softening());
+  }
+
+  RowTerm from_all_columns(std::size_t row, const Distribution& q) const {
     const Transform transform =
         in_row(problem_.teacher_transform, problem_.teacher_row_temperatures, row);
     std::vector<double> teacher(vocab_size_);
@@ -99,19 +135,16 @@ class Evaluation {
       teacher[j] = problem_.teacher_is_probabilities ? std::log(value) : logit(transform, value);
     }
     const Distribution p(teacher, problem_.distillation_temperature);
-    const Distribution q(u, softening());
     if (!p.valid()) return undefined(not_a_number, q);
-    RowTerm term;
     switch (problem_.divergence) {
-      case Divergence::cross_entropy: term = teacher_cross_entropy(p, q, false); break;
-      case Divergence::forward_kl: term = teacher_cross_entropy(p, q, true); break;
-      case Divergence::reverse_kl: term = reverse_kl(q, p.logs); break;
-      case Divergence::jsd: term = jsd(p, q, problem_.beta); break;
-      case Divergence::tvd: term = total_variation(p, q); break;
+      case Divergence::cross_entropy: return teacher_cross_entropy(p, q, false);
+      case Divergence::forward_kl: return teacher_cross_entropy(p, q, true);
+      case Divergence::reverse_kl: return reverse_kl(q, p.logs);
+      case Divergence::jsd: return jsd(p, q, problem_.beta);
+      case Divergence::tvd: return total_variation(p, q);
       case Divergence::none: break;
     }
-    for (Value& value : term.gradient) value = 1 / softening() * value;
-    return term;
+    return {};
   }
 
   RowTerm row_term(int term, std::size_t row, const std::vector<double>& u,
@@ -129,7 +162,8 @@ class Evaluation {
   }
 
   bool has_row_upstream() const {
-    return std::any_of(problem_.row_upstream.begin(), problem_.row_upstream.end(),
+    return problem_.log_probs_upstream.columns > 0 ||
+           std::any_of(problem_.row_upstream.begin(), problem_.row_upstream.end(),
                        [](const auto& values) { return !values.empty(); });
   }
 
@@ -155,7 +189,7 @@ class Evaluation {
     for (int term = 0; term < term_count; ++term) {
       if (!problem_.has(static_cast<Term>(term))) continue;
       const RowTerm part = row_term(term, row, u, q);
-      const Value value{part.value, loss_relative * std::abs(part.value) + loss_absolute};
+      const Value value = loss(part.value, part.magnitude);
       result_.rows[term][row] = value;
       if (weight(term) != 0) result_.row_loss[row] += row_weight * (weight(term) * value);
 
@@ -166,11 +200,46 @@ class Evaluation {
       }
       // A row without a distribution spoils any gradient that is asked of it, even times 0.
       if (factor == 0 && (q.valid() || no_gradient())) continue;
-      note_size(transform, factor, part.value);
-      for (std::size_t j = 0; j < vocab_size_; ++j) {
-        const double slope = logit_slope(transform, problem_.logits(row, j));
-        result_.gradient(row, j) += factor * slope * part.gradient[j];
-      }
+      add_gradient(row, transform, factor, part);
+    }
+    add_log_probs(row, transform, q);
+    add_likeliest(row, q);
+    result_.mean_logit[row] = mean_logit(u, q);
+    result_.log_sum_squares[row] = log_sum_squares(q);
+  }
+
+  void add_log_probs(std::size_t row, const Transform& transform, const Distribution& q) {
+    RowTerm sum(0, q, [](std::size_t) { return Value{}; });
+    Value total;
+    for_each_id(row, [&](std::size_t i, std::size_t j) {
+      result_.log_probs(row, i) = loss(q.logs[j]);
+      if (problem_.log_probs_upstream.columns == 0) return;
+      const double upstream = problem_.log_probs_upstream(row, i);
+      sum.gradient[j] += summand(upstream);
+      total += summand(upstream);
+      sum.value += std::abs(upstream);
+    });
+    if (sum.value == 0) return;
+    for (std::size_t j = 0; j < vocab_size_; ++j) sum.gradient[j] += -q[j] * total;
+    add_gradient(row, transform, 1, sum);
+  }
+
+  void add_likeliest(std::size_t row, const Distribution& q) {
+    if (problem_.top_count == 0) return;
+    const double* const x = &problem_.logits(row, 0);
+    const std::vector<std::size_t> columns = likeliest({x, x + vocab_size_}, problem_.top_count);
+    for (std::size_t i = 0; i < problem_.top_count; ++i) {
+      if (i < columns.size()) result_.top_ids(row, i) = static_cast<std::int64_t>(columns[i]);
+      result_.top_log_probs(row, i) = loss(i < columns.size() ? q.logs[columns[i]] : -infinity);
+    }
+  }
+
+  void add_gradient(std::size_t row, const Transform& transform, double factor,
+                    const RowTerm& part) {
+    note_size(transform, factor, part.value);
+    for (std::size_t j = 0; j < vocab_size_; ++j) {
+      const double slope = logit_slope(transform, problem_.logits(row, j));
+      result_.gradient(row, j) += factor * slope * part.gradient[j];
     }
   }
 
@@ -189,7 +258,8 @@ class Evaluation {
     const double least_error =
         1e-30 + (layer.format == Format::float16 ? 0x1p-32 * gradient_size_ : 0);
     // Smoothing and the entropy's gradient may be added to probabilities that have been rounded.
-    const bool rounded_apart = layer.format == Format::bfloat16 && !problem_.has(divergence) &&
+    const bool rounded_apart = layer.format == Format::bfloat16 &&
+                               (!problem_.has(divergence) || has_top_k()) &&
                                (problem_.label_smoothing > 0 || weight(entropy) != 0 ||
                                 !problem_.row_upstream[entropy].empty());
     for (std::size_t row = 0; row < rows_; ++row) {

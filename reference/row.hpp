@@ -23,6 +23,10 @@ inline Value loss_summand(double value) {
   return {value, gradient_relative * std::abs(value) + loss_absolute};
 }
 
+inline Value loss(double value, double magnitude = 0) {
+  return {value, loss_relative * std::max(std::abs(value), magnitude) + loss_absolute};
+}
+
 inline Value operator+(Value a, const Value& b) { return a += b; }
 
 /// softmax(u), as logarithms. All NaN if u holds NaN or +inf, or nothing but -inf.
@@ -65,6 +69,7 @@ struct Distribution {
 struct RowTerm {
   double value = 0;
   std::vector<Value> gradient;
+  double magnitude = 0;  ///< of the value's summands, if they may cancel
 
   RowTerm() = default;
   template <class Derivative>
@@ -129,34 +134,39 @@ inline RowTerm reverse_kl(const Distribution& q, const std::vector<double>& log_
           }};
 }
 
+inline double log_mixture(double beta, double log_p, double log_q) {
+  const double larger = std::max(log_p, log_q);
+  if (larger == -infinity) return larger;
+  return larger + std::log(beta * std::exp(log_p - larger) + (1 - beta) * std::exp(log_q - larger));
+}
+
 /// The mixture's own dependence on q cancels in the gradient.
 inline RowTerm jsd(const Distribution& p, const Distribution& q, double beta) {
   if (beta == 0) return teacher_cross_entropy(p, q, true);
   if (beta == 1) return reverse_kl(q, p.logs);
-  std::vector<double> log_m(q.logs.size(), -infinity);
-  for (std::size_t j = 0; j < log_m.size(); ++j) {
-    const double larger = std::max(p.logs[j], q.logs[j]);
-    if (larger == -infinity) continue;
-    log_m[j] = larger + std::log(beta * std::exp(p.logs[j] - larger) +
-                                 (1 - beta) * std::exp(q.logs[j] - larger));
-  }
+  std::vector<double> log_m(q.logs.size());
+  for (std::size_t j = 0; j < log_m.size(); ++j) log_m[j] = log_mixture(beta, p.logs[j], q.logs[j]);
   const RowTerm student = reverse_kl(q, log_m);
   const double teacher = p.mean([&](std::size_t j) { return p.logs[j] - log_m[j]; });
   return {beta * teacher + (1 - beta) * student.value, q,
           [&](std::size_t j) { return (1 - beta) * student.gradient[j]; }};
 }
 
-/// Where p and q differ by no more than their own tolerance, float32 may find any sign.
+/// Of q - p. Where they differ by no more than their own tolerance, float32 may find any.
+inline Value sign_of(double log_p, double log_q) {
+  const double log_ratio = log_q == log_p ? 0 : log_q - log_p;
+  if (std::abs(log_ratio) < 1e-13) return {};
+  return summand(log_ratio > 0 ? 1 : -1) +
+         Value{0, std::abs(log_ratio) < gradient_relative ? 2.0 : 0};
+}
+
 inline RowTerm total_variation(const Distribution& p, const Distribution& q) {
   std::vector<Value> signs(q.logs.size());
   double value = 0;
   Value mean = loss_summand(0);
   for (std::size_t j = 0; j < signs.size(); ++j) {
     value += std::abs(q[j] - p[j]) / 2;
-    const double log_ratio = q.logs[j] == p.logs[j] ? 0 : q.logs[j] - p.logs[j];
-    if (std::abs(log_ratio) < 1e-13) continue;
-    signs[j] = summand(log_ratio > 0 ? 1 : -1);
-    if (std::abs(log_ratio) < gradient_relative) signs[j].tolerance += 2;
+    signs[j] = sign_of(p.logs[j], q.logs[j]);
     mean += q.times(j, signs[j]);
   }
   return {value, q, [&](std::size_t j) { return 0.5 * q.times(j, signs[j] + -1 * mean); }};

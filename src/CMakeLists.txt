@@ -13,7 +13,7 @@ kloss_add_part(kloss_plain
   api/plan.cpp
   linear/blocked_sweep.cpp linear/blocking.cpp linear/epilogue_sweep.cpp linear/layer_gradient.cpp linear/row_order.cpp
   linear/source.cpp linear/staged_gemm.cpp
-  sweep/merger.cpp sweep/sweeper.cpp)
+  sweep/chooser.cpp sweep/merger.cpp sweep/sweeper.cpp)
 if(KLOSS_HAS_CUDA)
   target_sources(kloss_plain PRIVATE linear/cublas_gemm.cpp)
   target_link_libraries(kloss_plain PRIVATE CUDA::cublasLt)

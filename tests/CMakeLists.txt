@@ -11,12 +11,12 @@ function(kloss_add_test_objects name)
 endfunction()
 
 kloss_add_test_objects(kloss_test_helpers support/compare.cpp support/guarded_array.cpp support/inside.cpp
-  support/known_answers.cpp support/random_problem.cpp support/stored_problem.cpp)
+  support/known_answers.cpp support/random_ids.cpp support/random_problem.cpp support/stored_problem.cpp)
 add_library(kloss_test_support STATIC support/machine.cpp $<TARGET_OBJECTS:kloss_test_helpers>)
 target_include_directories(kloss_test_support PUBLIC .)
 target_link_libraries(kloss_test_support PUBLIC kloss::kloss kloss::reference GTest::gtest)
 
-kloss_add_test_objects(kloss_plain_tests support/main.cpp context_test.cpp distillation_test.cpp
+kloss_add_test_objects(kloss_plain_tests support/main.cpp chosen_test.cpp context_test.cpp distillation_test.cpp
   epilogue_test.cpp half_test.cpp hard_rows_test.cpp hostile_test.cpp known_answers_test.cpp linear_test.cpp
   random_test.cpp reference_test.cpp refusal_test.cpp repeatability_test.cpp rescale_test.cpp
   statistics_test.cpp teams_test.cpp workspace_test.cpp)

@@ -95,6 +95,56 @@ TEST_F(CApi, PassesOnEveryTemperature) {
   expect_close(expected.gradient.values, result);
 }
 
+TEST_F(CApi, PassesOnChosenColumns) {
+  const int64_t ids[] = {2, 0, 1, -1, 0, 1};
+  const Floats listed{-1, -2, -0.125, 0, -0.5, -1};
+  const Floats factors{1, -2, 0.5, 7, 0, 3};
+  const double floor = 0.25;
+  const double one = 1;
+  Floats log_probs(6), mean(3), squares(3), top(6), saved(3 * std::size_t{KLOSS_SAVED_WIDTH + 2});
+  std::vector<int64_t> top_ids(6);
+  targets.id_count = outputs.top_count = 2;
+  targets.ids = {ids, KLOSS_INT64};
+  targets.teacher_log_probs = in(listed);
+  objective.divergence = KLOSS_FORWARD_KL;
+  outputs.log_probs = out(log_probs);
+  outputs.mean_logit = out(mean);
+  outputs.log_sum_squares = out(squares);
+  outputs.top_ids = {top_ids.data(), KLOSS_INT64};
+  outputs.top_log_probs = out(top);
+  upstream.loss.number = &one;
+  upstream.log_probs = in(factors);
+  problem.divergence = reference::Divergence::forward_kl;
+  problem.ids = {{2, 0}, {1, -1}, {0, 1}};
+  problem.teacher_log_probs = {{-1, -2}, {-0.125, 0}, {-0.5, -1}};
+  problem.log_probs_upstream = {{1, -2}, {0.5, 7}, {0, 3}};
+  problem.upstream = {1};
+  problem.top_count = 2;
+  const auto expect_same = [&] {
+    ASSERT_EQ(kloss_forward(context, &logits, &targets, &objective, &outputs, saved.data()),
+              KLOSS_SUCCESS)
+        << kloss_last_error();
+    ASSERT_EQ(
+        kloss_backward(context, &logits, &targets, &objective, saved.data(), &upstream, &gradient),
+        KLOSS_SUCCESS);
+    const reference::Result expected = reference::evaluate(problem);
+    expect_close({expected.loss}, loss);
+    expect_close(expected.gradient.values, result);
+    expect_close(expected.log_probs.values, log_probs);
+    expect_close(expected.mean_logit, mean);
+    expect_close(expected.log_sum_squares, squares);
+    expect_close(expected.top_log_probs.values, top);
+    EXPECT_EQ(top_ids, expected.top_ids.values);
+  };
+  expect_same();
+  objective.tail_floor = &floor;
+  problem.tail_floor = floor;
+  expect_same();
+  objective.tail = KLOSS_TAIL_RENORMALIZE;
+  problem.tail = reference::Tail::renormalize;
+  expect_same();
+}
+
 TEST_F(CApi, PassesOnEveryOptionAndOutput) {
   const Floats teacher_values{0, 1, 2, 0, -1, 1};
   const Floats weights{0.5, 2, 3};

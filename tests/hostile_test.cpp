@@ -32,6 +32,9 @@ class Spoiler {
       case 2: return whole_batch();
       case 3:
       case 4:
+        if (problem_.teacher_log_probs.columns > 0)
+          return logits(problem_.teacher_log_probs, layout_.teacher_type.value_or(Type::float32));
+        if (problem_.log_probs_upstream.columns > 0) return per_id(problem_.log_probs_upstream);
         if (problem_.teacher_linear) return layer(*problem_.teacher_linear, teacher_type);
         if (problem_.has(reference::divergence)) return logits(problem_.teacher, teacher_type);
         [[fallthrough]];
@@ -85,6 +88,12 @@ class Spoiler {
     return factors[row] == 0 ? Excused{} : Excused{.overflowing = {row}, .factor = factors[row]};
   }
 
+  Excused per_id(Matrix& factors) {
+    const std::size_t row = random_.below(rows_);
+    const double value = factors(row, random_.below(factors.columns)) = hostile();
+    return value == 0 ? Excused{} : Excused{.overflowing = {row}, .factor = value};
+  }
+
   Excused whole_batch() {
     const double value = hostile();
     Excused all{.overflowing = std::vector<std::size_t>(value == 0 ? 0 : rows_), .factor = value};
@@ -130,6 +139,11 @@ void for_each_result_of(std::size_t row, std::size_t rows, bool values, referenc
     part(&expected.reduced[term], observed.reduced[term], false);
     if (values) part(expected.rows[term].data(), observed.rows[term], true);
   }
+  if (!values) return;
+  part(expected.log_probs.values.data(), observed.log_probs, true);
+  part(expected.mean_logit.data(), observed.mean_logit, true);
+  part(expected.log_sum_squares.data(), observed.log_sum_squares, true);
+  part(expected.top_log_probs.values.data(), observed.top_log_probs, true);
 }
 
 /// Takes what is excused out of the comparison.
@@ -158,9 +172,12 @@ void excuse(const Excused& excused, std::size_t rows, reference::Result& expecte
   const std::size_t row = *excused.undefined;
   for_each_result_of(row, rows, true, expected, observed, leave_out);
   if (!observed.argmax.empty()) observed.argmax[row] = expected.argmax[row];
+  const std::size_t count = observed.top_ids.size() / rows;
+  for (std::size_t i = row * count; i < (row + 1) * count; ++i)
+    observed.top_ids[i] = static_cast<double>(expected.top_ids.values[i]);
 }
 
-void expect_hostile_case(int seed) {
+void expect_hostile_case(int seed, bool chosen) {
   Random random(seed);
   const std::size_t rows = 2 + random.below(3);
   const std::size_t width = 1 + random.below(seed % 16 == 0 ? 40000 : seed % 4 == 0 ? 1500 : 40);
@@ -168,11 +185,12 @@ void expect_hostile_case(int seed) {
   const bool epilogue = seed % 10 == 1;
   Problem problem = epilogue ? random.epilogue_problem(rows, width)
                     : linear ? random.linear_problem(rows, width)
-                             : random.problem(rows, width, seed % 3 != 0);
+                             : random.problem(rows, width, chosen ? seed % 17 == 0 : seed % 3 != 0);
   Layout layout = epilogue ? random.epilogue_layout()
                   : linear ? random.linear_layout()
                            : random.layout();
   if (linear) layout.budget = random.pick({0.3, 1.0});
+  if (chosen) random.add_chosen(problem, layout);
   Excused excused = Spoiler(random, problem, layout).spoil();
   problem = rounded(problem, layout);
   const reference::Result expected = reference::evaluate(problem);
@@ -193,11 +211,15 @@ void expect_hostile_case(int seed) {
   }
 }
 
-TEST(HostileValues, SpoilNoMoreThanTheyMust) {
+void expect_hostile_cases(bool chosen) {
   const char* const asked = std::getenv("KLOSS_HOSTILE_CALLS");
   const int calls = asked == nullptr ? 1500 : std::atoi(asked);
-  for (int seed = 0; seed < calls && !HasFailure(); ++seed) expect_hostile_case(seed);
+  for (int seed = 0; seed < calls && !testing::Test::HasFailure(); ++seed)
+    expect_hostile_case(seed, chosen);
 }
+
+TEST(HostileValues, SpoilNoMoreThanTheyMust) { expect_hostile_cases(false); }
+TEST(HostileValues, SpoilNoMoreOfChosenColumns) { expect_hostile_cases(true); }
 
 }  // namespace
 }  // namespace kloss::test

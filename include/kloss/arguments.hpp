@@ -38,6 +38,9 @@ struct Probabilities {
 /// A teacher's logits or probabilities, with a type and a padded width of their own.
 using Teacher = std::variant<Input, Probabilities, Linear>;
 
+/// The most ids that a row may be given, or asked for.
+inline constexpr int most_ids = 1024;
+
 /// What the student is compared with, and which rows count. Every member is optional.
 struct Targets {
   Input labels{};                    ///< [rows] of int32 or int64
@@ -48,18 +51,30 @@ struct Targets {
   std::int64_t ignore_index = -100;  ///< the label that drops its row
   /// Leaves dropped rows out of a Linear's GEMMs. The call then waits for the device to count them.
   bool skip_dropped_rows = false;
+  /// [rows, K] of int32 or int64: chosen columns, or -1 as padding. It excludes `teacher`.
+  Input ids{};
+  /// [rows, K] of float32, bfloat16 or float16: a teacher's log p at `ids`, which may then not
+  /// repeat. It goes with Objective::divergence and Objective::tail.
+  Input teacher_log_probs{};
 };
 
 /// Where results go. Every member is optional, and float32 unless it says otherwise.
 struct Outputs {
-  Output loss{};            ///< the objective: a scalar, or [rows] with Reduction::none
-  Terms<Output> rows{};     ///< [rows]: a term's own value, without any weight
-  Terms<Output> reduced{};  ///< scalars: `loss` is their sum, each times its term's weight
-  Output argmax{};          ///< [rows] of int32 or int64; -1 for a dropped row
-  Output count{};           ///< a scalar of int32 or int64: the rows kept
+  Output loss{};             ///< the objective: a scalar, or [rows] with Reduction::none
+  Terms<Output> rows{};      ///< [rows]: a term's own value, without any weight
+  Terms<Output> reduced{};   ///< scalars: `loss` is their sum, each times its term's weight
+  Output argmax{};           ///< [rows] of int32 or int64; -1 for a dropped row
+  Output count{};            ///< a scalar of int32 or int64: the rows kept
+  Output log_probs{};        ///< [rows, K]: log q at Targets::ids, and 0 at padding
+  Output mean_logit{};       ///< [rows]: the mean of u
+  Output log_sum_squares{};  ///< [rows]: log sum q^2
+  /// In `forward`, [rows, k] of int32 or int64: the likeliest columns in falling order, the lowest
+  /// first among equals. It has -1 past the vocabulary's size, and for a dropped row.
+  Output top_ids{};
+  Output top_log_probs{};  ///< [rows, k]: log q at those
 };
 
-/// The floats per row that `forward` saves for `backward`.
+/// The floats per row that `forward` saves for `backward`, with one more for each of K ids.
 inline constexpr int saved_width = 16;
 
 /// The gradients of what follows with respect to the outputs, in float32. With no member given,
@@ -67,6 +82,7 @@ inline constexpr int saved_width = 16;
 struct Upstream {
   Factor loss{};        ///< a scalar, or [rows] with Reduction::none
   Terms<Input> rows{};  ///< [rows], for Outputs::rows
+  Input log_probs{};    ///< [rows, K], for Outputs::log_probs
 };
 
 /// Where one gradient goes: an array with the shape of what it is the gradient of.

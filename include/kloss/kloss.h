@@ -88,6 +88,9 @@ typedef struct {
   kloss_input class_weights;
   int64_t class_count; /* the length of `class_weights` */
   int64_t skip_dropped_rows;
+  int64_t id_count;
+  kloss_input ids;               /* [rows, id_count] */
+  kloss_input teacher_log_probs; /* [rows, id_count] */
 } kloss_targets;
 
 typedef struct {
@@ -105,6 +108,7 @@ enum {
   KLOSS_TVD
 };
 enum { KLOSS_NO_REDUCTION, KLOSS_SUM, KLOSS_MEAN };
+enum { KLOSS_TAIL_BUCKET, KLOSS_TAIL_DROP, KLOSS_TAIL_ZERO, KLOSS_TAIL_RENORMALIZE };
 
 typedef struct {
   size_t size;
@@ -126,6 +130,8 @@ typedef struct {
   double distillation_temperature;      /* 0 for none */
   kloss_input row_temperatures;         /* of `transform` */
   kloss_input teacher_row_temperatures; /* of `teacher_transform` */
+  int64_t tail;
+  const double* tail_floor; /* NULL for 1e-8 */
 } kloss_objective;
 
 /* Indices into arrays of terms, which have room for later ones. */
@@ -146,12 +152,19 @@ typedef struct {
   kloss_output reduced[KLOSS_TERM_CAPACITY];
   kloss_output argmax;
   kloss_output count;
+  kloss_output log_probs; /* [rows, id_count] */
+  kloss_output mean_logit;
+  kloss_output log_sum_squares;
+  int64_t top_count;
+  kloss_output top_ids;       /* [rows, top_count] */
+  kloss_output top_log_probs; /* [rows, top_count] */
 } kloss_outputs;
 
 typedef struct {
   size_t size;
   kloss_factor loss; /* its array is a scalar, or [rows] with KLOSS_NO_REDUCTION */
   kloss_input rows[KLOSS_TERM_CAPACITY];
+  kloss_input log_probs; /* [rows, id_count] */
 } kloss_upstream;
 
 typedef struct {
@@ -222,7 +235,7 @@ kloss_status kloss_forward_backward(kloss_context* context, const kloss_source* 
 
 enum { KLOSS_SAVED_WIDTH = 16 };
 
-/* `saved` is NULL, or has room for KLOSS_SAVED_WIDTH floats per row. */
+/* `saved` is NULL, or has room for KLOSS_SAVED_WIDTH + id_count floats per row. */
 kloss_status kloss_forward(kloss_context* context, const kloss_source* logits,
                            const kloss_targets* targets, const kloss_objective* objective,
                            const kloss_outputs* outputs, float* saved);

@@ -23,7 +23,8 @@ void forward_backward(Context& context, const Logits& logits, const Targets& tar
                       const Objective& objective, const Outputs& outputs, const Gradient& gradient,
                       const Upstream& upstream = {});
 
-/// Writes the outputs and, if given, `saved`: packed float32 of shape [rows, saved_width].
+/// Writes the outputs and, if given, `saved`: packed float32 of shape [rows, saved_width], or
+/// [rows, saved_width + K] with K ids. Only `backward` can read it, and only whole.
 void forward(Context& context, const Logits& logits, const Targets& targets,
              const Objective& objective, const Outputs& outputs, const Output& saved = {});
 

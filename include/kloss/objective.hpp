@@ -28,6 +28,15 @@ enum class Divergence {
   tvd,            ///< total variation: sum |p - q| / 2
 };
 
+/// What a teacher that lists a set S of ids says of the other columns. P and Q are the sums of p
+/// and q over S.
+enum class Tail {
+  bucket,       ///< they are one more class, with max(1 - P, tail_floor) and 1 - Q
+  drop,         ///< the sum runs over S alone, so a KL can be negative
+  zero,         ///< the teacher is p / P on S, and 0 elsewhere; this has no reverse KL
+  renormalize,  ///< the models are p / P and q / Q on S; no other column gets a gradient
+};
+
 enum class Reduction { none, sum, mean };
 
 /// A weighted sum of terms. A term whose weight is 0 costs nothing unless it is an output.
@@ -58,6 +67,10 @@ struct Objective {
 
   /// Divides both models' u, for the divergence alone. It excludes `divergence_temperature`.
   std::optional<float> distillation_temperature{};
+
+  // For Targets::teacher_log_probs.
+  Tail tail = Tail::bucket;
+  double tail_floor = 1e-8;
 };
 
 /// One value for each term of an objective.

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "api/call.hpp"
+#include "lanes/wide.hpp"
 
 namespace kloss::detail {
 namespace {
@@ -44,20 +45,21 @@ std::int64_t check_coverage(const std::vector<RankShare>& shares) {
   return end;
 }
 
-/// A scalar's or a vector's elements, copied from wherever they are.
+std::size_t columns_of(const Input& array) { return array.rank == 2 ? array.extent[1] : 1; }
+
+/// An array's elements, row by row, copied from wherever they are.
 std::vector<double> elements_of(const Backend& backend, const Input& array) {
-  const Vector given = vector_of(array);
-  const std::size_t size = size_of(array.type);
-  std::vector<double> values(array.rank == 0 ? 1 : array.extent[0]);
-  std::vector<char> packed(values.size() * size);
-  const std::size_t run = given.stride == 1 ? values.size() : 1;
-  for (std::size_t i = 0; i < values.size(); i += run) {
-    backend.copy_to_host(&packed[i * size],
-                         static_cast<char*>(given.data) + i * given.stride * size, run * size);
-  }
-  const Vector copy{packed.data(), 1, array.type};
-  for (std::size_t i = 0; i < values.size(); ++i)
-    values[i] = copy.real(static_cast<std::int64_t>(i));
+  const std::int64_t rows = array.rank == 0 ? 1 : array.extent[0];
+  const auto columns = static_cast<std::int64_t>(columns_of(array));
+  const Matrix given{const_cast<void*>(array.data), array.stride[0], array.type};
+  std::vector<double> values(rows * columns);
+  std::vector<char> packed(values.size() * size_of(array.type));
+  const Matrix copy{packed.data(), columns, array.type};
+  const std::int64_t run = given.pitch == columns ? rows : 1;
+  for (std::int64_t row = 0; row < rows; row += run)
+    backend.copy_to_host(copy.at(row), given.at(row), run * columns * size_of(array.type));
+  for (std::int64_t i = 0; i < rows * columns; ++i)
+    values[i] = logit_types.has(array.type) ? element(copy, 0, i) : copy.row(0).real(i);
   return values;
 }
 
@@ -69,7 +71,8 @@ void describe_array(std::ostream& text, const Backend& backend, const ArrayField
            : field.agree == Agree::shape ? name_of(array.type)
                                          : "given")
        << '\n';
-  for (int axis = 0; field.agree == Agree::shape && axis < array.rank; ++axis) {
+  for (int axis = 0; (field.agree == Agree::shape || array.rank == 2) && axis < array.rank;
+       ++axis) {
     if (field.shape.extent[axis].sharded) continue;
     text << (axis == 0 ? "the row" : "the column") << " count of " << field.name << " is "
          << array.extent.at(axis) << '\n';
@@ -82,7 +85,7 @@ void describe_array(std::ostream& text, const Backend& backend, const ArrayField
     return;
   }
   for (std::size_t i = 0; i < values.size(); ++i)
-    text << field.name << " holds " << values[i] << " in row " << i << '\n';
+    text << field.name << " holds " << values[i] << " in row " << i / columns_of(array) << '\n';
 }
 
 }  // namespace

@@ -24,6 +24,7 @@ using namespace kloss::detail;
 static_assert(KLOSS_BOOL - KLOSS_FLOAT32 == static_cast<int>(kloss::Type::boolean));
 static_assert(KLOSS_JSD == static_cast<int>(kloss::Divergence::jsd));
 static_assert(KLOSS_MEAN == static_cast<int>(kloss::Reduction::mean));
+static_assert(KLOSS_TAIL_RENORMALIZE == static_cast<int>(kloss::Tail::renormalize));
 static_assert(KLOSS_SAVED_WIDTH == kloss::saved_width);
 
 /// Not a string, so that reporting a failed allocation needs none.
@@ -82,7 +83,11 @@ kloss_status run(kloss_context* context, Verb verb, const kloss_source* logits,
       return Sizes::Model{source.rows, source.width, source.features};
     };
     FromC visit{name, context->memory};
-    FieldTable(request, visit, {size(c.logits), size(c.teacher), c.targets.class_count}, c).walk();
+    FieldTable(request, visit,
+               {size(c.logits), size(c.teacher), c.targets.class_count, c.targets.id_count,
+                c.outputs.top_count},
+               c)
+        .walk();
   };
   return guarded(name, context,
                  [&](kloss::Context& inner) { Engine::of(inner).run(verb, translate); });

@@ -55,6 +55,10 @@ struct FromC {
     value = static_cast<Value>(given);
   }
 
+  void operator()(const OptionField& /*field*/, double& value, const double* given) const {
+    if (given != nullptr) value = *given;
+  }
+
   /// 0 stands for absent.
   template <class Value, class Number>
   void operator()(const OptionField& /*field*/, std::optional<Value>& value,

@@ -36,6 +36,14 @@ std::int64_t set_shape(const Request& request, const Checker& checker, const Ran
   return vocab_size;
 }
 
+/// The table refuses an array of another rank.
+std::int64_t id_count(const Checker& checker, const char* name, const Input& ids) {
+  if (ids.rank != 2) return 0;
+  if (ids.extent[1] < 1 || ids.extent[1] > most_ids)
+    checker.refuse(name, " has ", ids.extent[1], " columns; it must have from 1 to ", most_ids);
+  return ids.extent[1];
+}
+
 /// Walks the table. Returns the vocabulary's size.
 std::int64_t check_fields(const Request& request, Checker& checker, const Ranks* ranks,
                           Block& block) {
@@ -55,7 +63,10 @@ std::int64_t check_fields(const Request& request, Checker& checker, const Ranks*
     return Sizes::Model{request.logits.with_rows().extent[0], source.width(),
                         source.layer.hidden.extent[1]};
   };
-  Sizes sizes{size(request.logits), size(request.teacher)};
+  Sizes sizes{.student = size(request.logits),
+              .teacher = size(request.teacher),
+              .ids = id_count(checker, "targets.ids", request.targets.ids),
+              .top = id_count(checker, "outputs.top_ids", request.outputs.top_ids)};
   FieldTable(request, visit, sizes).student();
   sizes.classes = set_shape(request, checker, ranks, block);
   FieldTable(request, visit, sizes).rest();
@@ -69,6 +80,21 @@ std::int64_t check_fields(const Request& request, Checker& checker, const Ranks*
                    ". If the logits are padded, set objective.vocab_size");
   }
   return sizes.classes;
+}
+
+ChosenCall chosen_call(const Request& request, std::int64_t vocab_size) {
+  const auto count = [](const Input& ids) { return ids ? static_cast<int>(ids.extent[1]) : 0; };
+  const Objective& objective = request.objective;
+  return {count(request.targets.ids),
+          matrix_of(request.targets.ids),
+          matrix_of(request.targets.teacher_log_probs),
+          matrix_of(request.upstream.log_probs),
+          matrix_of(request.outputs.log_probs),
+          {objective.tail, objective.tail_floor, objective.distillation_temperature.value_or(1)},
+          vocab_size,
+          count(request.outputs.top_ids),
+          matrix_of(request.outputs.top_ids),
+          matrix_of(request.outputs.top_log_probs)};
 }
 
 LossSpec make_spec(const Request& request, std::int64_t vocab_size) {
@@ -87,6 +113,9 @@ LossSpec make_spec(const Request& request, std::int64_t vocab_size) {
       static_cast<float>(objective.label_smoothing / static_cast<double>(vocab_size));
   spec.class_weights = static_cast<const float*>(vector_of(request.targets.class_weights).data);
   spec.argmax = static_cast<bool>(outputs.argmax);
+  spec.moments = outputs.mean_logit || outputs.log_sum_squares;
+  // A mean of u would show the error of a cap's faster form.
+  if (spec.moments && spec.student.curve == Curve::capped) spec.student.high_cap = true;
   // When `forward` saves, it cannot know which terms will get an upstream gradient.
   spec.entropy = objective.entropy_weight != 0 || outputs.rows.entropy || outputs.reduced.entropy ||
                  request.upstream.rows.entropy || (request.verb == Verb::forward && request.saved);
@@ -132,15 +161,16 @@ void consider_epilogue(const Checker& checker, bool has_epilogue, Call& call) {
   LinearCall& linear = call.linear;
   const LinearSource& source = *linear.student;
   const LossSpec& spec = call.block.spec;
-  const bool can =
-      has_epilogue && epilogue_serves(source.weight.type, source.features, spec.has_teacher());
+  const bool can = has_epilogue && epilogue_serves(source.weight.type, source.features,
+                                                   spec.has_teacher() || spec.softened);
   const bool keeps_exponentials = source.kept && source.kept->type == Type::bfloat16;
   if (source.kept && call.block.width > 0 && !is_aligned(*source.kept))
     checker.refuse("logits.kept must have rows that start on 16-byte boundaries");
   if (keeps_exponentials && !(can && is_aligned(source.hidden) && is_aligned(source.weight))) {
     checker.refuse(
-        "logits.kept is bfloat16, which needs an epilogue GEMM, no teacher, and a bfloat16 layer "
-        "with rows on 16-byte boundaries; make it float32");
+        "logits.kept is bfloat16, which needs an epilogue GEMM, no targets.teacher, no temperature "
+        "for the divergence alone, and a bfloat16 layer with rows on 16-byte boundaries; make it "
+        "float32");
   }
   linear.suits_epilogue = source.kept
                               ? keeps_exponentials
@@ -159,7 +189,7 @@ PrepareJob prepare_job(const Request& request, const LossSpec& spec, std::int64_
                        bool sharded) {
   const Factor& divisor = request.objective.divisor;
   const Upstream& upstream = request.upstream;
-  bool own_upstream = false;
+  bool own_upstream = static_cast<bool>(upstream.log_probs);
   for_each_term([&](const Input& array) { own_upstream = own_upstream || array; }, upstream.rows);
   return {.weights = spec.weights,
           .labels = vector_of(request.targets.labels),
@@ -181,8 +211,8 @@ PrepareJob prepare_job(const Request& request, const LossSpec& spec, std::int64_
 
 }  // namespace
 
-bool epilogue_serves(Type type, std::int64_t features, bool has_teacher) {
-  return !has_teacher && type == Type::bfloat16 && features % 8 == 0;
+bool epilogue_serves(Type type, std::int64_t features, bool two_softmaxes) {
+  return !two_softmaxes && type == Type::bfloat16 && features % 8 == 0;
 }
 
 bool is_aligned(const Matrix& matrix) {
@@ -196,6 +226,13 @@ Call check_request(const Request& request, Checker& checker, const Ranks* ranks,
   Block& block = call.block;
   const std::int64_t vocab_size = check_fields(request, checker, ranks, block);
   block.spec = make_spec(request, vocab_size);
+  call.chosen = chosen_call(request, vocab_size);
+  if (request.targets.teacher_log_probs) set_top_k(block.spec, call.chosen.teacher);
+  if (block.spec.top_k == Divergence::reverse_kl && request.objective.tail == Tail::zero) {
+    checker.refuse(
+        "objective.tail is zero, with which a reverse KL is infinite; choose bucket or "
+        "renormalize");
+  }
   block.student = matrix_of(request.logits.values);
   block.teacher = matrix_of(request.teacher.values);
   block.gradient = matrix_of(request.gradient.array);
@@ -219,7 +256,10 @@ Call check_request(const Request& request, Checker& checker, const Ranks* ranks,
                  .rows = vectors_of(outputs.rows),
                  .reduced = vectors_of(outputs.reduced),
                  .argmax = vector_of(outputs.argmax),
-                 .count = vector_of(outputs.count)};
+                 .count = vector_of(outputs.count),
+                 .mean_logit = vector_of(outputs.mean_logit),
+                 .log_sum_squares = vector_of(outputs.log_sum_squares),
+                 .vocab_size = vocab_size};
   (request.objective.reduction == Reduction::none ? call.finish.row_loss : call.finish.loss) =
       vector_of(outputs.loss);
   call.saved = static_cast<PackedStatistics*>(request.saved.data);

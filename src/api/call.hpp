@@ -3,14 +3,15 @@
 
 #include "api/checker.hpp"
 #include "linear/linear_call.hpp"
+#include "sweep/chosen_jobs.hpp"
 #include "sweep/ranks.hpp"
-#include "sweep/row_jobs.hpp"
 
 namespace kloss::detail {
 
 struct Call {
   Block block;
   LinearCall linear;
+  ChosenCall chosen;
   PrepareJob prepare;
   FinishJob finish;
   PackedStatistics* saved = nullptr;
@@ -22,7 +23,8 @@ struct Call {
 Call check_request(const Request& request, Checker& checker, const Ranks* ranks, bool has_epilogue);
 
 /// Whether an epilogue GEMM can make such a student's logits, given rows on 16-byte boundaries.
-bool epilogue_serves(Type type, std::int64_t features, bool has_teacher);
+/// It has `two_softmaxes` with a teacher's logits, or with a temperature for the divergence alone.
+bool epilogue_serves(Type type, std::int64_t features, bool two_softmaxes);
 
 /// Whether rows start on 16-byte boundaries.
 bool is_aligned(const Matrix& matrix);

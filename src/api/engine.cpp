@@ -6,6 +6,14 @@ namespace kloss::detail {
 namespace {
 
 [[noreturn]] void refuse_label(std::string_view verb, const BadLabel& bad) {
+  if (bad.cause == BadLabel::of_id) {
+    refuse(verb, "targets.ids holds ", bad.label, " in row ", bad.row, "; an id must lie in [0, ",
+           bad.vocab_size, ") or be -1, which is padding");
+  }
+  if (bad.cause == BadLabel::of_repeated_id) {
+    refuse(verb, "targets.ids holds ", bad.label, " more than once in row ", bad.row,
+           "; a teacher's ids must differ, so pad with -1");
+  }
   if (bad.cause != BadLabel::of_label) {
     refuse(verb,
            bad.cause == BadLabel::of_student_temperature ? "objective.transform"
@@ -109,6 +117,7 @@ void Engine::queue(std::string_view verb, Call& call, Planner::Parts parts) cons
   call.block.denominators = &state()->denominators;
   if (sweeper != nullptr) call.prepare.mailbox = sweeper->mailbox(call.block, call.work);
 
+  parts.chooser.start(call.block, call.prepare);
   backend_->run(call.prepare, rows);
   if (backend_->memory() == Memory::host) report_bad_label(verb);
   if (sweeper != nullptr && ranks_ && call.work.both()) {
@@ -125,7 +134,9 @@ void Engine::queue(std::string_view verb, Call& call, Planner::Parts parts) cons
   } else {
     std::get<EpilogueSweep>(parts.sweep).run(call.block, rows);
   }
-  if (call.work.statistics) backend_->run(call.finish, rows);
+  if (!call.work.statistics) return;
+  backend_->run(call.finish, rows);
+  parts.chooser.save(rows.rows);
 }
 
 std::size_t Engine::dry_run(const std::function<void()>& calls) {

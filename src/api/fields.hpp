@@ -8,7 +8,7 @@
 #include "api/field.hpp"
 #include "api/request.hpp"
 #include "lanes/storage.hpp"
-#include "terms/divergences.hpp"
+#include "terms/top_k_teacher.hpp"
 
 namespace kloss::detail {
 
@@ -19,6 +19,8 @@ struct Sizes {
   };
   Model student, teacher;
   std::int64_t classes;
+  std::int64_t ids;  ///< of each row
+  std::int64_t top;  ///< the same for a top-k
 };
 
 inline constexpr CRequest no_c_request{};
@@ -89,8 +91,12 @@ class FieldTable {
     const auto& in_c = c.targets;
     const Shape classes{1, {{sizes_.classes, "one for each class of the vocabulary"}}};
     option({{{"objective.", ""}, "divergence"}}, r.objective.divergence, c.objective.divergence);
+    array({of, "ids"}, given.ids, in_c.ids, index_types, each_of(sizes_.ids), Agree::values);
+    array({of, "teacher_log_probs"}, given.teacher_log_probs, in_c.teacher_log_probs, logit_types,
+          per_id(), Agree::values, no_ids() != nullptr ? no_ids() : no_divergence());
     source({of, "teacher"}, {"targets.teacher.", "teacher_"}, r.teacher, c.teacher, sizes_.teacher,
-           no_divergence(), no_divergence() == nullptr);
+           given.ids ? "targets.ids to be left out" : no_divergence(),
+           no_divergence() == nullptr && !given.teacher_log_probs);
     array({of, "labels"}, given.labels, in_c.labels, index_types, per_row(), Agree::values);
     array({of, "mask"}, given.mask, in_c.mask, Types::of(Type::boolean, Type::int32, Type::int64),
           per_row(), Agree::values);
@@ -120,18 +126,28 @@ class FieldTable {
     option({{of, "beta"}, 0, 1}, r.beta, in_c.beta);
     option({{of, "divergence_temperature"}, least_scale, most_scale, no_divergence(), 1},
            given.divergence_temperature, in_c.divergence_temperature);
+    const char* const no_top_k =
+        r.targets.teacher_log_probs ? nullptr : "targets.teacher_log_probs";
+    option({.name = {of, "tail"}, .lacks = no_top_k, .neutral = 0}, given.tail, in_c.tail);
+    option({{of, "tail_floor"}, 0, 1, no_top_k, Objective{}.tail_floor}, given.tail_floor,
+           in_c.tail_floor);
+    const bool hides_tail = no_top_k == nullptr && !TopKTeacher{given.tail}.is_normalised();
     option({{of, "distillation_temperature"},
             least_scale,
             most_scale,
             given.divergence_temperature != 1 ? "objective.divergence_temperature to be left out"
-                                              : no_divergence()},
+            : hides_tail ? "objective.tail to be zero or renormalize, since a top-k does not tell "
+                           "its other columns' share at another temperature"
+                         : no_divergence(),
+            hides_tail ? 1 : OptionField{}.neutral},
            given.distillation_temperature, in_c.distillation_temperature);
     transform({"objective.transform.", ""}, given.transform, in_c.transform, in_c.row_temperatures,
               nullptr);
-    transform(
-        {"objective.teacher_transform.", "teacher_"}, given.teacher_transform,
-        in_c.teacher_transform, in_c.teacher_row_temperatures,
-        r.teacher.probabilities ? "a teacher's logits; probabilities take none" : no_divergence());
+    transform({"objective.teacher_transform.", "teacher_"}, given.teacher_transform,
+              in_c.teacher_transform, in_c.teacher_row_temperatures,
+              r.teacher.probabilities ? "a teacher's logits; probabilities take none"
+              : no_top_k == nullptr   ? "a teacher's logits; a top-k takes none"
+                                      : no_divergence());
     option({{of, "vocab_size"}}, given.vocab_size, in_c.vocab_size);
     option({{of, "reduction"}}, given.reduction, in_c.reduction);
     option({{of, "divisor"}, -DBL_MAX, DBL_MAX, no_reduction()}, given.divisor.number,
@@ -155,7 +171,9 @@ class FieldTable {
     const Owner of{"outputs.", ""};
     auto& given = r.outputs;
     const auto& in_c = c.outputs;
-    const Shape saved{2, {per_row().extent[0], {saved_width, "which is kloss::saved_width"}}};
+    const Shape saved = each_of(saved_width + sizes_.ids,
+                                r.targets.ids ? "which is kloss::saved_width and one for each id"
+                                              : "which is kloss::saved_width");
     array({of, "loss"}, given.loss, in_c.loss, float_type, no_reduction() ? per_row() : Shape{},
           Agree::nothing);
     terms({"outputs.rows.", "rows."}, per_row(), Agree::presence, nullptr, given.rows, in_c.rows);
@@ -163,6 +181,17 @@ class FieldTable {
           in_c.reduced);
     array({of, "argmax"}, given.argmax, in_c.argmax, index_types, per_row(), Agree::presence);
     array({of, "count"}, given.count, in_c.count, index_types, {}, Agree::nothing);
+    array({of, "log_probs"}, given.log_probs, in_c.log_probs, float_type, per_id(), Agree::nothing,
+          no_ids());
+    array({of, "mean_logit"}, given.mean_logit, in_c.mean_logit, float_type, per_row(),
+          Agree::presence);
+    array({of, "log_sum_squares"}, given.log_sum_squares, in_c.log_sum_squares, float_type,
+          per_row(), Agree::presence);
+    array({of, "top_ids"}, given.top_ids, in_c.top_ids, index_types, each_of(sizes_.top),
+          Agree::shape, r.verb == Verb::forward ? nullptr : "forward and backward apart");
+    array({of, "top_log_probs"}, given.top_log_probs, in_c.top_log_probs, float_type,
+          each_of(sizes_.top, "as outputs.top_ids does"), Agree::nothing,
+          given.top_ids ? nullptr : "outputs.top_ids");
     array({{}, "saved"}, r.saved, c.saved, float_type, saved, Agree::presence, nullptr,
           r.verb == Verb::backward, Spacing::packed);
   }
@@ -175,6 +204,8 @@ class FieldTable {
           no_reduction() && upstream.loss.array.rank != 0 ? per_row() : Shape{}, Agree::values);
     terms({"upstream.rows.", "upstream.rows."}, per_row(), Agree::values, nullptr, upstream.rows,
           c.upstream.rows);
+    array({loss.owner, "log_probs"}, upstream.log_probs, c.upstream.log_probs, float_type, per_id(),
+          Agree::values, no_ids());
 
     const Owner of{"gradient.", "gradient."};
     const Sizes::Model& size = sizes_.student;
@@ -229,12 +260,17 @@ class FieldTable {
 
   static constexpr const char* each_row = "one for each row of the logits";
   Shape per_row() const { return {1, {{sizes_.student.rows, each_row}}}; }
+  Shape each_of(std::int64_t columns, const char* reason = nullptr) const {
+    return {2, {per_row().extent[0], {columns, reason}}};
+  }
+  Shape per_id() const { return each_of(sizes_.ids, "as targets.ids does"); }
   static Shape like_bias(const Sizes::Model& size) {
     return {1, {{size.width, "one for each row of the weight", true}}};
   }
   static Types or_float(const Input& array) { return Types::of(array.type, Type::float32); }
 
   const char* no_labels() const { return r.targets.labels ? nullptr : "targets.labels"; }
+  const char* no_ids() const { return r.targets.ids ? nullptr : "targets.ids"; }
   const char* no_divergence() const {
     return r.objective.divergence != Divergence::none ? nullptr
                                                       : "objective.divergence, which is none";

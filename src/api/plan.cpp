@@ -107,11 +107,18 @@ Planner::Parts Planner::lay_out(const Blocking& blocking, Arena& arena) const {
   const RowMemory rows{count, arena.take<RowTask>(count),
                        call_.saved != nullptr ? call_.saved : arena.take<PackedStatistics>(count),
                        arena.take<TeamSums>(RowMemory::teams(count))};
+  const Chooser chooser(
+      tools_.backend, tools_.communicator, call_.chosen, call_.work, count,
+      call_.linear ? blocking.rows : count,
+      call_.saved != nullptr ? reinterpret_cast<float*>(call_.saved + count) : nullptr, arena);
   if (!call_.linear)
-    return {rows, Sweeper(tools_.backend, tools_.communicator, shape_, false, arena)};
+    return {rows, chooser,
+            Sweeper(tools_.backend, tools_.communicator, chooser, shape_, false, arena)};
   if (blocking.epilogue)
-    return {rows, EpilogueSweep(tools_, call_.linear, shape_, call_.work, blocking, arena)};
-  return {rows, BlockedSweep(tools_, call_.linear, shape_, call_.work, blocking, arena)};
+    return {rows, chooser,
+            EpilogueSweep(tools_, call_.linear, chooser, shape_, call_.work, blocking, arena)};
+  return {rows, chooser,
+          BlockedSweep(tools_, call_.linear, chooser, shape_, call_.work, blocking, arena)};
 }
 
 }  // namespace kloss::detail

@@ -30,6 +30,7 @@ class Planner {
   /// A call's memory, and what sweeps its logits.
   struct Parts {
     RowMemory rows;
+    Chooser chooser;
     std::variant<Sweeper, BlockedSweep, EpilogueSweep> sweep;
   };
 

@@ -55,6 +55,15 @@ inline constexpr double ln2 = 0.693147180559945309417;
 /// every thread runs.
 KLOSS_INLINE void keep_branch() { asm volatile(""); }
 
+/// The number of the lowest bit that is set, which one must be.
+KLOSS_INLINE int lowest_bit(std::uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return __ffs(static_cast<int>(bits)) - 1;
+#else
+  return __builtin_ctz(bits);
+#endif
+}
+
 /// The operations on `Part`, one register's worth of floats, that operators do not provide.
 template <class Part>
 struct Math;

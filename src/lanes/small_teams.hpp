@@ -7,10 +7,14 @@
 
 namespace kloss::detail {
 
+/// The most scratch that such a team may ask for.
+inline constexpr int most_small_scratch = 17 << 10;
+
 /// A team of one, with the members of Kokkos's that these kernels use.
 struct SoloTeam {
   int number;
   int count;
+  void* scratch;
 
   KLOSS_INLINE int league_rank() const { return number; }
   KLOSS_INLINE int league_size() const { return count; }
@@ -31,23 +35,35 @@ KLOSS_INLINE void reduce_in_team(const Team& team, int count, Body body, const R
   }
 }
 
+/// All of the team's scratch, which it takes once.
+template <class T, class Team>
+KLOSS_INLINE T* scratch_of(const Team& team, [[maybe_unused]] int count) {
+  if constexpr (std::is_same_v<Team, SoloTeam>) {
+    return static_cast<T*>(team.scratch);
+  } else {
+    return static_cast<T*>(team.team_shmem().get_shmem_aligned(count * sizeof(T), alignof(T)));
+  }
+}
+
 template <class Kernel>
 struct SoloLeague {
   Kernel kernel;
   int teams;
 
   KLOSS_INLINE void operator()(std::int64_t number) const {
-    kernel(SoloTeam{static_cast<int>(number), teams});
+    alignas(double) char scratch[most_small_scratch];
+    kernel(SoloTeam{static_cast<int>(number), teams, scratch});
   }
 };
 
 template <class Space, class Kernel>
 void launch_small_teams(const std::string& label, const Space& space, std::int64_t teams,
-                        const Kernel& kernel) {
+                        const Kernel& kernel, [[maybe_unused]] int team_size = most_team_size,
+                        [[maybe_unused]] int scratch_bytes = 0) {
   if constexpr (is_host<Space>) {
     launch_range(label, space, teams, SoloLeague<Kernel>{kernel, static_cast<int>(teams)});
   } else {
-    launch_teams(label, space, teams, most_team_size, kernel);
+    launch_teams(label, space, teams, team_size, kernel, scratch_bytes);
   }
 }
 

@@ -69,22 +69,6 @@ KLOSS_INLINE auto with_storage(Type type, Use use) {
   unreachable();
 }
 
-/// Rows of adjacent elements, `pitch` elements apart.
-struct Matrix {
-  void* data = nullptr;
-  std::int64_t pitch = 0;
-  Type type = Type::float32;
-
-  KLOSS_INLINE char* at(std::int64_t row, std::int64_t column = 0) const {
-    return static_cast<char*>(data) + (row * pitch + column) * size_of(type);
-  }
-
-  /// The part that starts at an element.
-  Matrix from(std::int64_t row, std::int64_t column = 0) const {
-    return {data == nullptr ? nullptr : at(row, column), pitch, type};
-  }
-};
-
 /// Numbers `stride` elements apart: float32, float64, int32, int64 or boolean. Absent if null.
 struct Vector {
   void* data = nullptr;
@@ -128,6 +112,26 @@ struct Vector {
 
   KLOSS_INLINE void set_float(std::int64_t index, double value) const {
     if (data != nullptr) as<float>(index) = static_cast<float>(value);
+  }
+};
+
+/// Rows of adjacent elements, `pitch` elements apart.
+struct Matrix {
+  void* data = nullptr;
+  std::int64_t pitch = 0;
+  Type type = Type::float32;
+
+  KLOSS_INLINE char* at(std::int64_t row, std::int64_t column = 0) const {
+    return static_cast<char*>(data) + (row * pitch + column) * size_of(type);
+  }
+
+  KLOSS_INLINE Vector row(std::int64_t index) const {
+    return {data == nullptr ? nullptr : at(index), 1, type};
+  }
+
+  /// The part that starts at an element.
+  Matrix from(std::int64_t row, std::int64_t column = 0) const {
+    return {data == nullptr ? nullptr : at(row, column), pitch, type};
   }
 };
 

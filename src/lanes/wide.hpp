@@ -68,6 +68,12 @@ KLOSS_INLINE float widen(T value) {
   }
 }
 
+KLOSS_INLINE float element(const Matrix& matrix, std::int64_t row, std::int64_t column) {
+  return with_storage(matrix.type, [&]<class T>(T) KLOSS_LAMBDA_INLINE {
+    return widen(*reinterpret_cast<const T*>(matrix.at(row, column)));
+  });
+}
+
 template <class T>
 KLOSS_INLINE T narrow(float value) {
   if constexpr (sizeof(T) == 4) {

@@ -16,8 +16,8 @@ bool is_bounded_by_factors(const LossSpec& spec) {
 
 }  // namespace
 
-BlockedSweep::BlockedSweep(const Tools& tools, const LinearCall& call, const Block& shape,
-                           Work work, const Blocking& blocking, Arena& arena)
+BlockedSweep::BlockedSweep(const Tools& tools, const LinearCall& call, const Chooser& chooser,
+                           const Block& shape, Work work, const Blocking& blocking, Arena& arena)
     : tools_(tools),
       call_(call),
       work_(work),
@@ -25,13 +25,14 @@ BlockedSweep::BlockedSweep(const Tools& tools, const LinearCall& call, const Blo
       scales_(work.gradient && call.student && call.student->weight.type == Type::float16),
       scale_needs_statistics_(scales_ &&
                               (!work.statistics || call.entropy_gradient || call.z_loss_gradient ||
-                               !is_bounded_by_factors(shape.spec))),
+                               chooser.has_ids() || !is_bounded_by_factors(shape.spec))),
       order_(tools.backend, call.skip_dropped_rows, shape.rows, arena),
       student_(tools, call.student, shape.student, call.skip_dropped_rows,
                call.weight_gradient.has_value(), !work.statistics, blocking, arena),
       teacher_(tools, call.teacher, shape.teacher,
                call.skip_dropped_rows && shape.spec.has_teacher(), false, false, blocking, arena),
-      sweeper_(tools.backend, tools.communicator, largest_block(shape),
+      chooser_(chooser),
+      sweeper_(tools.backend, tools.communicator, chooser, largest_block(shape),
                work.statistics && blocking.columns < shape.columns, arena),
       gradient_(student_.tile()) {
   scratch_ = take_scratch(arena, tools.gemm, blocking, student_.tile().type);
@@ -77,7 +78,10 @@ void BlockedSweep::run(const Block& whole, const RowMemory& memory) const {
       sweep_in_several_blocks(whole, rows);
     }
   });
-  if (work_.statistics) order_.restore(memory);
+  if (work_.statistics) {
+    chooser_.weigh(groups.left_out.block_of(whole, {}), groups.left_out.memory);
+    order_.restore(memory);
+  }
   if (layer_) {
     layer_->finish(whole, groups);
   } else if (work_.gradient) {
@@ -89,7 +93,7 @@ void BlockedSweep::sweep_in_one_block(const Block& whole, const RowGroup& rows) 
   const Range columns{0, whole.columns};
   const Block block = make_block(whole, rows, columns);
   if (scale_needs_statistics_) {
-    if (work_.statistics) sweeper_.statistics(block, rows.memory);
+    work_.statistics ? sweeper_.statistics(block, rows.memory) : chooser_.weigh(block, rows.memory);
     choose_scale(whole, rows);
     sweeper_.gradient(block, rows.memory);
   } else {
@@ -112,7 +116,8 @@ void BlockedSweep::sweep_in_several_blocks(const Block& whole, const RowGroup& r
       sweeper_.round(block, kind, rows.memory, place);
     });
   };
-  if (work_.statistics) round(Pass::first_round);
+  work_.statistics ? round(Pass::first_round)
+                   : chooser_.weigh(rows.block_of(whole, {}), rows.memory);
   if (work_.statistics && whole.spec.second_round) round(Pass::second_round);
   if (!work_.gradient) return;
   if (scales_) choose_scale(whole, rows);

@@ -14,8 +14,8 @@ namespace kloss::detail {
 class BlockedSweep {
  public:
   /// Takes its memory from `arena`. `shape` has the call's rows, and at least its columns.
-  BlockedSweep(const Tools& tools, const LinearCall& call, const Block& shape, Work work,
-               const Blocking& blocking, Arena& arena);
+  BlockedSweep(const Tools& tools, const LinearCall& call, const Chooser& chooser,
+               const Block& shape, Work work, const Blocking& blocking, Arena& arena);
 
   void run(const Block& whole, const RowMemory& memory) const;
 
@@ -40,6 +40,7 @@ class BlockedSweep {
   RowOrder order_;
   BlockSource student_;
   BlockSource teacher_;
+  Chooser chooser_;
   Sweeper sweeper_;
   std::optional<LayerGradient> layer_;
   Matrix gradient_;  ///< of a block of logits that is in the workspace

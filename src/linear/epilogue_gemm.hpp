@@ -13,8 +13,8 @@ namespace kloss::detail {
 /// Each tile of this many columns gives one part of its rows' statistics.
 inline constexpr int epilogue_tile_columns = 192;
 
-/// One pass over a block of logits without a teacher. What it stores goes to the block's gradient,
-/// in bfloat16, with rows on 16-byte boundaries. It may fill each row up to the next.
+/// One pass over a block of logits without a teacher's. What it stores goes to the block's
+/// gradient, in bfloat16, with rows on 16-byte boundaries. It may fill each row up to the next.
 struct EpilogueProduct {
   LayerBlock layer;
   bool round_logits;
@@ -26,8 +26,12 @@ struct EpilogueProduct {
   /// the factors to 1, and counts the block.
   SharedState* state = nullptr;
   float* factors = nullptr;
+  /// If given, the first round also stores the logits here, in float32, with rows as above.
+  Matrix logits{};
 
   KLOSS_INLINE bool stores() const { return pass.kind == Pass::gradient || references != nullptr; }
+  /// The first round fills in the block's chosen logits.
+  bool picks() const { return block.chosen.count > 0 || logits.data != nullptr; }
 };
 
 class EpilogueGemm {
@@ -46,12 +50,37 @@ std::unique_ptr<EpilogueGemm> make_hopper_gemm(int device, void* stream, int mul
 // some of its chunks, whose logits are replaced by what is to be stored. One of the threads
 // `leads`.
 
+/// The logit of `column`, or 0 if no chunk has it.
+template <class Lanes, int kCount>
+KLOSS_INLINE float logit_in(const Chunk<Lanes> (&chunks)[kCount], int column) {
+  Lanes found = 0;
+  KLOSS_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    const auto lane = static_cast<float>(column - chunks[i].column);
+    found = if_equal(Lanes::lane_numbers(), lane, chunks[i].student, found);
+  }
+  return found.fold();
+}
+
+/// `chosen` stands at the tile's start. `holds(column)` says whether this thread has that one.
+template <class Lanes, int kCount, class Holds>
+KLOSS_INLINE void tile_picks(const Block& block, int row, int tile, ChosenCursor chosen,
+                             const Chunk<Lanes> (&chunks)[kCount], Holds holds) {
+  const int end = block.first_column + Least{}(block.columns, (tile + 1) * epilogue_tile_columns);
+  for (; chosen.column < end; chosen.advance()) {
+    const float logit = logit_in(chunks, chosen.column);
+    if (!holds(chosen.column - block.first_column)) continue;
+    const std::int64_t entry = chosen.place - block.chosen.of(block.tasks[row]);
+    block.chosen.logits[std::int64_t{row} * block.chosen.count + entry] = logit;
+  }
+}
+
 /// `across(fields, statistics)` joins those fields over the threads. `kUnrolled` says that the rows
 /// are not in a loop: there a branch for dropped rows saves registers, and in a loop it costs them.
 template <bool kUnrolled = false, class Lanes, int kCount, class Across>
 KLOSS_INLINE void tile_statistics(const EpilogueProduct& product, const Block& block, int row,
-                                  int tile, int label, float reference, bool leads,
-                                  Chunk<Lanes> (&chunks)[kCount], Across across) {
+                                  int tile, int label, float reference, const ChosenCursor& chosen,
+                                  bool leads, Chunk<Lanes> (&chunks)[kCount], Across across) {
   const LossSpec spec = block.for_row(Least{}(std::int64_t{row}, block.rows - 1)).spec;
   Statistics<float> sums = empty_statistics<float>(spec);
   sums.student_max = raise_maxima(spec, chunks, sums).student_max;
@@ -59,15 +88,9 @@ KLOSS_INLINE void tile_statistics(const EpilogueProduct& product, const Block& b
   if (static_cast<unsigned>(label - block.first_column) / epilogue_tile_columns ==
           static_cast<unsigned>(tile) &&
       label - block.first_column < block.columns) {
-    Lanes found = 0;
-    KLOSS_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      const auto lane = static_cast<float>(label - chunks[i].column);
-      found = if_equal(Lanes::lane_numbers(), lane, chunks[i].student, found);
-    }
-    sums.label_logit = found.fold();
+    sums.label_logit = logit_in(chunks, label);
   }
-  const Accumulator accumulator(spec, Fields::first_round, sums);
+  Accumulator accumulator(spec, Fields::first_round, sums, chosen);
   const ExponentialStore store(spec, sums.student_max, reference);
   KLOSS_UNROLL
   for (int i = 0; i < kCount; ++i) chunks[i].student = store.of(accumulator.add(chunks[i], sums));

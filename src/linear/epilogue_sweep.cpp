@@ -20,8 +20,8 @@ Block with_rows(Block block, std::int64_t rows) {
 
 }  // namespace
 
-EpilogueSweep::EpilogueSweep(const Tools& tools, const LinearCall& call, const Block& shape,
-                             Work work, const Blocking& blocking, Arena& arena)
+EpilogueSweep::EpilogueSweep(const Tools& tools, const LinearCall& call, const Chooser& chooser,
+                             const Block& shape, Work work, const Blocking& blocking, Arena& arena)
     : tools_(tools),
       call_(call),
       work_(work),
@@ -31,13 +31,15 @@ EpilogueSweep::EpilogueSweep(const Tools& tools, const LinearCall& call, const B
       order_(tools.backend, call.skip_dropped_rows, shape.rows, arena),
       merger_(tools.backend, work.statistics ? tools.communicator : nullptr,
               with_rows(shape, blocking.rows), work.statistics && blocking.columns < shape.columns,
-              arena) {
+              arena),
+      chooser_(chooser) {
   const std::int64_t rows = blocking.rows;
   const std::int64_t features = call.student->features;
   const auto hidden_states = [&](bool needed) {
     return Matrix{arena.take<bfloat16>(needed ? rows * features : 0), features, Type::bfloat16};
   };
   gathered_ = hidden_states(call.skip_dropped_rows);
+  if (chooser.selects()) logits_ = take_tile(arena, blocking, Type::float32);
   references_ = arena.take<float>(has_exponentials_ ? rows : 0);
   factors_ = arena.take<float>(has_exponentials_ && work.gradient ? rows : 0);
   const std::int64_t words =
@@ -71,17 +73,22 @@ void EpilogueSweep::run(const Block& whole, const RowMemory& memory) const {
     }
     if (has_exponentials_) {
       const EpilogueProduct all = product(whole, rows, {0, whole.columns}, Pass::first_round);
-      tools_.backend.run(ReferenceJob{all.block, all.layer, references_, memory.state});
+      tools_.backend.run(
+          ReferenceJob{all.block, all.layer, chooser_.ids(), references_, memory.state});
     }
     if (work_.statistics) {
       statistics(whole, rows);
-    } else if (has_exponentials_ && !call_.student->kept) {
-      exponentials(whole, rows);
+    } else {
+      chooser_.weigh(rows.block_of(whole, {}), rows.memory);
+      if (has_exponentials_ && !call_.student->kept) exponentials(whole, rows);
     }
     if (!work_.gradient) return;
     has_exponentials_ ? gradient_from_exponentials(whole, rows) : gradient_from_logits(whole, rows);
   });
-  if (work_.statistics) order_.restore(memory);
+  if (work_.statistics) {
+    chooser_.weigh(groups.left_out.block_of(whole, {}), groups.left_out.memory);
+    order_.restore(memory);
+  }
   if (layer_) layer_->finish(whole, groups);
 }
 
@@ -107,6 +114,7 @@ void EpilogueSweep::statistics(const Block& whole, const RowGroup& rows) const {
   for_each_block(whole.columns, blocking_.columns, [&](const Range& columns, BlockPlace place) {
     EpilogueProduct first = product(whole, rows, columns, Pass::first_round);
     if (has_exponentials_) first.references = references_;
+    first.logits = logits_;
     multiply(first);
     const std::int64_t words = rows.count() * word_count(whole.spec, Fields::first_round);
     Parts parts{whole.spec, Fields::first_round, tile_words_, tiles_in(columns.count), words};
@@ -117,6 +125,8 @@ void EpilogueSweep::statistics(const Block& whole, const RowGroup& rows) const {
       parts.count = divide_up(parts.count, group);
     }
     merger_.merge(parts, rows.memory, place);
+    first.block.student = logits_;
+    chooser_.complete(first.block, rows.memory, place);
   });
 }
 
@@ -124,7 +134,10 @@ void EpilogueSweep::exponentials(const Block& whole, const RowGroup& rows) const
   EpilogueProduct only = product(whole, rows, {0, whole.columns}, Pass::first_round);
   only.references = references_;
   only.pass.words = nullptr;
-  only.block.spec.entropy = only.block.spec.smoothed = only.block.spec.argmax = false;
+  only.block.chosen = {};
+  LossSpec& spec = only.block.spec;
+  spec.entropy = spec.smoothed = spec.argmax = spec.sums_tail = false;
+  spec.top_k = Divergence::none;
   multiply(only);
 }
 
@@ -138,6 +151,7 @@ void EpilogueSweep::gradient_from_exponentials(const Block& whole, const RowGrou
     again.factors = factors_;
   }
   multiply(again);
+  chooser_.patch(again.block, again.factors);
   layer_->add({rows, columns, true, again.block.gradient, scaled_, nullptr,
                whole.columns > 0 ? again.factors : nullptr},
               scratch_);
@@ -145,7 +159,9 @@ void EpilogueSweep::gradient_from_exponentials(const Block& whole, const RowGrou
 
 void EpilogueSweep::gradient_from_logits(const Block& whole, const RowGroup& rows) const {
   for_each_block(whole.columns, blocking_.columns, [&](const Range& columns, BlockPlace place) {
-    multiply(product(whole, rows, columns, Pass::gradient));
+    const EpilogueProduct direct = product(whole, rows, columns, Pass::gradient);
+    multiply(direct);
+    chooser_.patch(direct.block);
     layer_->add({rows, columns, place.last, tile_, scaled_}, scratch_);
   });
 }

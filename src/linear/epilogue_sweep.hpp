@@ -1,11 +1,12 @@
 #pragma once
 
 #include "linear/layer_gradient.hpp"
+#include "sweep/chooser.hpp"
 #include "sweep/merger.hpp"
 
 namespace kloss::detail {
 
-/// A linear student without a teacher, whose logits exist only in the epilogue of their GEMM.
+/// A linear student without a teacher's logits, whose own exist only in the epilogue of their GEMM.
 ///
 /// For statistics alone that stores nothing. For a gradient it stores whole rows of exponentials,
 /// which are the gradient up to a factor for each row. If they turn out to be out of range, or if
@@ -13,8 +14,8 @@ namespace kloss::detail {
 class EpilogueSweep {
  public:
   /// Takes its memory from `arena`. `shape` has the call's rows, and at least its columns.
-  EpilogueSweep(const Tools& tools, const LinearCall& call, const Block& shape, Work work,
-                const Blocking& blocking, Arena& arena);
+  EpilogueSweep(const Tools& tools, const LinearCall& call, const Chooser& chooser,
+                const Block& shape, Work work, const Blocking& blocking, Arena& arena);
 
   void run(const Block& whole, const RowMemory& memory) const;
 
@@ -34,7 +35,9 @@ class EpilogueSweep {
   bool has_exponentials_;  ///< this call stores them, or finds them kept
   RowOrder order_;
   Merger merger_;
+  Chooser chooser_;
   Matrix tile_;
+  Matrix logits_;    ///< for a top-k
   Matrix gathered_;  ///< the hidden states of a group that has been reordered
   Matrix scaled_;    ///< and those for the weight's gradient
   std::uint32_t* tile_words_ = nullptr;

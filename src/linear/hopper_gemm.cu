@@ -74,6 +74,26 @@ struct Fragment {
     return values((r / 2 * groups + chunk / 2 * Lanes::parts + lane) * 4 + r % 2 * 2 + chunk % 2);
   }
 
+  __device__ bool holds(int column) const { return column % 8 / 2 == thread % sharing; }
+
+  /// Writes the tile's first `rows` and `columns`, and perhaps one more column.
+  __device__ __forceinline__ void write(float* tile, std::int64_t pitch, int tile_rows,
+                                        int columns) const {
+    KLOSS_UNROLL
+    for (int r = 0; r < rows; ++r) {
+      float* const target = tile + row(r) * pitch;
+      KLOSS_UNROLL
+      for (int group = 0; group < groups; ++group) {
+        const int chunk = group / Lanes::parts * 2;
+        const int lane = group % Lanes::parts;
+        if (row(r) < tile_rows && column(chunk, lane) < columns) {
+          *reinterpret_cast<float2*>(target + column(chunk, lane)) = {at(r, chunk, lane),
+                                                                      at(r, chunk + 1, lane)};
+        }
+      }
+    }
+  }
+
   /// Moves each row's values up by one, and gives the last row those of `last`.
   __device__ __forceinline__ void rotate(const Chunk<Lanes> (&last)[chunks]) const {
     KLOSS_UNROLL
@@ -104,9 +124,9 @@ struct Fragment {
 using Plain = Variant<float, feature::linear | feature::no_teacher>;
 using WithEntropy = Variant<float, feature::linear | feature::no_teacher | feature::entropy>;
 using Capped = Variant<float, feature::capped | feature::no_teacher>;
-using Uncapped =
-    Variant<float, feature::any_labels & ~feature::capped & ~feature::row_temperatures>;
-using General = Variant<float, feature::any_labels>;
+using Chosen = Variant<float, feature::common_top_k | feature::picking>;
+using Uncapped = Variant<float, feature::common_labels | feature::rare>;
+using General = Variant<float, (feature::any_labels & ~feature::softening) | feature::picking>;
 
 template <class Variant, Pass::Kind kKind, class Store>
 class Epilogue : public Store {
@@ -158,7 +178,18 @@ class Epilogue : public Store {
       references[r] =
           row < block.rows && product_.references != nullptr ? product_.references[row] : 0;
     }
+    constexpr bool picks = Variant::serves(feature::picking) && kKind == Pass::first_round;
+    // Each of the threads that share four rows searches one row's chosen columns.
+    const int* found = nullptr;
+    if (const int row = first_row + share.row(share.thread % Share::sharing);
+        picks && block.chosen.count > 0 && row < block.rows && !block.tasks[row].skipped()) {
+      found = block.chosen.from(block.tasks[row], block.first_column + first).place;
+    }
     finish_logits(share, first, block.columns - first);
+    if (const Matrix& logits = product_.logits; picks && logits.data != nullptr) {
+      share.write(static_cast<float*>(logits.data) + first_row * logits.pitch + first, logits.pitch,
+                  static_cast<int>(block.rows - first_row), block.columns - first);
+    }
 
     const bool leads = share.thread % Share::sharing == 0;
     // The rows take turns in the first one's registers. Unrolled, all but the lean form would
@@ -178,8 +209,15 @@ class Epilogue : public Store {
       if constexpr (kKind == Pass::gradient) {
         tile_gradient(product_, block, row, tile, labels[0], leads, chunks);
       } else {
+        ChosenCursor chosen;
+        if constexpr (picks) {
+          const auto address = reinterpret_cast<std::uintptr_t>(found);
+          chosen.place = reinterpret_cast<const int*>(__shfl_sync(~0U, address, r, Share::sharing));
+          if (chosen.place != nullptr) chosen.column = *chosen.place;
+          tile_picks(block, row, tile, chosen, chunks, [&](int at) { return share.holds(at); });
+        }
         tile_statistics<Variant::is_lean>(
-            product_, block, row, tile, labels[0], references[0], leads, chunks,
+            product_, block, row, tile, labels[0], references[0], chosen, leads, chunks,
             [&](Fields fields, Statistics<float>& sums) {
               for_each_field(
                   block.spec, fields,
@@ -259,13 +297,13 @@ class HopperGemm final : public EpilogueGemm {
   void run(const EpilogueProduct& product) const override {
     if (product.pass.kind == Pass::gradient)
       return launch<Kernel<General, Pass::gradient>>(product);
-    first_round<Plain, WithEntropy, Capped, Uncapped, General>(product);
+    first_round<Plain, WithEntropy, Capped, Uncapped, Chosen, General>(product);
   }
 
  private:
   template <class... Forms>
   void first_round(const EpilogueProduct& product) const {
-    const unsigned needed = features_of(product.block);
+    const unsigned needed = features_of(product.block) | (product.picks() ? feature::picking : 0);
     ((Forms::serves(needed) && (launch<Kernel<Forms, Pass::first_round>>(product), true)) || ...);
   }
 

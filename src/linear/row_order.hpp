@@ -31,6 +31,7 @@ struct RowGroup {
   Block block_of(Block whole, const Range& columns) const {
     whole.rows = count();
     whole.tasks = memory.tasks;
+    whole.chosen.logits += first * whole.chosen.count;
     whole.columns = whole.width = static_cast<int>(columns.count);
     whole.first_column += static_cast<int>(columns.first);
     return whole;

@@ -4,13 +4,17 @@
 #include <stdexcept>
 
 #include "lanes/side_space.hpp"
+#include "sweep/choose_kernel.hpp"
 #include "sweep/copy_kernel.hpp"
 #include "sweep/exponential_kernels.hpp"
 #include "sweep/host_schedule.hpp"
 #include "sweep/merge_kernels.hpp"
+#include "sweep/patch_kernels.hpp"
 #include "sweep/row_kernels.hpp"
 #include "sweep/scale_kernel.hpp"
 #include "sweep/team_schedule.hpp"
+#include "sweep/top_kernels.hpp"
+#include "sweep/weigh_kernel.hpp"
 
 namespace kloss::detail {
 namespace {
@@ -128,10 +132,45 @@ class KokkosBackend final : public Backend {
       launch_small_teams("kloss::rewrite", space_, job.block.rows * tiling.slices,
                          RewriteKernel{job, tiling});
     }
+    if (!job.rewrites && job.block.chosen.count > 0)
+      launch_small_teams("kloss::clear", space_, job.block.rows, ClearKernel{job});
     launch_range("kloss::factors", space_, job.block.rows, FactorKernel{job});
   }
 
+  void run(const ChooseJob& job) const override {
+    const ChooseKernel kernel{job};
+    launch_small_teams("kloss::choose", space_, job.rows, kernel, team_size_for(job.call.count),
+                       kernel.scratch_bytes());
+  }
+
+  void run(const PickJob& job) const override {
+    launch_range("kloss::pick", space_, job.block.rows * job.block.chosen.count, PickKernel{job});
+  }
+
+  void run(const WeighJob& job) const override {
+    launch_small_teams("kloss::weigh", space_, job.block.rows, WeighKernel{job},
+                       team_size_for(job.call.count));
+  }
+
+  void run(const PatchJob& job) const override {
+    launch_range("kloss::patch", space_, job.block.rows * job.block.chosen.count, PatchKernel{job});
+  }
+
+  void run(const SelectJob& job) const override {
+    launch_small_teams("kloss::select", space_, job.block.rows, SelectKernel{job}, most_team_size,
+                       top_scratch_bytes(job.count));
+  }
+
+  void run(const RankJob& job) const override {
+    const int count = job.call.top_count;
+    launch_small_teams("kloss::rank", space_, job.block.rows, RankKernel{job}, team_size_for(count),
+                       job.ranks > 1 ? top_scratch_bytes(count) : 0);
+  }
+
  private:
+  /// What each thread works out for its row costs as much as a few ids do.
+  static int team_size_for(int ids) { return ids <= 256 ? least_team_size : most_team_size; }
+
   void expect_no_capture() const {
     if (!capturing()) return;
     throw std::invalid_argument(

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "kloss/context.hpp"
+#include "sweep/chosen_jobs.hpp"
 #include "sweep/exponential_jobs.hpp"
 #include "sweep/schedule.hpp"
 
@@ -43,6 +44,12 @@ class Backend : public Queue {
   virtual void run(const CopyJob& job) const = 0;
   virtual void run(const ReferenceJob& job) const = 0;
   virtual void run(const ExponentialsJob& job) const = 0;
+  virtual void run(const ChooseJob& job) const = 0;
+  virtual void run(const PickJob& job) const = 0;
+  virtual void run(const WeighJob& job) const = 0;
+  virtual void run(const PatchJob& job) const = 0;
+  virtual void run(const SelectJob& job) const = 0;
+  virtual void run(const RankJob& job) const = 0;
 };
 
 /// Throws if Kokkos is not running, or if the library has no kernels for `space`.

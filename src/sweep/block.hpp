@@ -4,8 +4,7 @@
 #include <cstdint>
 
 #include "lanes/storage.hpp"
-#include "terms/divergences.hpp"
-#include "terms/labels.hpp"
+#include "terms/row.hpp"
 
 namespace kloss::detail {
 
@@ -26,6 +25,13 @@ struct Denominators {
   bool no_gradient;      ///< so is the gradient
 };
 
+/// What a row's chosen columns come to, once its statistics are known.
+struct ChosenResults {
+  UnchosenFactors unchosen;  ///< these may be known before
+  float divergence = 0;
+  float bound = 0;  ///< on their gradient
+};
+
 /// What the caller's per-row arrays say about one row.
 struct RowTask {
   Label label;
@@ -33,12 +39,16 @@ struct RowTask {
   float upstream;             ///< of the loss
   Terms<float> own_upstream;  ///< of each term's own output
   Temperatures temperatures;
+  int number;  ///< in the caller's arrays
+  ChosenResults chosen{};
 
   KLOSS_INLINE bool skipped() const { return label.column < 0; }
+  KLOSS_INLINE double value_if_skipped() const {
+    return label.column == bad_row ? not_a_number : 0;
+  }
 
-  /// How much of each term's gradient the row gets.
-  KLOSS_INLINE Terms<float> factors(const Denominators& denominators, float scale = 1) const {
-    Terms<float> result = own_upstream;
+  KLOSS_INLINE RowFactors factors(const Denominators& denominators, float scale = 1) const {
+    RowFactors result{own_upstream, chosen.unchosen};
     for_each_term(
         [&](float& sum, float factor)
             KLOSS_LAMBDA_INLINE { sum = (sum + weighted(factor, weight * upstream)) * scale; },
@@ -55,6 +65,21 @@ struct Work {
   bool both() const { return statistics && gradient; }
 };
 
+/// The columns that the caller's ids name.
+struct ChosenColumns {
+  int count = 0;
+  /// For each of the caller's rows, in rising order. Padding is `no_column`, and so is one more.
+  const int* columns = nullptr;
+  float* logits = nullptr;  ///< [the block's rows, count]: x at those
+
+  KLOSS_INLINE const int* of(const RowTask& task) const {
+    return columns + std::int64_t{task.number} * (count + 1);
+  }
+  KLOSS_INLINE ChosenCursor from(const RowTask& task, int column) const {
+    return ChosenCursor::find(of(task), count, column);
+  }
+};
+
 struct Block {
   LossSpec spec;
   Matrix student;
@@ -69,6 +94,7 @@ struct Block {
 
   const RowTask* tasks = nullptr;
   const Denominators* denominators = nullptr;
+  ChosenColumns chosen{};
 
   /// This block, with the spec of one of its rows.
   KLOSS_INLINE Block for_row(std::int64_t row) const {
@@ -77,13 +103,19 @@ struct Block {
     return block;
   }
 
-  /// The label's place among these columns, or `no_column`.
-  KLOSS_INLINE int label_column(const RowTask& task) const {
-    const int column = task.label.column - first_column;
-    return column >= 0 && column < columns ? column : no_column;
+  /// Where a column of the whole vocabulary is among these, or `no_column`.
+  KLOSS_INLINE int place_of(int column) const {
+    const int place = column - first_column;
+    return place >= 0 && place < columns ? place : no_column;
+  }
+  KLOSS_INLINE int label_column(const RowTask& task) const { return place_of(task.label.column); }
+
+  /// For an Accumulator that starts at one of these columns.
+  KLOSS_INLINE ChosenCursor tail_cursor(const RowTask& task, int column) const {
+    return spec.sums_tail ? chosen.from(task, first_column + column) : ChosenCursor{};
   }
 
-  KLOSS_INLINE Terms<float> factors(const RowTask& task) const {
+  KLOSS_INLINE RowFactors factors(const RowTask& task) const {
     return task.factors(*denominators, denominators->gradient_scale);
   }
 };

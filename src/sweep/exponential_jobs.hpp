@@ -14,11 +14,12 @@ struct LayerBlock {
   int features;
 };
 
-/// Makes each row's reference logit: its label's if this rank holds that, and else another
-/// column's.
+/// Makes each row's reference logit: its label's if this rank holds that, or else its first
+/// id's, or else another column's.
 struct ReferenceJob {
   Block block;
   LayerBlock layer;
+  Matrix ids;
   float* references;
   SharedState* state;  ///< where it clears `out_of_range`
 };

@@ -21,8 +21,7 @@ struct ReferenceKernel {
     const RowTask& task = job.block.tasks[row];
     float logit = 0;
     if (!task.skipped() && job.block.columns > 0) {
-      const int label = job.block.label_column(task);
-      const int column = label != no_column ? label : 0;
+      const int column = likely_column(task);
       const auto add = [&](int i, float& sum) {
         sum += (unpack(load_wide<bfloat16, width>(layer.hidden.at(row, i * width))) *
                 unpack(load_wide<bfloat16, width>(layer.weight.at(column, i * width))))
@@ -39,13 +38,20 @@ struct ReferenceKernel {
     job.references[row] = fabsf(logit) < infinity ? logit : 0;
     if (row == 0) job.state->out_of_range = false;
   }
+
+  KLOSS_INLINE int likely_column(const RowTask& task) const {
+    int column = job.block.label_column(task);
+    if (column == no_column && job.ids.data != nullptr)
+      column = job.block.place_of(static_cast<int>(job.ids.row(task.number).integer(0)));
+    return column != no_column ? column : 0;
+  }
 };
 
 /// Adds smoothing and the entropy's gradient. One team for each slice of each row.
 struct RewriteKernel {
-  using Narrowed =
-      Variant<bfloat16, feature::linear | feature::no_teacher | feature::smoothing |
-                            feature::entropy | feature::rare | feature::row_temperatures>;
+  using Narrowed = Variant<bfloat16, feature::linear | feature::no_teacher | feature::smoothing |
+                                         feature::entropy | feature::rare |
+                                         feature::row_temperatures | feature::top_k>;
   using Columns = Slice<bfloat16>;
 
   ExponentialsJob job;
@@ -65,6 +71,30 @@ struct RewriteKernel {
         .template transform<gradient_batch<Narrowed>>(
             team, [&](const Chunk<Columns::Lanes>& chunk)
                       KLOSS_LAMBDA_INLINE { return stored.gradient(chunk); });
+  }
+};
+
+/// Whether only a row's chosen columns have a gradient, which no factor of 0 could carry.
+KLOSS_INLINE bool is_only_chosen(const RowTask& task, const RowGradient& gradient) {
+  return task.chosen.bound != 0 && gradient.exp_factor() == 0;
+}
+
+/// Writes zeros over such rows. One team for each row.
+struct ClearKernel {
+  static constexpr int width = wide_bytes / sizeof(bfloat16);
+
+  ExponentialsJob job;
+
+  template <class Team>
+  KLOSS_INLINE void operator()(const Team& team) const {
+    const int row = team.league_rank();
+    const Block block = job.block.for_row(row);
+    const RowTask task = block.tasks[row];
+    if (task.skipped()) return;
+    const Row finished(block.spec, task.label, job.memory.statistics[row].load(block.spec));
+    if (!is_only_chosen(task, finished.gradient(block.factors(task)))) return;
+    for (int i = team.team_rank() * width; i < block.columns; i += team.team_size() * width)
+      store_wide(block.gradient.at(row, i), Stored<bfloat16, width>{});
   }
 };
 
@@ -88,13 +118,14 @@ struct FactorKernel {
     const RowGradient gradient =
         Row(block.spec, task.label, statistics).gradient(block.factors(task));
     const StoredRow stored(block.spec, gradient, statistics, job.references[row]);
-    const float factor = job.factors[row] = job.rewrites ? 1 : stored.factor();
+    const float factor = job.factors[row] =
+        job.rewrites || is_only_chosen(task, gradient) ? 1 : stored.factor();
     if (!stored.in_range(factor) || !(statistics.student_sum > 0)) return false;
+    if (task.chosen.bound != 0 && !StoredRow::is_storable(task.chosen.bound / factor)) return false;
 
     const int column = block.label_column(task);
     if (column == no_column) return true;
-    const float value =
-        gradient.at(Chunk<Single>{statistics.label_logit, 0, task.label.column, 0, 1, 0}).part[0];
+    const float value = gradient.at_column(statistics.label_logit, task.label.column, task.label);
     const float unscaled = value == 0 ? 0 : value / factor;
     *reinterpret_cast<bfloat16*>(block.gradient.at(row, column)) = narrow<bfloat16>(unscaled);
     return StoredRow::is_storable(unscaled);

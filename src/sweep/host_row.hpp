@@ -102,7 +102,7 @@ struct HostRow {
       if (spec.has_teacher()) {
         part.teacher_max = maximum(readers.teacher, begin, end, total.teacher_max);
       }
-      accumulate(readers, Fields::first_round, begin, end, part);
+      accumulate(readers, Fields::first_round, begin, end, part, block.tail_cursor(task, begin));
       merge.join(total, part);
     }
     Statistics<float> result;
@@ -171,9 +171,10 @@ struct HostRow {
 
   /// Replaces the sums of `round` in `statistics` by those of the columns [begin, end).
   static KLOSS_INLINE void accumulate(const Readers& readers, Fields round, int begin, int end,
-                                      Statistics<float>& statistics) {
+                                      Statistics<float>& statistics,
+                                      const ChosenCursor& chosen = {}) {
     const LossSpec& spec = readers.block.spec;
-    const Accumulator accumulator(spec, round, statistics);
+    Accumulator accumulator(spec, round, statistics, chosen);
     Statistics<Floats> sums;
     for (int column = begin; column < end; column += width) {
       readers.template prefetch<3>(column, prefetch_bytes);

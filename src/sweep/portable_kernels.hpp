@@ -36,9 +36,9 @@ struct StatisticsKernel {
     if (!task.skipped()) {
       const float label_logit = slice.label_logit(block.label_column(task));
       if (round == Fields::first_round) {
-        result = reduce<Fields::first_round>(team, spec, slice, result);
+        result = reduce<Fields::first_round>(team, spec, slice, result, slice.tail_cursor(task));
       } else {
-        result = reduce<Fields::second_round>(team, spec, slice, pass.rows[row].load(spec));
+        result = reduce<Fields::second_round>(team, spec, slice, pass.rows[row].load(spec), {});
       }
       result.label_logit = label_logit;
     }
@@ -51,7 +51,8 @@ struct StatisticsKernel {
   /// The online softmax. In the second round, `known` holds the whole row's first.
   template <Fields kRound>
   static KLOSS_INLINE Statistics<float> reduce(const Team& team, const LossSpec& spec,
-                                               const Columns& slice, Statistics<float> known) {
+                                               const Columns& slice, Statistics<float> known,
+                                               const ChosenCursor& chosen) {
     const int batches = Greatest{}(0, divide_up(slice.length(), batch * Columns::width));
     Statistics<Sum> total;
     Kokkos::parallel_reduce(
@@ -61,7 +62,7 @@ struct StatisticsKernel {
           slice.load(i * Columns::width, batches * Columns::width, chunks);
           const Statistics<float> maxima =
               kRound == Fields::first_round ? raise_maxima(spec, chunks, running) : known;
-          const Accumulator accumulator(spec, kRound, maxima);
+          Accumulator accumulator(spec, kRound, maxima, chosen);
           // Added one by one to a long sum, small terms would vanish.
           Statistics<float> sums;
           KLOSS_UNROLL
@@ -94,7 +95,7 @@ struct GradientKernel {
     const Columns slice(block, tiling, row, number % tiling.slices);
     const RowTask task = block.tasks[row];
     const Statistics<float> statistics = pass.rows[row].load(block.spec);
-    const Terms<float> factors = block.factors(task);
+    const RowFactors factors = block.factors(task);
     if (task.skipped() || block.denominators->no_gradient) {
       if (block.accumulate) return;
       const int chunks = Greatest{}(0, slice.length() / Columns::width);

@@ -7,9 +7,15 @@
 
 namespace kloss::detail {
 
-/// Or a bad temperature.
+/// Or a bad id or temperature.
 struct BadLabel {
-  enum Cause : char { of_label, of_student_temperature, of_teacher_temperature };
+  enum Cause : char {
+    of_label,
+    of_student_temperature,
+    of_teacher_temperature,
+    of_id,
+    of_repeated_id
+  };
 
   bool found;
   Cause cause;
@@ -92,6 +98,13 @@ struct Mailbox {
   std::int64_t count = 0;
 };
 
+/// What a row's ids, and the values given at them, add to its task.
+struct ChosenRow {
+  BadLabel fault;
+  float upstream;  ///< the sum of its log-probabilities'
+  UnchosenFactors unchosen;
+};
+
 /// Reads the caller's per-row arrays into tasks, and works out the denominators.
 struct PrepareJob {
   Terms<float> weights;
@@ -110,6 +123,7 @@ struct PrepareJob {
   Number divisor;
   bool ranks_report = false;  ///< a bad label is reported once the ranks have exchanged theirs
   Mailbox mailbox;            ///< blanked on the way, which saves a launch
+  const ChosenRow* chosen = nullptr;
 };
 
 /// One round's encoded statistics, as [part][row][word]. The parts are slices, or ranks.
@@ -188,6 +202,9 @@ struct FinishJob {
   Terms<Vector> reduced;
   Vector argmax;
   Vector count;
+  Vector mean_logit;
+  Vector log_sum_squares;
+  std::int64_t vocab_size;
 };
 
 /// Sets the gradient's scale to the power of two that brings these rows' largest element near the

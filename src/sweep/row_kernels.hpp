@@ -60,9 +60,14 @@ struct PrepareKernel {
     SharedState& state = *memory.state;
     state.denominators = denominators(sums);
     const int row = sums.first_bad_row;
-    const BadLabel bad = row == no_column ? BadLabel{} : fault_in(row, temperatures(row));
+    const BadLabel bad =
+        row == no_column ? BadLabel{} : fault_in(row, label(row), temperatures(row));
     state.latest_bad_label = bad;
     if (!job.ranks_report && !state.bad_label.found) state.bad_label = bad;
+  }
+
+  KLOSS_INLINE std::int64_t label(std::int64_t row) const {
+    return job.labels ? job.labels.integer(row) : 0;
   }
 
   KLOSS_INLINE Temperatures temperatures(std::int64_t row) const {
@@ -70,11 +75,12 @@ struct PrepareKernel {
             static_cast<float>(job.teacher_temperatures.at(row))};
   }
 
-  KLOSS_INLINE BadLabel fault_in(std::int64_t row, const Temperatures& given) const {
+  KLOSS_INLINE BadLabel fault_in(std::int64_t row, std::int64_t label,
+                                 const Temperatures& given) const {
     const auto usable = [](float value) { return value >= least_scale && value <= most_scale; };
     if (!usable(given.student)) return {true, BadLabel::of_student_temperature, given.student, row};
     if (!usable(given.teacher)) return {true, BadLabel::of_teacher_temperature, given.teacher, row};
-    const std::int64_t label = job.labels ? job.labels.integer(row) : 0;
+    if (job.chosen != nullptr && job.chosen[row].fault.found) return job.chosen[row].fault;
     return {
         label < 0 || label >= job.vocab_size, BadLabel::of_label, 0, row, label, job.vocab_size};
   }
@@ -84,18 +90,24 @@ struct PrepareKernel {
                  static_cast<float>(job.row_weights.at(row)),
                  static_cast<float>(job.upstream.at(row)),
                  {},
-                 {1, 1}};
+                 {1, 1},
+                 static_cast<int>(row)};
     for_each_term(
         [&](float& value, const Vector& given) { value = given ? given.as<float>(row) : 0; },
         task.own_upstream, job.own_upstream);
+    if (job.chosen != nullptr) {
+      // Each log-probability is u - L.
+      task.own_upstream.log_sum_exp -= job.chosen[row].upstream;
+      task.chosen.unchosen = job.chosen[row].unchosen;
+    }
 
-    const std::int64_t label = job.labels ? job.labels.integer(row) : 0;
+    const std::int64_t label = this->label(row);
     if ((job.labels && label == job.ignore_index) || (job.mask && job.mask.integer(row) == 0)) {
       task.label.column = dropped_row;
       return task;
     }
     const Temperatures given = temperatures(row);
-    if (fault_in(row, given).found) {
+    if (fault_in(row, label, given).found) {
       task.label.column = bad_row;
       sums.first_bad_row = Least{}(sums.first_bad_row, static_cast<int>(row));
     } else {
@@ -155,14 +167,18 @@ struct FinishKernel {
     Terms<double> values;
     double loss = 0;
     int argmax = -1;
+    Moments moments{task.value_if_skipped(), task.value_if_skipped()};
     if (task.label.column == bad_row) {
       for_each_term([](double& value) { value = not_a_number; }, values);
       loss = not_a_number;
       ++sums.bad_rows;
     } else if (!task.skipped()) {
       const LossSpec spec = spec_of_row(job.spec, task.temperatures);
-      const Row finished(spec, task.label, memory.statistics[row].load(job.spec));
+      const Statistics<float> statistics = memory.statistics[row].load(job.spec);
+      const Row finished(spec, task.label, statistics);
       values = finished.values();
+      if (spec.has_top_k()) values.divergence = task.chosen.divergence;
+      if (spec.moments) moments = Moments::of(spec, statistics, job.vocab_size);
       loss = task.weight * objective(values);
       for_each_term([&](double& sum, double value) { sum += task.weight * value; }, sums.terms,
                     values);
@@ -172,6 +188,8 @@ struct FinishKernel {
                   job.rows, values);
     job.row_loss.set_float(row, loss);
     job.argmax.set_integer(row, argmax);
+    job.mean_logit.set_float(row, moments.mean_logit);
+    job.log_sum_squares.set_float(row, moments.log_sum_squares);
   }
 
   KLOSS_INLINE double objective(const Terms<double>& values) const {

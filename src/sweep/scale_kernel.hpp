@@ -28,6 +28,7 @@ struct ScaleKernel {
       const float bound = Row(spec_of_row(job.spec, task.temperatures), task.label, statistics)
                               .gradient_bound(task.factors(state.denominators));
       if (bound < infinity) so_far = Greatest{}(so_far, bound);
+      if (task.chosen.bound < infinity) so_far = Greatest{}(so_far, task.chosen.bound);
     };
     reduce_in_team(team, static_cast<int>(memory.rows), add, Kokkos::Max<float>(largest));
     if (team.team_rank() != 0) return;

@@ -34,11 +34,12 @@ struct SingleReadKernel {
     const RowTask task = block.tasks[row];
     if (task.skipped()) return slice.write_zeros();
     slice.start_loading();
-    const Terms<float> factors = block.factors(task);
+    const RowFactors factors = block.factors(task);
     const bool no_gradient = block.denominators->no_gradient;
+    const ChosenCursor chosen = slice.tail_cursor(task);
     slice.finish_loading();
 
-    Statistics<float> statistics = slice.first_round(block.label_column(task));
+    Statistics<float> statistics = slice.first_round(block.label_column(task), chosen);
     std::uint32_t* mailbox =
         pass.words + 1 + std::int64_t{row} * tiling.slices * word_count(spec, Fields::all);
     if (spec.second_round) {

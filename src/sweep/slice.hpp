@@ -24,6 +24,10 @@ class Slice {
   /// Columns, padding included, in whole granules. It is not positive if the row has ended.
   KLOSS_INLINE int length() const { return length_; }
 
+  KLOSS_INLINE ChosenCursor tail_cursor(const RowTask& task) const {
+    return block_.tail_cursor(task, begin_);
+  }
+
   /// The label's x if it is in this slice, and else 0.
   KLOSS_INLINE float label_logit(int label) const {
     return holds(label) ? widen(*reinterpret_cast<const Student*>(block_.student.at(row_, label)))

@@ -14,6 +14,8 @@ class StagedSlice : Slice<Student> {
   using Lanes = typename Base::Lanes;
 
  public:
+  using Base::tail_cursor;
+
   KLOSS_DEVICE_INLINE StagedSlice(CudaTeam& team, const Block& block, const Tiling& tiling,
                                   std::int64_t row, int index)
       : Base(block, tiling, row, index),
@@ -35,7 +37,7 @@ class StagedSlice : Slice<Student> {
   }
 
   /// Gives every thread the slice's first round.
-  KLOSS_DEVICE_INLINE Statistics<float> first_round(int label) const {
+  KLOSS_DEVICE_INLINE Statistics<float> first_round(int label, const ChosenCursor& chosen) const {
     Statistics<float> result = empty_statistics<float>(spec_);
     result.student_max = maximum<Student>(student_, spec_.student);
     if (spec_.has_teacher()) {
@@ -44,7 +46,7 @@ class StagedSlice : Slice<Student> {
       });
     }
     fold(Fields::maxima, result);
-    accumulate(Fields::first_round, result);
+    accumulate(Fields::first_round, result, chosen);
     if (Base::holds(label)) {
       result.label_logit = widen(reinterpret_cast<const Student*>(student_)[label - begin_]);
     }
@@ -52,9 +54,10 @@ class StagedSlice : Slice<Student> {
   }
 
   /// Replaces the sums of `round` in `statistics` by the slice's own, on every thread.
-  KLOSS_DEVICE_INLINE void accumulate(Fields round, Statistics<float>& statistics) const {
+  KLOSS_DEVICE_INLINE void accumulate(Fields round, Statistics<float>& statistics,
+                                      const ChosenCursor& chosen = {}) const {
     Statistics<float> sums;
-    const Accumulator accumulator(spec_, round, statistics);
+    Accumulator accumulator(spec_, round, statistics, chosen);
     for_each_chunk<width, chunks_unrolled>(
         0, length_, [&](int offset) { accumulator.add(load(offset), sums); });
     copy_fields(spec_, sums_of(round), statistics, sums);

@@ -2,14 +2,16 @@
 
 namespace kloss::detail {
 
-Sweeper::Sweeper(const Backend& backend, Communicator* communicator, const Block& largest,
-                 bool carries, Arena& arena)
+Sweeper::Sweeper(const Backend& backend, Communicator* communicator, const Chooser& chooser,
+                 const Block& largest, bool carries, Arena& arena)
     : schedule_(backend.schedule()),
       words_(arena.take<std::uint32_t>(schedule_.word_capacity(largest))),
-      merger_(backend, communicator, largest, carries, arena) {}
+      merger_(backend, communicator, largest, carries, arena),
+      chooser_(chooser) {}
 
 bool Sweeper::reads_once(const Block& block) const {
-  return !merger_.is_sharded() && schedule_.can_read_once(block);
+  return !merger_.is_sharded() && schedule_.can_read_once(block) &&
+         !chooser_.delays_gradient(block);
 }
 
 Mailbox Sweeper::mailbox(const Block& block, Work work) const {
@@ -18,9 +20,12 @@ Mailbox Sweeper::mailbox(const Block& block, Work work) const {
 
 void Sweeper::run(const Block& block, const RowMemory& rows, Work work) const {
   if (work.both() && reads_once(block)) {
-    return schedule_.run(block, {Pass::single_read, rows.statistics, words_});
+    chooser_.pick(block);
+    schedule_.run(block, {Pass::single_read, rows.statistics, words_});
+    chooser_.weigh(block, rows);
+    return chooser_.patch(block);
   }
-  if (work.statistics) statistics(block, rows);
+  work.statistics ? statistics(block, rows) : chooser_.weigh(block, rows);
   if (work.gradient) gradient(block, rows);
 }
 
@@ -30,6 +35,9 @@ void Sweeper::round(const Block& block, Pass::Kind kind, const RowMemory& rows,
   schedule_.run(block, pass);
   const std::int64_t words = block.rows * word_count(block.spec, pass.round());
   merger_.merge({block.spec, pass.round(), words_, schedule_.slices(block), words}, rows, place);
+  if (kind != Pass::first_round) return;
+  chooser_.pick(block);
+  chooser_.complete(block, rows, place);
 }
 
 void Sweeper::statistics(const Block& block, const RowMemory& rows) const {
@@ -39,6 +47,7 @@ void Sweeper::statistics(const Block& block, const RowMemory& rows) const {
 
 void Sweeper::gradient(const Block& block, const RowMemory& rows) const {
   schedule_.run(block, {Pass::gradient, rows.statistics, words_});
+  chooser_.patch(block);
 }
 
 }  // namespace kloss::detail

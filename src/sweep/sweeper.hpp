@@ -1,5 +1,6 @@
 #pragma once
 
+#include "sweep/chooser.hpp"
 #include "sweep/merger.hpp"
 
 namespace kloss::detail {
@@ -9,8 +10,8 @@ namespace kloss::detail {
 class Sweeper {
  public:
   /// Takes its memory as a Merger does.
-  Sweeper(const Backend& backend, Communicator* communicator, const Block& largest, bool carries,
-          Arena& arena);
+  Sweeper(const Backend& backend, Communicator* communicator, const Chooser& chooser,
+          const Block& largest, bool carries, Arena& arena);
 
   /// Whether `run` reads all of a row's logits before it writes any of that row's gradient.
   bool reads_once(const Block& block) const;
@@ -22,12 +23,14 @@ class Sweeper {
   void round(const Block& block, Pass::Kind kind, const RowMemory& rows,
              BlockPlace place = {}) const;
   void statistics(const Block& block, const RowMemory& rows) const;
+  /// In `backward`, the chooser has weighed these rows.
   void gradient(const Block& block, const RowMemory& rows) const;
 
  private:
   const SweepSchedule& schedule_;
   std::uint32_t* words_;
   Merger merger_;
+  Chooser chooser_;
 };
 
 }  // namespace kloss::detail

@@ -24,16 +24,22 @@ inline constexpr unsigned entropy = 1U << 6;
 inline constexpr unsigned softening = 1U << 7;
 inline constexpr unsigned accumulation = 1U << 8;
 inline constexpr unsigned row_temperatures = 1U << 9;
-inline constexpr unsigned rare = 1U << 10;  ///< all other options
+inline constexpr unsigned top_k = 1U << 10;
+inline constexpr unsigned moments = 1U << 11;
+inline constexpr unsigned rare = 1U << 12;  ///< all other options
 
 /// Not a need: the variant is compiled once for each class of divergence.
-inline constexpr unsigned per_divergence = 1U << 11;
+inline constexpr unsigned per_divergence = 1U << 13;
+/// For an epilogue GEMM: it gives chosen logits, or stores all.
+inline constexpr unsigned picking = 1U << 14;
 
 inline constexpr unsigned common_labels = linear | no_teacher | smoothing | entropy | accumulation;
 inline constexpr unsigned common_teacher = linear | entropy | softening | accumulation;
-inline constexpr unsigned any_labels = common_labels | capped | rare | row_temperatures;
+inline constexpr unsigned common_top_k = linear | no_teacher | entropy | top_k;
+inline constexpr unsigned any_labels =
+    common_labels | capped | rare | row_temperatures | top_k | softening | moments;
 inline constexpr unsigned any_teacher =
-    common_teacher | teacher | capped | smoothing | rare | row_temperatures;
+    common_teacher | teacher | capped | smoothing | rare | row_temperatures | moments;
 }  // namespace feature
 
 inline unsigned features_of(const Block& block) {
@@ -48,7 +54,8 @@ inline unsigned features_of(const Block& block) {
                               : feature::one_round) |
          (spec.smoothed ? feature::smoothing : 0) | (spec.entropy ? feature::entropy : 0) |
          (spec.softened ? feature::softening : 0) | (block.accumulate ? feature::accumulation : 0) |
-         (rare ? feature::rare : 0) | (spec.row_temperatures ? feature::row_temperatures : 0);
+         (rare ? feature::rare : 0) | (spec.row_temperatures ? feature::row_temperatures : 0) |
+         (spec.has_top_k() ? feature::top_k : 0) | (spec.moments ? feature::moments : 0);
 }
 
 /// `Term` is the class of the one divergence that it serves, or void.
@@ -73,9 +80,7 @@ struct Variant {
                         (!serves(feature::linear) || spec.student.curve == Curve::capped);
     spec.student.curve = capped ? Curve::capped : Curve::linear;
     if constexpr (!has_teacher) {
-      spec.divergence = Divergence::none;
-      spec.divergence_sums = 0;
-      spec.second_round = false;
+      remove_teacher(spec);
     } else if constexpr (!std::is_void_v<Term>) {
       spec.divergence = Term::kind;
       set_rounds<Term>(spec);
@@ -91,6 +96,11 @@ struct Variant {
     }
     if (!serves(feature::accumulation)) block.accumulate = false;
     if (!serves(feature::row_temperatures)) spec.row_temperatures = false;
+    if (!serves(feature::top_k)) {
+      spec.top_k = Divergence::none;
+      spec.sums_tail = false;
+    }
+    if (!serves(feature::moments)) spec.moments = false;
     spec.student.pairs = !serves(feature::rare);
     if (!serves(feature::rare)) {
       spec.teacher.curve = Curve::linear;
@@ -130,7 +140,7 @@ using GeneralVariants = Variants<feature::any_labels, feature::any_teacher>;
 
 using CommonVariants = Variants<
     feature::linear | feature::no_teacher, feature::linear | feature::no_teacher | feature::entropy,
-    feature::common_labels, feature::common_teacher | feature::one_round,
+    feature::common_labels, feature::common_top_k, feature::common_teacher | feature::one_round,
     feature::common_teacher | feature::two_rounds, feature::any_labels, feature::any_teacher>;
 
 /// For the single-read schedules, which have half the time per column that two passes have.
@@ -138,7 +148,7 @@ using TunedVariants =
     Variants<feature::linear | feature::no_teacher, feature::capped | feature::no_teacher,
              feature::linear | feature::teacher | feature::per_divergence,
              feature::linear | feature::no_teacher | feature::smoothing, feature::common_labels,
-             feature::common_teacher | feature::one_round,
+             feature::common_top_k, feature::common_teacher | feature::one_round,
              feature::common_teacher | feature::two_rounds, feature::any_labels,
              feature::any_teacher>;
 

@@ -57,6 +57,24 @@ struct DivergenceCoefficients {
   float mean = 0;     ///< of what the gradient centres
 };
 
+/// One class's share f(p, q) of a divergence, or the sum of several.
+struct ClassTerm {
+  double value = 0;
+  double slope = 0;  ///< q df/dq
+
+  static KLOSS_INLINE ClassTerm identity() { return {}; }
+  static KLOSS_INLINE void join(ClassTerm& into, const ClassTerm& part) {
+    into.value += part.value;
+    into.slope += part.slope;
+  }
+};
+
+/// exp(log_weight) * value, in which 0 log 0 is 0, and any chance of +inf is +inf.
+KLOSS_INLINE double expected(double log_weight, double value) {
+  if (log_weight == -infinity) return 0;
+  return value == infinity ? value : exp(log_weight) * value;
+}
+
 /// NaN if a row has no distribution: it holds NaN or +inf, or nothing but -inf.
 template <class Real>
 KLOSS_INLINE Real checked(Real sum) {

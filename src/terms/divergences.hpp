@@ -5,6 +5,7 @@
 //   value                      the row's divergence
 //   coefficients, add_gradient its gradient by u, times a factor
 //   bound                      on any element of that gradient
+//   of_class                   its term for one class, from log p and log q
 //
 // One that sums in the first round also has `rescale_sums`. `prepare` is optional.
 #pragma once

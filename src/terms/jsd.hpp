@@ -54,6 +54,12 @@ class Jsd {
     return fabsf(row.student) * student_sum * (1 - Math<float>::log2(spec.student_share));
   }
 
+  static KLOSS_INLINE ClassTerm of_class(const LossSpec& spec, double log_p, double log_q) {
+    const double log_m = log(spec.beta * exp(log_p) + (1 - spec.beta) * exp(log_q) + DBL_MIN);
+    const double student = (1 - spec.beta) * expected(log_q, log_q - log_m);
+    return {spec.beta * expected(log_p, log_p - log_m) + student, student};
+  }
+
  private:
   static constexpr int student_kl = 0;  ///< the sum of q log2(q / m)
   static constexpr int teacher_kl = 1;  ///< the sum of p log2(p / m)

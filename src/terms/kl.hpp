@@ -88,6 +88,15 @@ class Kl {
     return fabsf(row.student) * student_sum * (2 * fabsf(row.mean) + most_entropy);
   }
 
+  static KLOSS_INLINE ClassTerm of_class(const LossSpec& spec, double log_p, double log_q) {
+    if (kReverse) {
+      const double value = expected(log_q, log_q - log_p);
+      return {value, value + exp(log_q)};
+    }
+    return {expected(log_p, spec.top_k == Divergence::forward_kl ? log_p - log_q : -log_q),
+            -exp(log_p)};
+  }
+
  private:
   /// Finite wherever the averaging model's probability is 0, so that 0 log 0 is 0.
   template <class Lanes>

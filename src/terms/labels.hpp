@@ -39,8 +39,7 @@ class LabelTerms {
     if (!spec.labels) return;
     const double log_sum = NormaliserTerms::log_sum(row);
     const double unit = ln2 * spec.student.bits;
-    values.log_prob =
-        unit * MaxShift(spec.student, row.student_max).shifted(row.label_logit) - log_sum;
+    values.log_prob = NormaliserTerms::log_prob(spec, row, row.label_logit);
     values.cross_entropy =
         weighted(double{spec.label_share} * label.class_weight, -values.log_prob) + 0 * log_sum;
     if (spec.smoothed) {

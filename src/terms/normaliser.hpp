@@ -15,6 +15,12 @@ struct NormaliserTerms {
     return spec.student.logit(row.student_max) + log_sum(row);
   }
 
+  /// u - L, for one of the row's logits.
+  static KLOSS_INLINE double log_prob(const LossSpec& spec, const Statistics<float>& row, float x) {
+    return ln2 * spec.student.bits * MaxShift(spec.student, row.student_max).shifted(x) -
+           log_sum(row);
+  }
+
   static KLOSS_INLINE void finish(const LossSpec& spec, const Statistics<float>& row,
                                   Terms<double>& values) {
     values.log_sum_exp = log_sum_exp(spec, row);

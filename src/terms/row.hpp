@@ -5,6 +5,11 @@
 
 namespace kloss::detail {
 
+/// How much of each term's gradient a row gets.
+struct RowFactors : Terms<float> {
+  UnchosenFactors unchosen{};  ///< to be multiplied by the divergence's
+};
+
 /// The few coefficients from which each element of a row's gradient, with respect to x, follows.
 class RowGradient {
  public:
@@ -19,6 +24,7 @@ class RowGradient {
     Lanes gradient = shifted.exp * exp_factor_;
     labels_.add_gradient(spec_, chunk, gradient);
     entropy_.add_gradient(spec_, shifted, gradient);
+    unchosen_.add_gradient(spec_, shifted, gradient);
     if (divergence_.student != 0) {
       with_divergence(spec_, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
         Term::add_gradient(spec_, divergence_, shifted, gradient);
@@ -28,19 +34,27 @@ class RowGradient {
     return gradient;
   }
 
+  /// At one logit, with `more` added to the gradient by u.
+  KLOSS_INLINE float at_column(float x, int column, const Label& label, float more = 0) const {
+    const Chunk<Single> chunk{x, 0, column, 0, 1, label.column - column};
+    const Shifted<Single> shifted = shifter_.shift(chunk);
+    return (at(chunk, shifted) + shifted.slope * more).part[0];
+  }
+
   /// The gradient has this times each column's exponential, and times its cap's slope.
-  KLOSS_INLINE float exp_factor() const { return exp_factor_; }
+  KLOSS_INLINE float exp_factor() const { return exp_factor_ + unchosen_.exp_factor(); }
 
  private:
   friend class Row;
 
   /// `factors` are those of the gradient by u.
   KLOSS_INLINE RowGradient(const LossSpec& spec, const Label& label, const Statistics<float>& row,
-                           const Terms<float>& factors)
+                           const RowFactors& factors)
       : spec_(spec),
         shifter_(spec, row),
         labels_(spec, label, factors),
         entropy_(spec, row, factors.entropy),
+        unchosen_(spec, row, factors.unchosen, factors.divergence * spec.softening),
         exp_factor_((labels_.probability_factor(spec, row) +
                      NormaliserTerms::probability_factor(spec, row, factors)) *
                     inverse(row.student_sum)) {
@@ -53,6 +67,7 @@ class RowGradient {
   Shifter shifter_;
   LabelTerms labels_;
   EntropyTerm entropy_;
+  UnchosenTerm unchosen_;
   DivergenceCoefficients divergence_;
   float exp_factor_;
 };
@@ -81,17 +96,17 @@ class Row {
   }
 
   /// Of the terms, each times its factor.
-  KLOSS_INLINE RowGradient gradient(Terms<float> factors) const {
+  KLOSS_INLINE RowGradient gradient(RowFactors factors) const {
     const auto gain = static_cast<float>(spec_.student.gain);
     for_each_term([&](float& factor) KLOSS_LAMBDA_INLINE { factor *= gain; }, factors);
     return {spec_, label_, statistics_, factors};
   }
 
-  /// No element of that gradient is larger.
-  KLOSS_INLINE float gradient_bound(const Terms<float>& factors) const {
+  /// No element of that gradient is larger, but those of chosen columns.
+  KLOSS_INLINE float gradient_bound(const RowFactors& factors) const {
     const RowGradient of = gradient(factors);
-    float bound =
-        fabsf(of.exp_factor_) + of.labels_.bound(spec_, statistics_) + of.entropy_.bound(spec_);
+    float bound = fabsf(of.exp_factor_) + of.labels_.bound(spec_, statistics_) +
+                  of.entropy_.bound(spec_) + of.unchosen_.bound();
     if (of.divergence_.student == 0) return bound;
     with_divergence(spec_, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
       bound += Term::bound(spec_, of.divergence_, soft_sum(spec_, statistics_));

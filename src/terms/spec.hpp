@@ -25,6 +25,10 @@ struct LossSpec {
   Divergence divergence = Divergence::none;  ///< `jsd` only for 0 < beta < 1
   bool softened = false;                     ///< the divergence has a temperature of its own
   bool row_temperatures = false;             ///< each row has a spec of its own; see `spec_of_row`
+  bool moments = false;
+  /// In place of `divergence`, for a teacher that lists a few columns, and that no sweep reads.
+  Divergence top_k = Divergence::none;
+  bool sums_tail = false;  ///< it needs the student's probability on the other columns
 
   const float* class_weights = nullptr;
   float label_share = 1;    ///< 1 - smoothing
@@ -48,7 +52,14 @@ struct LossSpec {
   float log_ratio_bits = 0;
 
   KLOSS_INLINE bool has_teacher() const { return divergence != Divergence::none; }
+  KLOSS_INLINE bool has_top_k() const { return top_k != Divergence::none; }
 };
+
+KLOSS_INLINE void remove_teacher(LossSpec& spec) {
+  spec.divergence = Divergence::none;
+  spec.divergence_sums = 0;
+  spec.second_round = false;
+}
 
 inline constexpr Terms<const char*> term_names = {"cross_entropy", "z_loss",  "log_sum_exp",
                                                   "log_prob",      "entropy", "divergence"};

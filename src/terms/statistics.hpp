@@ -9,6 +9,8 @@ namespace kloss::detail {
 /// Columns are numbered by an int, with room to spare for the ends of a chunk.
 inline constexpr int most_columns = 1 << 30;
 inline constexpr int no_column = most_columns + most_columns / 2;
+/// Among the caller's ids.
+inline constexpr int padding_id = -1;
 
 /// `Sum` is float in memory, a register of lanes while summing, and double in a long merge.
 template <class Sum>
@@ -25,6 +27,9 @@ struct Statistics {
   Sum soft_sum{};       ///< of e at the divergence's temperature
   Sum teacher_sum{};    ///< of the teacher's e
   Sum divergence[2]{};  ///< each divergence says what it sums here
+  Sum tail_sum{};       ///< of e at the divergence's temperature, off the chosen columns
+  Sum logit_sum{};      ///< of u, in the unit of the shifted logit
+  Sum square_sum{};     ///< of e * e
 };
 
 /// A set of fields. Every objective needs the first round, of maxima and sums.
@@ -57,6 +62,7 @@ KLOSS_INLINE void for_each_field(const LossSpec& spec, Fields fields, Visit visi
     }
     if (spec.softened) visit(Plus{}, statistics.soft_sum...);
     if (spec.has_teacher()) visit(Plus{}, statistics.teacher_sum...);
+    if (spec.sums_tail) visit(Plus{}, statistics.tail_sum...);
   }
   if (includes(fields, spec.second_round ? Fields::second_round : Fields::sums)) {
     if (spec.divergence_sums > 0) visit(Plus{}, statistics.divergence[0]...);
@@ -66,6 +72,10 @@ KLOSS_INLINE void for_each_field(const LossSpec& spec, Fields fields, Visit visi
   if (includes(fields, Fields::sums)) {
     if (spec.entropy) visit(Plus{}, statistics.entropy_sum...);
     if (spec.argmax) visit(Least{}, statistics.argmax...);
+    if (spec.moments) {
+      visit(Plus{}, statistics.logit_sum...);
+      visit(Plus{}, statistics.square_sum...);
+    }
   }
 }
 

@@ -48,6 +48,12 @@ class Tvd {
     return 2 * fabsf(row.student);
   }
 
+  static KLOSS_INLINE ClassTerm of_class(const LossSpec& /*spec*/, double log_p, double log_q) {
+    const double q = exp(log_q);
+    const double excess = q - exp(log_p);
+    return {fabs(excess) / 2, fabs(excess) > q * tie ? copysign(q / 2, excess) : 0};
+  }
+
  private:
   static constexpr int distance = 0;  ///< the sum of |q - p|
   static constexpr int signs = 1;     ///< the sum of q s

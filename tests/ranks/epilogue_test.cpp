@@ -32,6 +32,18 @@ TEST(EpilogueShards, MatchTheReferenceForRandomSplitsAndBudgets) {
   }
 }
 
+TEST(EpilogueShards, MatchTheReferenceWithChosenColumns) {
+  for (int seed = 0; seed < 90 && !any_rank_failed(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    Random random(seed);
+    auto [problem, layout] =
+        random.linear_case(true, seed % 30, 1 + random.below(500), {0.3, 0.6, 1, 1});
+    random.add_chosen(problem, layout);
+    expect_sharded_match(problem, random_split(random, width_of(problem)), {layout},
+                         sharded_epilogue_places());
+  }
+}
+
 TEST(EpilogueShards, TakeOneCollectiveForEachBlockEvenIfOneRankMustSweep) {
   Random random(1);
   Problem whole{.labels = random.labels(64, 4000), .linear = random.layer(64, 4000, 8)};

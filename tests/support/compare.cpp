@@ -13,6 +13,7 @@ Problem rounded(Problem problem, const Layout& layout) {
   };
   round_all(problem.logits.values, layout.type);
   round_all(problem.teacher.values, layout.teacher_type.value_or(layout.type));
+  round_all(problem.teacher_log_probs.values, layout.teacher_type.value_or(Type::float32));
   const auto round_layer = [&](reference::Linear& layer, Type type) {
     for (auto* values : {&layer.hidden.values, &layer.weight.values, &layer.bias})
       round_all(*values, type);
@@ -23,8 +24,9 @@ Problem rounded(Problem problem, const Layout& layout) {
   if (problem.linear) round_layer(*problem.linear, layout.type);
   if (problem.teacher_linear)
     round_layer(*problem.teacher_linear, layout.teacher_type.value_or(layout.type));
-  for (auto* values : {&problem.row_weights, &problem.class_weights, &problem.upstream,
-                       &problem.row_temperatures, &problem.teacher_row_temperatures}) {
+  for (auto* values :
+       {&problem.row_weights, &problem.class_weights, &problem.upstream, &problem.row_temperatures,
+        &problem.teacher_row_temperatures, &problem.log_probs_upstream.values}) {
     round_all(*values, Type::float32);
   }
   for (auto& values : problem.row_upstream) round_all(values, Type::float32);
@@ -113,11 +115,26 @@ void expect_outputs(const Problem& problem, const reference::Result& expected,
   EXPECT_EQ(observed.count, std::vector{static_cast<double>(expected.count)});
 }
 
+void expect_chosen(const Problem& problem, const reference::Result& expected,
+                   const Observed& observed, const Layout& layout) {
+  if (layout.all_outputs || problem.teacher_log_probs.columns == 0)
+    expect_close("log-probabilities", expected.log_probs.values, observed.log_probs);
+  if (layout.moments) {
+    expect_close("mean logit", expected.mean_logit, observed.mean_logit);
+    expect_close("log of the sum of squares", expected.log_sum_squares, observed.log_sum_squares);
+  }
+  if (!finds_top_k(problem, layout)) return;
+  const std::vector<std::int64_t>& ids = expected.top_ids.values;
+  EXPECT_EQ(observed.top_ids, std::vector<double>(ids.begin(), ids.end()));
+  expect_close("top log-probabilities", expected.top_log_probs.values, observed.top_log_probs);
+}
+
 }  // namespace
 
 void expect_results(const Problem& problem, const reference::Result& expected,
                     const Observed& observed, const Layout& layout) {
   expect_outputs(problem, expected, observed, layout);
+  expect_chosen(problem, expected, observed, layout);
   if (layout.path == Path::forward_only) return;
   if (problem.linear) return expect_layer_gradients(problem, expected, observed, layout);
   expect_gradient("gradient", expected.gradient.values, observed.gradient, layout, layout.type);

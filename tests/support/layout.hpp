@@ -39,6 +39,7 @@ struct Layout {
   Placement teacher{};
   Placement gradient{};
   Placement vectors{};
+  bool moments = false;  ///< are asked for too
 
   // For linear sources.
   std::optional<double> budget{};  ///< from 0, the least, to 1, for one block
@@ -57,6 +58,11 @@ struct Layout {
   }
   Type gradient_type() const { return wide_gradients ? Type::float32 : type; }
 };
+
+/// Only `forward` finds a top-k.
+inline bool finds_top_k(const Problem& problem, const Layout& layout) {
+  return problem.top_count > 0 && layout.path != Path::fused;
+}
 
 inline std::ostream& operator<<(std::ostream& stream, const Layout& layout) {
   const auto number = [](auto value) { return static_cast<int>(value); };

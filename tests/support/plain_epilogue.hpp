@@ -22,12 +22,6 @@ class PlainEpilogue final : public detail::EpilogueGemm {
   using Lanes = detail::Pack<float, 8>;
   static constexpr int count = detail::epilogue_tile_columns / Lanes::width;
 
-  static float element(const detail::Matrix& matrix, int row, int column) {
-    return detail::with_storage(matrix.type, [&]<class T>(T) {
-      return detail::widen(*reinterpret_cast<const T*>(matrix.at(row, column)));
-    });
-  }
-
   static float logit(const detail::EpilogueProduct& product, int row, int column) {
     if (column >= product.block.columns) return -detail::infinity;
     const detail::LayerBlock& layer = product.layer;
@@ -47,19 +41,25 @@ class PlainEpilogue final : public detail::EpilogueGemm {
       chunks[i] = {Lanes::of([&](int lane) { return logit(product, row, column + lane); }), 0,
                    block.first_column + column, 0, block.columns - column};
     }
+    const int columns = std::min(count * Lanes::width, block.columns - first);
+    const auto value = [&](int j) {
+      return chunks[j / Lanes::width].student.part[j % Lanes::width];
+    };
     const int label = block.tasks[row].label.column;
     if (product.pass.kind == detail::Pass::gradient) {
       tile_gradient(product, block, row, tile, label, true, chunks);
     } else {
       const float reference = product.references != nullptr ? product.references[row] : 0;
-      tile_statistics(product, block, row, tile, label, reference, true, chunks,
+      detail::ChosenCursor chosen;
+      if (block.chosen.count > 0 && label >= 0)
+        chosen = block.chosen.from(block.tasks[row], block.first_column + first);
+      tile_picks(block, row, tile, chosen, chunks, [](int /*column*/) { return true; });
+      for (int j = 0; j < columns; ++j) product.logits.row(row).set_float(first + j, value(j));
+      tile_statistics(product, block, row, tile, label, reference, chosen, true, chunks,
                       [](auto, auto&) {});
     }
-    for (int j = 0; product.stores() && j < std::min(count * Lanes::width, block.columns - first);
-         ++j) {
-      *reinterpret_cast<bfloat16*>(block.gradient.at(row, first + j)) =
-          bfloat16(chunks[j / Lanes::width].student.part[j % Lanes::width]);
-    }
+    for (int j = 0; product.stores() && j < columns; ++j)
+      *reinterpret_cast<bfloat16*>(block.gradient.at(row, first + j)) = bfloat16(value(j));
   }
 };
 

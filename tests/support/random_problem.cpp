@@ -70,10 +70,14 @@ void Random::add_labels(Problem& problem, std::size_t vocab_size) {
   }
 }
 
-void Random::add_teacher(Problem& problem, std::size_t vocab_size) {
+void Random::choose_divergence(Problem& problem) {
   problem.divergence = divergences[below(std::size(divergences))];
   problem.weights[reference::divergence] = pick({1.0, 1.0, 4.0, 0.25, 0.0});
   problem.beta = pick({0.5, 0.5, 0.1, 0.9, 0.999, 0.0, 1.0});
+}
+
+void Random::add_teacher(Problem& problem, std::size_t vocab_size) {
+  choose_divergence(problem);
   if (chance(0.3)) {
     (vocab_size % 2 == 0 ? problem.divergence_temperature : problem.distillation_temperature) =
         pick({0.5, 2.0, 3.0});

@@ -43,6 +43,9 @@ class Random {
   std::pair<Problem, Layout> linear_case(bool epilogue, std::size_t rows, std::size_t vocab_size,
                                          std::initializer_list<double> budgets);
 
+  /// Adds a top-k to find, or the moments. Without a teacher, also ids to score or a teacher's.
+  void add_chosen(Problem& problem, Layout& layout);
+
  private:
   reference::Transform transform(std::size_t rows, std::vector<double>& row_temperatures);
   Placement placement();
@@ -52,6 +55,10 @@ class Random {
   void replace_by_layer(Problem& problem, Matrix& logits, std::size_t vocab_size,
                         std::size_t features, std::optional<reference::Linear>& made);
   void add_reduction(Problem& problem);
+  void choose_divergence(Problem& problem);
+  std::vector<std::int64_t> distinct_ids(const Problem& problem, std::size_t row,
+                                         std::size_t vocab_size, std::size_t count);
+  void add_top_k_teacher(Problem& problem);
 
   std::mt19937_64 engine_;
 };

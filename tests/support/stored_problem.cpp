@@ -34,7 +34,10 @@ bool Observed::operator==(const Observed& other) const {
          std::equal(reduced.begin(), reduced.end(), other.reduced.begin(), same) &&
          argmax == other.argmax && count == other.count && same(gradient, other.gradient) &&
          same(hidden_gradient, other.hidden_gradient) &&
-         same(weight_gradient, other.weight_gradient) && same(bias_gradient, other.bias_gradient);
+         same(weight_gradient, other.weight_gradient) && same(bias_gradient, other.bias_gradient) &&
+         same(log_probs, other.log_probs) && same(mean_logit, other.mean_logit) &&
+         same(log_sum_squares, other.log_sum_squares) && top_ids == other.top_ids &&
+         same(top_log_probs, other.top_log_probs);
 }
 
 double former_gradient(std::size_t index) { return (static_cast<double>(index % 7) - 3) / 64; }
@@ -43,7 +46,7 @@ StoredProblem::StoredProblem(Memory memory, const Problem& problem, const Layout
     : memory_(memory), layout_(layout), rows_(rows_of(problem)) {
   problem.linear ? store_linear(*problem.linear) : store_logits(problem);
   if (layout_.path == Path::forward_then_backward) {
-    saved_ = GuardedArray(memory_, Type::float32, {rows_, saved_width}, {},
+    saved_ = GuardedArray(memory_, Type::float32, {rows_, saved_width + problem.ids.columns}, {},
                           {.offset = layout_.vectors.offset});
     saved = saved_.array();
   }
@@ -51,6 +54,7 @@ StoredProblem::StoredProblem(Memory memory, const Problem& problem, const Layout
   store_objective(problem);
   store_outputs(problem);
   store_upstream(problem);
+  store_chosen(problem);
 }
 
 Input StoredProblem::input(Type type, const Shape& shape, const std::vector<double>& values,
@@ -134,7 +138,7 @@ void StoredProblem::store_targets(const Problem& problem) {
   if (problem.teacher_linear) {
     targets.teacher = store_layer(*problem.teacher_linear,
                                   layout_.teacher_type.value_or(layout_.type), layout_.teacher);
-  } else if (problem.has(reference::divergence)) {
+  } else if (problem.has(reference::divergence) && problem.ids.columns == 0) {
     const Input teacher =
         input(layout_.teacher_type.value_or(layout_.type), {rows_, problem.teacher.columns},
               problem.teacher.values, layout_.teacher);
@@ -209,6 +213,34 @@ void StoredProblem::store_upstream(const Problem& problem) {
   }
   for (int term = 0; term < reference::term_count; ++term) {
     term_of(upstream.rows, term) = row_input(Type::float32, problem.row_upstream[term]);
+  }
+}
+
+void StoredProblem::store_chosen(const Problem& problem) {
+  if (layout_.moments) {
+    outputs.mean_logit = output(observed_->mean_logit, Type::float32, {rows_});
+    outputs.log_sum_squares = output(observed_->log_sum_squares, Type::float32, {rows_});
+  }
+  if (finds_top_k(problem, layout_)) {
+    const Shape shape{rows_, problem.top_count};
+    outputs.top_ids = output(observed_->top_ids, layout_.index_type, shape);
+    outputs.top_log_probs = output(observed_->top_log_probs, Type::float32, shape);
+  }
+  if (problem.ids.columns == 0) return;
+  const Shape shape{rows_, problem.ids.columns};
+  targets.ids = input(layout_.index_type, shape,
+                      {problem.ids.values.begin(), problem.ids.values.end()}, layout_.vectors);
+  if (problem.teacher_log_probs.columns > 0) {
+    targets.teacher_log_probs = input(layout_.teacher_type.value_or(Type::float32), shape,
+                                      problem.teacher_log_probs.values, layout_.teacher);
+    objective.tail = static_cast<Tail>(problem.tail);
+    objective.tail_floor = problem.tail_floor;
+  }
+  if (layout_.all_outputs || !targets.teacher_log_probs)
+    outputs.log_probs = output(observed_->log_probs, Type::float32, shape);
+  if (problem.log_probs_upstream.columns > 0) {
+    upstream.log_probs =
+        input(Type::float32, shape, problem.log_probs_upstream.values, layout_.vectors);
   }
 }
 

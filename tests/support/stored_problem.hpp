@@ -18,6 +18,11 @@ struct Observed {
   std::vector<double> hidden_gradient;
   std::vector<double> weight_gradient;
   std::vector<double> bias_gradient;
+  std::vector<double> log_probs;
+  std::vector<double> mean_logit;
+  std::vector<double> log_sum_squares;
+  std::vector<double> top_ids;
+  std::vector<double> top_log_probs;
 
   /// Compares bits, except that all NaN are alike.
   bool operator==(const Observed& other) const;
@@ -55,6 +60,7 @@ class StoredProblem {
   void store_objective(const Problem& problem);
   void store_outputs(const Problem& problem);
   void store_upstream(const Problem& problem);
+  void store_chosen(const Problem& problem);
 
   Input input(Type type, const Shape& shape, const std::vector<double>& values,
               const Placement& placement);

@@ -74,6 +74,7 @@ using Terms = std::array<T, term_count>;
 
 enum class Divergence { none, cross_entropy, forward_kl, reverse_kl, jsd, tvd };
 enum class Reduction { none, sum, mean };
+enum class Tail { bucket, drop, zero, renormalize };
 
 /// The members mean what their namesakes in kloss.hpp do. An empty vector is an absent argument.
 struct Problem {
@@ -107,6 +108,13 @@ struct Problem {
   std::vector<double> row_temperatures{};
   std::vector<double> teacher_row_temperatures{};
 
+  Table<std::int64_t> ids{};
+  Matrix teacher_log_probs{};
+  Tail tail = Tail::bucket;
+  double tail_floor = 1e-8;
+  Matrix log_probs_upstream{};
+  std::size_t top_count = 0;  ///< the columns of Result::top_ids
+
   bool has(Term term) const;
 };
 
@@ -122,9 +130,15 @@ struct Result {
   Table<Value> hidden_gradient;
   Table<Value> weight_gradient;
   std::vector<Value> bias_gradient;
+
+  Table<Value> log_probs;
+  std::vector<Value> mean_logit;
+  std::vector<Value> log_sum_squares;
+  Table<std::int64_t> top_ids;
+  Table<Value> top_log_probs;
 };
 
-/// Throws std::out_of_range for a kept row whose label is outside the vocabulary.
+/// Throws std::out_of_range for a kept row whose label or id is outside the vocabulary.
 Result evaluate(const Problem& problem);
 
 /// The nearest number of the format, ties to even.

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <bit>
+
+#include "lanes/reducer.hpp"
+#include "lanes/small_teams.hpp"
+#include "lanes/wide.hpp"
+#include "sweep/chosen_jobs.hpp"
+
+namespace kloss::detail {
+
+/// One team for each row.
+struct ChooseKernel {
+  /// Of a row's ids.
+  struct Sums {
+    double upstream = 0;
+    float teacher_max = -FLT_MAX;
+    int first_bad = no_column;     ///< by its place
+    int first_repeat = no_column;  ///< by its column
+
+    static KLOSS_INLINE Sums identity() { return {}; }
+    static KLOSS_INLINE void join(Sums& into, const Sums& part) {
+      into.upstream += part.upstream;
+      into.teacher_max = Greatest{}(into.teacher_max, part.teacher_max);
+      into.first_bad = Least{}(into.first_bad, part.first_bad);
+      into.first_repeat = Least{}(into.first_repeat, part.first_repeat);
+    }
+  };
+
+  ChooseJob job;
+  int key_count = static_cast<int>(std::bit_ceil(static_cast<unsigned>(job.call.count)));
+
+  int scratch_bytes() const { return key_count * static_cast<int>(sizeof(SortKey)); }
+
+  template <class Team>
+  KLOSS_INLINE void operator()(const Team& team) const {
+    const ChosenCall& call = job.call;
+    const std::int64_t row = team.league_rank();
+    const Vector ids = call.ids.row(row);
+    SortKey* const keys = scratch_of<SortKey>(team, key_count);
+    for (int slot = team.team_rank(); slot < key_count; slot += team.team_size()) {
+      const std::int64_t id = slot < call.count ? ids.integer(slot) : padding_id;
+      const bool inside = id >= 0 && id < call.vocab_size;
+      keys[slot] = sort_key(inside ? static_cast<int>(id) : no_column, slot);
+    }
+    sort_in_team(team, keys, key_count);
+
+    int* const columns = job.memory.columns + row * (call.count + 1);
+    const bool teaches = call.teacher_log_probs.data != nullptr;
+    Sums sums;
+    const auto add = [&](int entry, Sums& part) {
+      const auto column = static_cast<int>(major_of(keys[entry]));
+      const auto slot = static_cast<int>(minor_of(keys[entry]));
+      columns[entry] = column;
+      job.memory.slots[row * call.count + entry] = static_cast<std::uint16_t>(slot);
+      Sums one;
+      if (column == no_column) {
+        if (ids.integer(slot) != padding_id) one.first_bad = slot;
+      } else {
+        if (call.upstream.data != nullptr) one.upstream = element(call.upstream, row, slot);
+        if (teaches) one.teacher_max = element(call.teacher_log_probs, row, slot);
+        if (teaches && entry > 0 && major_of(keys[entry - 1]) == major_of(keys[entry]))
+          one.first_repeat = column;
+      }
+      Sums::join(part, one);
+    };
+    reduce_in_team(team, call.count, add, Reducer(sums, Sums{}));
+    const ListedTeacher teacher =
+        teaches ? listed_teacher(team, keys, sums.teacher_max) : ListedTeacher{};
+    if (team.team_rank() != 0) return;
+
+    columns[call.count] = no_column;
+    job.memory.teachers[row] = teacher;
+    job.memory.rows[row] = {fault_of(row, sums), static_cast<float>(sums.upstream),
+                            call.teacher.early_factors(teacher)};
+  }
+
+  template <class Team>
+  KLOSS_INLINE ListedTeacher listed_teacher(const Team& team, const SortKey* keys,
+                                            float max) const {
+    const ChosenCall& call = job.call;
+    ListedTeacher teacher{.max = max, .empty = major_of(keys[0]) == no_column};
+    double sum = 0;
+    const auto add = [&](int entry, double& part) {
+      if (major_of(keys[entry]) == no_column) return;
+      const float log_prob =
+          element(call.teacher_log_probs, team.league_rank(), minor_of(keys[entry]));
+      part += exp(call.teacher.shifted(teacher, log_prob));
+    };
+    reduce_in_team(team, call.count, add, Kokkos::Sum<double>(sum));
+    teacher.log_sum = log(sum);
+    return teacher;
+  }
+
+  KLOSS_INLINE BadLabel fault_of(std::int64_t row, const Sums& sums) const {
+    if (sums.first_bad != no_column) {
+      const std::int64_t id = job.call.ids.row(row).integer(sums.first_bad);
+      return {true, BadLabel::of_id, 0, row, id, job.call.vocab_size};
+    }
+    return {sums.first_repeat != no_column, BadLabel::of_repeated_id, 0, row, sums.first_repeat};
+  }
+};
+
+}  // namespace kloss::detail

@@ -1,0 +1,112 @@
+// A divergence from a teacher that lists a set S of columns.
+//
+// It is a sum of f(p, q) over classes: each column of S and, for some tails, all others as one.
+// With each class's slope g = q df/dq and their sum G, the gradient by u is g_j - q_j G on S. Off S
+// it is q_j (g_tail / (1 - Q) - G), or 0 if q is normalised over S.
+#pragma once
+
+#include "terms/divergences.hpp"
+#include "terms/unchosen.hpp"
+
+namespace kloss::detail {
+
+/// What a row's log-probabilities l on S reduce to.
+struct ListedTeacher {
+  float max = -FLT_MAX;
+  double log_sum = 0;  ///< of exp((l - max) / temperature)
+  bool empty = true;
+};
+
+struct TopKTeacher {
+  Tail tail = Tail::bucket;
+  double tail_floor = 0;
+  double temperature = 1;
+
+  KLOSS_INLINE bool is_normalised() const {
+    return tail == Tail::zero || tail == Tail::renormalize;
+  }
+
+  /// Whether 1 - Q enters the divergence.
+  bool has_tail_class(Divergence kind) const {
+    return tail == Tail::bucket || (tail == Tail::zero && !averages_over_teacher(kind));
+  }
+
+  /// Whether `early_factors` are the final ones.
+  bool knows_factors_early(Divergence kind) const {
+    return tail == Tail::renormalize || averages_over_teacher(kind);
+  }
+
+  KLOSS_INLINE double shifted(const ListedTeacher& row, float log_prob) const {
+    return (double{log_prob} - row.max) / temperature;
+  }
+
+  KLOSS_INLINE double log_p(const ListedTeacher& row, float log_prob) const {
+    return is_normalised() ? shifted(row, log_prob) - row.log_sum : log_prob;
+  }
+
+  /// The sum of p over S, or NaN if p is no distribution there, or overflows a float.
+  KLOSS_INLINE double mass(const ListedTeacher& row) const {
+    if (is_normalised()) return 1 + 0 * row.log_sum;
+    const double sum = exp(row.max + row.log_sum);
+    return sum <= FLT_MAX ? sum : not_a_number;
+  }
+
+  KLOSS_INLINE double tail_mass(const ListedTeacher& row) const {
+    return tail == Tail::bucket ? Greatest{}(1 - mass(row), tail_floor) : 0;
+  }
+
+  /// Where the slope is -p, the student is not needed.
+  KLOSS_INLINE UnchosenFactors early_factors(const ListedTeacher& row) const {
+    if (row.empty) return {};
+    return factors(row, -mass(row) - tail_mass(row), -tail_mass(row));
+  }
+
+  KLOSS_INLINE UnchosenFactors factors(const ListedTeacher& row, double slopes,
+                                       double tail_slope) const {
+    if (tail == Tail::renormalize) return {};
+    return {static_cast<float>(0 * mass(row) - slopes), static_cast<float>(tail_slope)};
+  }
+
+  static KLOSS_INLINE ClassTerm of_class(const LossSpec& spec, double log_p, double log_q) {
+    ClassTerm result;
+    with_divergence(spec.top_k, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
+      result = Term::of_class(spec, log_p, log_q);
+    });
+    return result;
+  }
+
+  KLOSS_INLINE ClassTerm of_tail(const LossSpec& spec, const ListedTeacher& teacher,
+                                 const Statistics<float>& row) const {
+    if (!spec.sums_tail) return {};
+    const float sum = UnchosenTerm::floored_tail(spec, row);
+    const double p = tail_mass(teacher);
+    // The floor must not give the student a class that neither model has.
+    if (p == 0 && sum > row.tail_sum) return {};
+    return of_class(spec, log(p), log(double{sum} / soft_sum(spec, row)));
+  }
+
+ private:
+  static bool averages_over_teacher(Divergence kind) {
+    return kind == Divergence::cross_entropy || kind == Divergence::forward_kl;
+  }
+};
+
+/// Null for a number that is no Tail.
+constexpr const char* name_of(Tail tail) {
+  switch (tail) {
+    case Tail::bucket: return "bucket";
+    case Tail::drop: return "drop";
+    case Tail::zero: return "zero";
+    case Tail::renormalize: return "renormalize";
+  }
+  return nullptr;
+}
+
+/// After `set_divergence`: the sweeps then see no teacher.
+inline void set_top_k(LossSpec& spec, const TopKTeacher& teacher) {
+  spec.top_k = spec.divergence;
+  spec.sums_tail = teacher.has_tail_class(spec.top_k);
+  remove_teacher(spec);
+}
+
+}  // namespace kloss::detail
