@@ -1,6 +1,7 @@
 """The last step of training a language model: from logits or hidden states to loss and gradient."""
 
-from ._arguments import Linear, Probabilities, Transform
+from ._arguments import Linear, Probabilities, TopK, Transform
+from ._chosen import Scores, score, top_k
 from ._contexts import check
 from ._losses import Result, TokenTerms, cross_entropy, divergence, objective, token_terms
 from ._messages import UsageWarning
@@ -11,15 +12,19 @@ __all__ = [
     "Linear",
     "Probabilities",
     "Result",
+    "Scores",
     "Shard",
     "TokenLoss",
     "TokenTerms",
+    "TopK",
     "Transform",
     "UsageWarning",
     "check",
     "cross_entropy",
     "divergence",
     "objective",
+    "score",
     "token_loss",
     "token_terms",
+    "top_k",
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
@@ -40,6 +40,24 @@ class Probabilities:
     """A teacher's distribution. Each row is divided by its sum."""
 
     values: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class TopK:
+    """A teacher's log-probabilities at K `ids` of each token, which differ or are -1 as padding.
+
+    The other columns are one more class ("bucket"), with at least `tail_floor` of the teacher's
+    probability; or are left out ("drop"); or have none of the teacher's ("zero"), or of either
+    model's ("renormalize").
+    """
+
+    ids: Tensor
+    log_probs: Tensor
+    tail: Literal["bucket", "drop", "zero", "renormalize"] = "bucket"
+    tail_floor: float = 1e-8
+
+
+Teacher = Tensor | Linear | Probabilities | TopK
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,15 @@ from ._call import DTYPES, Options, cast_dtype
 from ._messages import name_of
 
 _LAYER_PARTS = frozenset(p + n for p in ("", "teacher_") for n in ("hidden", "weight", "bias"))
+_PER_ID = frozenset(("ids", "teacher_log_probs", "upstream.log_probs"))
 # These have the caller's leading shape, and then their columns.
-MATRICES = frozenset(
+MATRICES = _PER_ID | frozenset(
     ("logits", "hidden", "teacher", "teacher_hidden", "gradient.logits", "gradient.hidden")
 )
 # These have that shape alone, as do some outputs.
 _FACTORS = ("row_weights", "row_temperatures", "teacher_row_temperatures")
 VECTORS = frozenset(("labels", "mask", *_FACTORS))
-_ADJACENT = _LAYER_PARTS | {"logits", "teacher", "class_weights", "kept"}
+_ADJACENT = _LAYER_PARTS | _PER_ID | {"logits", "teacher", "class_weights", "kept"}
 _INDICES = (torch.int32, torch.int64)
 
 
@@ -67,7 +68,7 @@ def expect_storage(name: str, tensor: Tensor) -> None:
 def _converted(name: str, tensor: Tensor, options: Options) -> Tensor:
     """In a type that the library takes, if there is one with the same meaning."""
     dtype = tensor.dtype
-    if name == "labels":
+    if name in ("labels", "ids"):
         exact = dtype in _INDICES or dtype.is_floating_point or dtype.is_complex
         return tensor if exact or dtype == torch.bool else tensor.long()
     if name == "mask":
@@ -75,6 +76,8 @@ def _converted(name: str, tensor: Tensor, options: Options) -> Tensor:
     if name == "divisor" and (dtype == torch.float64 or dtype in _INDICES):
         return tensor
     if name in (*_FACTORS, "class_weights", "divisor") and not dtype.is_complex:
+        return tensor.float()
+    if name == "teacher_log_probs" and dtype == torch.float64:
         return tensor.float()
     if "autocast" in options and name in _LAYER_PARTS:
         return tensor.to(cast_dtype(tensor, options))

@@ -13,6 +13,8 @@ from . import _core
 TERMS = _core.TERMS
 DIVERGENCES = (None, *_core.DIVERGENCES[1:])
 REDUCTIONS = _core.REDUCTIONS
+TAILS = _core.TAILS
+MOST_IDS = _core.MOST_IDS
 REAL_OPTIONS = frozenset(_core.REAL_OPTIONS)
 NO_REDUCTION = REDUCTIONS.index("none")
 DTYPES: tuple[torch.dtype, ...] = tuple(getattr(torch, name) for name in _core.TYPES)
@@ -26,7 +28,8 @@ Tensors = dict[str, Tensor]
 
 # By those keys too; what is absent has its default. These are Python's own:
 #   row_terms, reduced_terms    the outputs beside the loss, as sets of bits over TERMS
-#   argmax, row_count           further outputs
+#   scores, argmax, mean_logit, log_sum_squares, row_count    further outputs
+#   top_count                   the k of a top-k
 #   detached_rows               the row terms are not differentiable
 #   gradients                   a set of bits over DIFFERENTIABLE
 #   shared                      the logits are part of a DTensor, and so are not overwritten
@@ -69,7 +72,7 @@ def kept_rows(tensors: Tensors, options: Options) -> Tensor:
 def is_per_row(output: str, options: Options) -> bool:
     if output == "loss":
         return bool(options["reduction"] == NO_REDUCTION)
-    return output == "argmax" or output.startswith("rows.")
+    return output != "count" and not output.startswith("reduced.")
 
 
 def chosen(names: tuple[str, ...], bits: int) -> list[str]:
@@ -80,10 +83,15 @@ def output_names(options: Options) -> list[str]:
     names = ["loss"]
     if "row_terms" in options:
         names += ["rows." + term for term in chosen(TERMS, options["row_terms"])]
+    if "scores" in options:
+        names.append("log_probs")
     if "reduced_terms" in options:
         names += ["reduced." + term for term in chosen(TERMS, options["reduced_terms"])]
-    if "argmax" in options:
-        names.append("argmax")
+    for name in ("argmax", "mean_logit", "log_sum_squares"):
+        if name in options:
+            names.append(name)
+    if "top_count" in options:
+        names += ["top_ids", "top_log_probs"]
     if "row_count" in options:
         names.append("count")
     return names
@@ -129,7 +137,7 @@ class Schedule:
         self.options = options
         self.outputs = output_names(options)
         # How many of the first outputs are.
-        self.differentiable = 1
+        self.differentiable = 1 + ("scores" in options)
         if "detached_rows" not in options:
             self.differentiable += int(options.get("row_terms", 0)).bit_count()
         self.early = False

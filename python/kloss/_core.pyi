@@ -5,6 +5,7 @@ import torch
 from ._ranks import Ranks
 
 SAVED_WIDTH: int
+MOST_IDS: int
 DEFAULT_BUDGET: int
 MOST_ROUNDINGS: int
 # An enumerator is passed as its index in one of these.
@@ -12,11 +13,12 @@ VERBS: tuple[str, ...]
 TYPES: tuple[str, ...]
 DIVERGENCES: tuple[str, ...]
 REDUCTIONS: tuple[str, ...]
+TAILS: tuple[str, ...]
 TERMS: tuple[str, ...]
 KEYS: dict[str, str]  # of each field, by its name in C++
 REAL_OPTIONS: tuple[str, ...]
 
-def keeps_exponentials(device: int, type: int, features: int, has_teacher: bool, /) -> bool: ...
+def keeps_exponentials(device: int, type: int, features: int, two_softmaxes: bool, /) -> bool: ...
 def rows_per_block(rows: int, most: int, /) -> int: ...
 def capture_of(stream: int, /) -> int: ...
 

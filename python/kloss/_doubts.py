@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ._arguments import Linear, Probabilities
+from ._arguments import Linear, Probabilities, Teacher, TopK
 from ._call import width_of
 from ._messages import warn
 from ._request import Request
@@ -18,9 +18,11 @@ def _differs(value: object, *usual: float) -> bool:
     return isinstance(value, Tensor) or all(value != each for each in usual)
 
 
-def about_teacher(request: Request, teacher: Tensor | Linear | Probabilities) -> None:
+def about_teacher(request: Request, teacher: Teacher) -> None:
     if isinstance(teacher, Linear):
         parts = [teacher.hidden, teacher.weight, teacher.bias]
+    elif isinstance(teacher, TopK):
+        parts = [teacher.log_probs]
     else:
         parts = [teacher.values if isinstance(teacher, Probabilities) else teacher]
     if torch.is_grad_enabled() and any(part is not None and part.requires_grad for part in parts):
@@ -28,8 +30,9 @@ def about_teacher(request: Request, teacher: Tensor | Linear | Probabilities) ->
             "the teacher requires a gradient, but gets none. Detach it, or freeze it with "
             "requires_grad_(False)"
         )
-    tensors = request.tensors
-    if "vocab_size" not in request.fields and width_of(tensors, "teacher_") > width_of(tensors):
+    if isinstance(teacher, TopK) or "vocab_size" in request.fields:
+        return
+    if width_of(request.tensors, "teacher_") > width_of(request.tensors):
         warn(
             "the teacher is wider than the student, so its last columns are left out. If they are "
             "padding, say so with vocab_size"

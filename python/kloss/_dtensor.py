@@ -222,7 +222,8 @@ class Layout:
             raise ValueError("kloss: a DTensor that is split by vocabulary takes no shard")
         vocab_size = options.get("vocab_size", self.width)
         # Here, because the library would find it on some ranks only.
-        if "divergence" in options and width_of(self.tensors, "teacher_") < vocab_size:
+        dense = "divergence" in options and "tail" not in options
+        if dense and width_of(self.tensors, "teacher_") < vocab_size:
             raise ValueError(
                 f"kloss: teacher has {width_of(self.tensors, 'teacher_')} columns; it must have "
                 f"at least the vocabulary's {vocab_size}. If the logits are padded, set vocab_size"

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import _doubts as doubts
 from ._agreement import sharing_mistakes
-from ._arguments import Linear, Probabilities, Transform
+from ._arguments import Linear, Probabilities, Teacher, TopK, Transform
 from ._request import Request
 from ._shard import Shard
 
@@ -79,14 +79,14 @@ def cross_entropy(
 @sharing_mistakes
 def divergence(
     logits: Tensor | Linear,
-    teacher: Tensor | Linear | Probabilities,
+    teacher: Teacher,
     kind: Kind,
     *,
     beta: float = 0.5,
     teacher_transform: Transform | None = None,
     **options: Unpack[LossOptions],
 ) -> Tensor:
-    """How far the student is from the teacher, which by default has the student's transform."""
+    """How far the student is from the teacher, whose logits by default have its transform."""
     request = Request(logits, **options)
     request.add_teacher(teacher, kind, teacher_transform)
     request.fields["beta"] = beta
@@ -100,12 +100,16 @@ def token_terms(
     logits: Tensor | Linear, labels: Tensor, *, ignore_index: int = -100, **options: Unpack[Options]
 ) -> TokenTerms:
     """Each token's terms, of which all but the argmax are differentiable."""
-    for name in ("reduction", "divisor", "row_weights", "inplace"):
-        if name in options:
-            raise TypeError(f"kloss.token_terms returns no loss, so it takes no {name}")
-    request = Request(logits, reduction="none", **options)
+    request = request_for_rows("token_terms", logits, options)
     request.add_labels(labels, ignore_index)
     return terms_of(request)
+
+
+def request_for_rows(function: str, logits: Tensor | Linear, options: Options) -> Request:
+    for name in ("reduction", "divisor", "row_weights", "inplace"):
+        if name in options:
+            raise TypeError(f"kloss.{function} returns no loss, so it takes no {name}")
+    return Request(logits, reduction="none", **options)
 
 
 def terms_of(request: Request) -> TokenTerms:
@@ -121,7 +125,7 @@ def terms_of(request: Request) -> TokenTerms:
 def objective(
     logits: Tensor | Linear,
     labels: Tensor | None = None,
-    teacher: Tensor | Linear | Probabilities | None = None,
+    teacher: Teacher | None = None,
     kind: Kind | None = None,
     *,
     label_weight: float = 1.0,
@@ -179,7 +183,7 @@ def objective(
         doubts.about_absent("teacher", divergence_weight=divergence_weight)
     else:
         doubts.about_teacher(request, teacher)
-        if teacher_transform is None and not isinstance(teacher, Probabilities):
+        if teacher_transform is None and not isinstance(teacher, (Probabilities, TopK)):
             doubts.about_cold_teacher(divergence_temperature)
     found = request.evaluate()
     return Result(

@@ -36,6 +36,10 @@ _NAMES = {
     "upstream.loss": "the gradient of the loss",
     "row_temperatures": "temperature",
     "teacher_row_temperatures": "teacher_transform.temperature",
+    "teacher_log_probs": "TopK.log_probs",
+    "tail": "TopK.tail",
+    "tail_floor": "TopK.tail_floor",
+    "upstream.log_probs": "the gradient of log_probs",
     "z_weight": "z_loss",
     "divergence": "kind",
 }

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _checks as checks
-from ._arguments import Linear, Probabilities, Transform
+from ._arguments import Linear, Probabilities, Teacher, TopK, Transform
 from ._arrays import has_separate_rows
 from ._autograd import evaluate
 from ._call import (
@@ -18,6 +18,7 @@ from ._call import (
     HELD_OPTION,
     REAL_OPTIONS,
     REDUCTIONS,
+    TAILS,
     TERMS,
     Options,
     Tensors,
@@ -37,6 +38,7 @@ _DEFAULTS = {
     **dict.fromkeys(("argmax", "row_count", "row_terms", "reduced_terms", "check_calls"), 0),
     **dict.fromkeys(("softcap", "teacher_softcap"), math.inf),
     "ignore_index": -100,
+    "tail_floor": TopK.tail_floor,
 }
 
 
@@ -196,16 +198,19 @@ class Request:
             weights = checks.tensor("class_weights", weights, rank=1)
             self.tensors["class_weights"] = checks.constant("class_weights", weights)
 
-    def add_teacher(
-        self,
-        teacher: Tensor | Linear | Probabilities,
-        kind: str | None,
-        transform: Transform | None,
-    ) -> None:
+    def add_ids(self, ids: Tensor) -> None:
+        self.tensors["ids"] = self.matrix("ids", ids)
+
+    def add_teacher(self, teacher: Teacher, kind: str | None, transform: Transform | None) -> None:
         self.fields["divergence"] = checks.index("kind", kind, DIVERGENCES)
         if isinstance(teacher, Linear) and (teacher.keep or teacher.weight_grad is not None):
             raise ValueError("kloss: keep and weight_grad are for the student, not the teacher")
-        if isinstance(teacher, Probabilities):
+        if isinstance(teacher, TopK):
+            self.add_ids(teacher.ids)
+            self.tensors["teacher_log_probs"] = self.matrix("teacher_log_probs", teacher.log_probs)
+            self.fields["tail"] = checks.index("TopK.tail", teacher.tail, TAILS)
+            self.fields["tail_floor"] = teacher.tail_floor
+        elif isinstance(teacher, Probabilities):
             self.fields["teacher_probabilities"] = 1
             self.add_source("teacher_", "teacher", teacher.values)
         else:
@@ -214,9 +219,15 @@ class Request:
             self.add_transform(
                 "teacher_", transform.scale, transform.softcap, transform.temperature
             )
-        elif not isinstance(teacher, Probabilities):
+        elif not isinstance(teacher, (Probabilities, TopK)):
             self.add_transform("teacher_", *self.transform)
-        for name in ("teacher", "teacher_hidden", "teacher_weight", "teacher_bias"):
+        for name in (
+            "teacher",
+            "teacher_hidden",
+            "teacher_weight",
+            "teacher_bias",
+            "teacher_log_probs",
+        ):
             if name in self.tensors and self.tensors[name].requires_grad:
                 self.tensors[name] = self.tensors[name].detach()
 

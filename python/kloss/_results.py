@@ -9,16 +9,28 @@ from torch import Tensor
 
 from . import _core
 from ._arrays import matrix_view
-from ._call import DTYPES, Options, Tensors, cast_dtype, is_per_row, leading, width_of
+from ._call import DTYPES, HELD_OPTION, Options, Tensors, cast_dtype, is_per_row, leading, width_of
 
 
-def kept_dtype(hidden: Tensor, options: Options) -> torch.dtype:
+def _has_two_softmaxes(tensors: Tensors, options: Options) -> bool:
+    """Or may have: a temperature that is held in a tensor could be 1."""
+    if "tail" not in options:
+        return "divergence" in options
+    keys = ("divergence_temperature", "distillation_temperature")
+    return any(key in options or HELD_OPTION + key in tensors for key in keys)
+
+
+def kept_dtype(tensors: Tensors, options: Options) -> torch.dtype:
+    hidden = leading(tensors)
     dtype = cast_dtype(hidden, options)
     halves = (
         hidden.is_cuda
         and dtype in DTYPES
         and _core.keeps_exponentials(
-            hidden.device.index, DTYPES.index(dtype), int(hidden.shape[-1]), "divergence" in options
+            hidden.device.index,
+            DTYPES.index(dtype),
+            int(hidden.shape[-1]),
+            _has_two_softmaxes(tensors, options),
         )
     )
     return torch.bfloat16 if halves else torch.float32
@@ -35,11 +47,15 @@ def empty_result(name: str, tensors: Tensors, options: Options) -> Tensor:
         return torch.empty_like(source, dtype=dtype, memory_format=torch.contiguous_format)
     if name == "saved":
         rows = math.prod(first.shape[:-1])
-        return first.new_empty((rows, _core.SAVED_WIDTH), dtype=torch.float32)
+        ids = tensors["ids"].shape[-1] if "ids" in tensors else 0
+        return first.new_empty((rows, _core.SAVED_WIDTH + ids), dtype=torch.float32)
     if name == "kept":
         shape = (math.prod(first.shape[:-1]), (width_of(tensors) + 7) // 8 * 8)
-        return first.new_empty(shape, dtype=kept_dtype(first, options))
-    dtype = torch.int64 if name in ("argmax", "count") else torch.float32
+        return first.new_empty(shape, dtype=kept_dtype(tensors, options))
+    dtype = torch.int64 if name in ("argmax", "count", "top_ids") else torch.float32
+    if name in ("log_probs", "top_ids", "top_log_probs"):
+        count = tensors["ids"].shape[-1] if name == "log_probs" else options["top_count"]
+        return first.new_empty((*first.shape[:-1], count), dtype=dtype)
     return first.new_empty(first.shape[:-1] if is_per_row(name, options) else (), dtype=dtype)
 
 

@@ -32,7 +32,7 @@ class RowBlocks:
         """`options` have no reduction, and ask for gradients."""
         self.options = options | {"keep": 1, "label_weight": 0}
         self.rows = math.prod(tensors["hidden"].shape[:-1])
-        dtype = kept_dtype(tensors["hidden"], options)
+        dtype = kept_dtype(tensors, options)
         # Once for all blocks. Only exponentials need rows on 16-byte boundaries.
         aligned = ("hidden", "weight") if dtype == torch.bfloat16 else ()
         self.inputs = {

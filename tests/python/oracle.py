@@ -82,6 +82,32 @@ def divergence(u, v, kind, beta=0.5):
     return Term.apply(u, lambda u: formula(u.log_softmax(-1)), magnitude)
 
 
+def top_k_divergence(u, teacher, kind):
+    """Each row's, by autograd alone. The tail is one more class, which some do not count."""
+    listed = teacher.ids >= 0
+    q = u.softmax(-1).gather(-1, teacher.ids.clamp(min=0)) * listed
+    p = torch.where(listed, teacher.log_probs.double().exp(), 0)
+    if teacher.tail in ("zero", "renormalize"):
+        p = F.normalize(p, 1, -1)
+    if teacher.tail == "renormalize":
+        q = F.normalize(q, 1, -1)
+    if teacher.tail in ("bucket", "zero"):
+        rest = (1 - p.sum(-1, True)).clamp(min=teacher.tail_floor) * (teacher.tail == "bucket")
+        p, q = torch.cat([p, rest], -1), torch.cat([q, 1 - q.sum(-1, True)], -1)
+
+    def kl(a, b):
+        return a * (a.clamp(min=1e-300).log() - b.clamp(min=1e-300).log())
+
+    classes = {
+        "cross_entropy": -p * q.clamp(min=1e-300).log(),
+        "forward_kl": kl(p, q),
+        "reverse_kl": kl(q, p),
+        "jsd": (kl(p, (p + q) / 2) + kl(q, (p + q) / 2)) / 2,
+        "tvd": (p - q).abs() / 2,
+    }[kind]
+    return classes.sum(-1) * listed.any(-1)
+
+
 def entropy(u):
     log_q = u.detach().log_softmax(-1)
     magnitude = _kl_magnitude(log_q, torch.zeros_like(log_q))
