@@ -16,7 +16,7 @@ string(JOIN " " kokkos Kokkos ${Kokkos_VERSION} ${Kokkos_DEVICES} ${Kokkos_ARCH}
 configure_file(build_facts.hpp.in generated/build_facts.hpp)
 
 # Only machine.cpp sees Kokkos, and so nvcc.
-kloss_add_plain_objects(kloss_perf_cases case.cpp linear_workload.cpp main.cpp stored_workload.cpp
+kloss_add_plain_objects(kloss_perf_cases case.cpp chosen_columns.cpp linear_workload.cpp main.cpp stored_workload.cpp
                         workload.cpp world.cpp)
 target_include_directories(kloss_perf_cases PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 target_link_libraries(kloss_perf_cases PUBLIC kloss::reference benchmark::benchmark)

@@ -27,6 +27,8 @@ const std::map<std::string, Objective>& objectives() {
       {"reverse_kl", {.divergence = Divergence::reverse_kl}},
       {"jsd", {.divergence = Divergence::jsd}},
       {"tvd", {.divergence = Divergence::tvd}},
+      {"score", {}},
+      {"top_k", {}},
   };
   return all;
 }
@@ -64,6 +66,8 @@ const std::vector<Standard> host_cases{
     {"loss=tvd"},
     {"loss=forward_kl type=bf16"},
     {"loss=jsd type=bf16"},
+    {"loss=forward_kl top=64"},
+    {"loss=top_k top=64 verb=forward"},
     {"schedule=portable"},
     {"rows=65536 vocab=1024"},
     {"rows=1024 vocab=32000 hidden=1024", 1.15},
@@ -86,6 +90,11 @@ const std::vector<Standard> device_cases{
     {"loss=jsd", 1.6},
     {"loss=tvd", 1.25},
     {"loss=ce_kl_t2"},
+    {"loss=forward_kl top=8"},
+    {"loss=forward_kl top=64", 1.15},
+    {"loss=forward_kl top=1024"},
+    {"loss=jsd top=64"},
+    {"loss=top_k top=64 verb=forward"},
     {"verb=split"},
     {"schedule=portable"},
     {"type=f16"},
@@ -115,6 +124,13 @@ const std::vector<Standard> device_cases{
     {"hidden=4096 type=tf32", 1.15},
     {"hidden=4096 loss=jsd", 1.18},
     {"hidden=4096 loss=jsd logits=rounded"},
+    {"hidden=4096 loss=forward_kl top=8"},
+    {"hidden=4096 loss=forward_kl top=64", 1.07},
+    {"hidden=4096 loss=forward_kl top=1024"},
+    {"hidden=4096 loss=score verb=keep top=64"},
+    {"hidden=4096 loss=top_k verb=forward top=8"},
+    {"hidden=4096 loss=top_k verb=forward top=64", 1.25},
+    {"hidden=4096 loss=top_k verb=forward top=1024"},
     {"hidden=4096 rows=1024"},
     {"hidden=4096 rows=65536"},
 };
@@ -150,7 +166,9 @@ std::int64_t count(const std::string& key, const std::string& text, std::int64_t
 const char* const Case::help =
     "  --loss=       ce, ce_z_smooth (with log-sum-exp out), ce_softcap, ce_entropy, soft_ce,\n"
     "                forward_kl, reverse_kl, jsd, tvd, ce_z_kl, ce_kl_t2 (at temperature 2),\n"
-    "                ce_smooth, ce_z_softcap_bias (the bias for a linear source)\n"
+    "                ce_smooth, ce_z_softcap_bias (the bias for a linear source),\n"
+    "                score and top_k (these need --top, and the last --verb=forward)\n"
+    "  --top=        ids in each row: a divergence's teacher lists them, or else they are scored\n"
     "  --rows=       tokens\n"
     "  --vocab=      columns, over all ranks\n"
     "  --type=       f32, bf16, f16, tf32 (float32 with TF32 allowed)\n"
@@ -186,6 +204,8 @@ void Case::set(const std::string& key, const std::string& value) {
     budget = count(key, value, 0);
   } else if (key == "dropped") {
     dropped = count(key, value, 0, 100);
+  } else if (key == "top") {
+    top = count(key, value, 0, most_ids);
   } else if (key == "transport") {
     transport = one_of(key, value, {"none", "self", "mpi", "nccl"});
   } else if (key == "schedule") {
@@ -201,6 +221,7 @@ std::string Case::name() const {
   std::ostringstream text;
   text << loss << '/' << verb << '/' << type << '/' << rows << 'x' << vocab;
   if (hidden > 0) text << "/hidden=" << hidden << (logits == "rounded" ? "/rounded" : "");
+  if (top > 0) text << "/top=" << top;
   if (head != "trained") text << '/' << head;
   if (budget > 0) text << "/budget=" << budget;
   if (dropped > 0) text << "/dropped=" << dropped;
@@ -214,7 +235,7 @@ Objective Case::objective() const { return objectives().at(loss); }
 Type Case::element() const { return types.at(type); }
 bool Case::is_split() const { return verb == "split" || verb == "keep"; }
 bool Case::has_labels() const { return loss.starts_with("ce"); }
-bool Case::has_teacher() const { return objective().divergence != Divergence::none; }
+bool Case::has_teacher() const { return top == 0 && objective().divergence != Divergence::none; }
 
 Case default_case(Memory memory, int ranks) {
   const bool host = memory == Memory::host;

@@ -20,6 +20,7 @@ struct Case {
   std::string head = "trained";
   std::int64_t budget = 0;
   std::int64_t dropped = 0;
+  std::int64_t top = 0;
   std::string transport = "none";
   std::string schedule = "auto";
   std::string launch = "calls";
@@ -33,7 +34,7 @@ struct Case {
   Type element() const;
   bool is_split() const;
   bool has_labels() const;
-  bool has_teacher() const;
+  bool has_teacher() const;  ///< with logits
 
   static const char* const help;
 };

@@ -24,7 +24,14 @@ Workload::Workload(const Machine& machine, World& world, const Case& shape)
     targets_.labels = labels_.array;
   }
   if (shape.dropped > 0) drop_rows();
-  if (shape.is_split()) saved_ = machine.allocate(Type::float32, {shape.rows, saved_width});
+  if (shape.top > 0) {
+    chosen_.emplace(machine, shape).add_to(targets_, outputs_, upstream_);
+  } else if (shape.loss == "score" || shape.loss == "top_k") {
+    throw std::invalid_argument("--loss=" + shape.loss + " needs --top");
+  }
+  if (shape.is_split())
+    saved_ =
+        machine.allocate(Type::float32, {shape.rows, saved_width + (targets_.ids ? shape.top : 0)});
   outputs_.loss = loss_.array;
   if (shape.loss == "ce_z_smooth") outputs_.rows.log_sum_exp = row_values_.array;
 }
@@ -72,11 +79,12 @@ std::vector<double> Workload::from_all_ranks(const Output& part) const {
 
 void Workload::call() {
   if (case_.verb.starts_with("fused")) {
-    return forward_backward(context_, logits_, targets_, objective_, outputs_, gradient_);
+    return forward_backward(context_, logits_, targets_, objective_, outputs_, gradient_,
+                            upstream_);
   }
   forward(context_, logits_, targets_, objective_, outputs_, saved_.array);
   if (case_.is_split())
-    backward(context_, logits_, targets_, objective_, saved_.array, {}, gradient_);
+    backward(context_, logits_, targets_, objective_, saved_.array, upstream_, gradient_);
 }
 
 void Workload::verify() {
@@ -100,8 +108,10 @@ void Workload::verify() {
       problem.labels->push_back(static_cast<std::int64_t>(machine_.read(labels_.part(row, 1))[0]));
   }
   describe(problem);
+  if (chosen_) chosen_->describe(checked_rows_, problem);
   const reference::Result expected = reference::evaluate(problem);
   expect("a row's loss", expected.row_loss.data(), checked_losses);
+  if (chosen_) chosen_->check(checked_rows_, expected);
   if (case_.verb != "forward") check_gradient(expected);
   if (case_.launch == "graph") replay_ = machine_.record([&] { call(); });
 }

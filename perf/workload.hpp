@@ -2,8 +2,7 @@
 
 #include <memory>
 
-#include "case.hpp"
-#include "kloss/reference.hpp"
+#include "chosen_columns.hpp"
 #include "timed_communicator.hpp"
 #include "world.hpp"
 
@@ -69,6 +68,8 @@ class Workload {
   Context context_;
   Objective objective_;
   Outputs outputs_;
+  Upstream upstream_;
+  std::optional<ChosenColumns> chosen_;
   Buffer labels_;
   Buffer mask_;
   Buffer loss_;
