@@ -23,17 +23,18 @@ int current_device() {
   return device;
 }
 
+/// The one that first made a context.
+pid_t owner_process = 0;
+
 /// Not once Kokkos has stopped, nor in a forked child, which has neither the threads nor the device
 /// that Kokkos would wait for. Either would end the program.
-bool can_clean_up() {
-  static const pid_t first = getpid();
-  return getpid() == first && Kokkos::is_initialized();
-}
+bool can_clean_up() { return getpid() == owner_process && Kokkos::is_initialized(); }
 
 void start_kokkos() {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
-  if (can_clean_up() || Kokkos::is_initialized()) return;
+  if (owner_process == 0) owner_process = getpid();
+  if (Kokkos::is_initialized()) return;
   initialize_quietly(current_device());
   std::atexit([] {
     if (can_clean_up()) Kokkos::finalize();
@@ -82,13 +83,10 @@ HostThreads::~HostThreads() {
 
 std::uint64_t capture_of([[maybe_unused]] void* stream) {
 #ifdef KOKKOS_ENABLE_CUDA
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  unsigned long long number = 0;
-  check_cuda(cudaStreamGetCaptureInfo(static_cast<cudaStream_t>(stream), &status, &number),
-             "cudaStreamGetCaptureInfo");
-  if (status != cudaStreamCaptureStatusNone) return number + 1;
-#endif
+  return capture_number(static_cast<cudaStream_t>(stream));
+#else
   return 0;
+#endif
 }
 
 }  // namespace kloss::detail

@@ -118,10 +118,16 @@ inline std::string hardware(const Kokkos::Cuda& space) { return space.cuda_devic
 
 inline void* native_stream(const Kokkos::Cuda& space) { return space.cuda_stream(); }
 
-inline bool is_capturing(const Kokkos::Cuda& space) {
+/// Tells one graph capture from another. It is 0 if the stream is in none.
+inline std::uint64_t capture_number(cudaStream_t stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  check_cuda(cudaStreamIsCapturing(space.cuda_stream(), &status), "cudaStreamIsCapturing");
-  return status != cudaStreamCaptureStatusNone;
+  unsigned long long number = 0;
+  check_cuda(cudaStreamGetCaptureInfo(stream, &status, &number), "cudaStreamGetCaptureInfo");
+  return status == cudaStreamCaptureStatusNone ? 0 : number + 1;
+}
+
+inline bool is_capturing(const Kokkos::Cuda& space) {
+  return capture_number(space.cuda_stream()) != 0;
 }
 
 inline void fill_bytes(const Kokkos::Cuda& space, void* target, std::size_t bytes,
