@@ -9,11 +9,12 @@ import argparse
 import multiprocessing
 import resource
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import kloss
 import torch
@@ -23,14 +24,38 @@ from torch import Tensor
 
 STUDENT, TEACHER = "distilbert/distilgpt2", "openai-community/gpt2"
 TEMPERATURE = 2.0
+TOP = 64
 TOLERANCE = 1e-3
+TASKS = {
+    "alone": f"Fine-tuning {STUDENT}",
+    "live": f"Distilling {TEACHER} into it",
+    "saved": f"Distilling from a saved top-{TOP} of {TEACHER}",
+}
 
 # A model's last hidden states, and the weight of its head.
 Head = tuple[Tensor, Tensor]
+Teacher = Head | kloss.TopK | None
+Loss = Callable[[Head, Teacher, Tensor], Tensor]
 
 
-def plain_loss(student: Head, teacher: Head | None, labels: Tensor) -> Tensor:
+class Run(NamedTuple):
+    losses: list[float]
+    seconds: float  # of a step
+    peak_mib: float
+
+
+def with_tail(log_probs: Tensor) -> Tensor:
+    """One more class holds the rest of the probability."""
+    rest = (1 - log_probs.double().exp().sum(-1, keepdim=True)).clamp(min=1e-8)
+    return torch.cat([log_probs, rest.log().float()], -1)
+
+
+def plain_loss(student: Head, teacher: Teacher, labels: Tensor) -> Tensor:
     logits = F.linear(*student).flatten(0, 1)
+    if isinstance(teacher, kloss.TopK):
+        log_q = with_tail(logits.log_softmax(-1).gather(-1, teacher.ids.flatten(0, 1).long()))
+        log_p = with_tail(teacher.log_probs.flatten(0, 1))
+        return F.kl_div(log_q, log_p, reduction="batchmean", log_target=True)
     loss = F.cross_entropy(logits, labels.flatten())
     if teacher is None:
         return loss
@@ -39,7 +64,9 @@ def plain_loss(student: Head, teacher: Head | None, labels: Tensor) -> Tensor:
     return loss + TEMPERATURE**2 * F.kl_div(log_q, log_p, reduction="batchmean", log_target=True)
 
 
-def kloss_loss(student: Head, teacher: Head | None, labels: Tensor) -> Tensor:
+def kloss_loss(student: Head, teacher: Teacher, labels: Tensor) -> Tensor:
+    if isinstance(teacher, kloss.TopK):
+        return kloss.divergence(kloss.Linear(*student), teacher, "forward_kl")
     if teacher is None:
         return kloss.cross_entropy(kloss.Linear(*student), labels)
     # docs: begin
@@ -67,41 +94,65 @@ def read_tokens(path: Path, least: int) -> Tensor:
     return torch.tensor(tokens)
 
 
-def train(
-    loss_of: Callable[[Head, Head | None, Tensor], Tensor],
-    distils: bool,
-    tokens: Tensor,
-    options: argparse.Namespace,
-) -> tuple[list[float], float, float]:
-    """Each step's loss, the seconds per step, and the peak memory in MiB."""
-    device = torch.device(options.device)
+def load(name: str, device: str) -> Any:
     transformers.logging.disable_progress_bar()
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return model.to(device).eval()  # without dropout, so that both runs see the same model
 
-    def load(name: str) -> Any:
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        return model.to(device).eval()  # without dropout, so that both runs see the same model
 
-    def head(model: Any, inputs: Tensor) -> Head:
-        return model.transformer(inputs).last_hidden_state, model.lm_head.weight
+def head(model: Any, batch: Tensor) -> Head:
+    return model.transformer(batch[:, :-1]).last_hidden_state, model.lm_head.weight
 
-    student, teacher = load(STUDENT), load(TEACHER).requires_grad_(False) if distils else None
+
+@torch.no_grad()
+def save_top_k(batches: Tensor, device: str, file: Path) -> None:
+    teacher = load(TEACHER, device)
+    found = [kloss.top_k(kloss.Linear(*head(teacher, each.to(device))), TOP) for each in batches]
+    torch.save([(each.ids.int().cpu(), each.log_probs.cpu()) for each in found], file)
+
+
+def train(loss_of: Loss, task: str, batches: Tensor, device: str, file: Path) -> Run:
+    student = load(STUDENT, device)
+    teacher = load(TEACHER, device).requires_grad_(False) if task == "live" else None
+    saved = torch.load(file, map_location=device) if task == "saved" else None
     optimiser = torch.optim.AdamW(student.parameters(), lr=5e-5, fused=True)
-    random = torch.Generator().manual_seed(0)
     losses, seconds = [], []
-    for _ in range(options.steps):
+    for step, batch in enumerate(batches.to(device)):
         start = time.perf_counter()
-        firsts = torch.randint(len(tokens) - options.length, (options.batch, 1), generator=random)
-        batch = tokens[firsts + torch.arange(options.length + 1)].to(device)
-        taught = None if teacher is None else head(teacher, batch[:, :-1])
-        loss = loss_of(head(student, batch[:, :-1]), taught, batch[:, 1:])
+        taught = head(teacher, batch) if teacher else kloss.TopK(*saved[step]) if saved else None
+        loss = loss_of(head(student, batch), taught, batch[:, 1:])
         loss.backward()
         optimiser.step()
         optimiser.zero_grad()
         losses.append(loss.item())
         seconds.append(time.perf_counter() - start)
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else resident
-    return losses, sorted(seconds)[len(seconds) // 2], peak / 2**20
+    peak = torch.cuda.max_memory_allocated() if batch.is_cuda else resident
+    return Run(losses, sorted(seconds)[len(seconds) // 2], peak / 2**20)
+
+
+def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """So that its peak memory is its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def curves_agree(task: str, batches: Tensor, device: str, file: Path) -> bool:
+    print(TASKS[task])
+    if task == "saved":
+        in_own_process(save_top_k, batches, device, file)
+    curves = []
+    for name, loss_of in [("PyTorch", plain_loss), ("kloss", kloss_loss)]:
+        run = in_own_process(train, loss_of, task, batches, device, file)
+        print(
+            f"  {name:8} loss {run.losses[0]:.4f} -> {run.losses[-1]:.4f}, "
+            f"{run.seconds:.3f} s a step, peak {run.peak_mib:.0f} MiB",
+            flush=True,
+        )
+        curves.append(torch.tensor(run.losses))
+    difference = (curves[1] / curves[0] - 1).abs().max().item()
+    print(f"  over {len(batches)} steps the losses differ by at most {difference:.5%}")
+    return difference <= TOLERANCE
 
 
 def main() -> int:
@@ -114,27 +165,14 @@ def main() -> int:
     if min(options.steps, options.batch, options.length) < 1 or options.length > 1024:
         parser.error("the numbers must be positive, and the length at most 1024")
     tokens = read_tokens(options.text, options.length + 1)
-
-    agree = True
-    for distils in (False, True):
-        print(f"Distilling {TEACHER} into {STUDENT}" if distils else f"Fine-tuning {STUDENT}")
-        curves = []
-        for name, loss_of in [("PyTorch", plain_loss), ("kloss", kloss_loss)]:
-            # Each run has a process of its own, so that its peak memory is its own.
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                losses, seconds, peak = pool.submit(
-                    train, loss_of, distils, tokens, options
-                ).result()
-            print(
-                f"  {name:8} loss {losses[0]:.4f} -> {losses[-1]:.4f}, "
-                f"{seconds:.3f} s a step, peak {peak:.0f} MiB",
-                flush=True,
-            )
-            curves.append(torch.tensor(losses))
-        difference = (curves[1] / curves[0] - 1).abs().max().item()
-        print(f"  over {options.steps} steps the losses differ by at most {difference:.5%}")
-        agree &= difference <= TOLERANCE
-    return 0 if agree else 1
+    random = torch.Generator().manual_seed(0)
+    shape = (options.steps, options.batch, 1)
+    firsts = torch.randint(len(tokens) - options.length, shape, generator=random)
+    batches = tokens[firsts + torch.arange(options.length + 1)]
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "top_k.pt")
+        agree = [curves_agree(task, batches, options.device, file) for task in TASKS]
+    return 0 if all(agree) else 1
 
 
 if __name__ == "__main__":

@@ -67,6 +67,23 @@ def check_reported_terms(grid):
     assert_loss(whole(actual.loss), expected.loss.double())
 
 
+def check_chosen_columns(grid):
+    device = grid.device_type
+    h, w = leaf(6, 8, device=device), leaf(13, 8, device=device, spread=0.5)
+    ids = torch.randint(-1, 13, (6, 3), device=device)
+
+    def results(hidden, weight):
+        student = kloss.Linear(hidden, weight)
+        teacher = kloss.top_k(student, 4, temperature=3)
+        scores = kloss.score(student, ids, extras=["mean_logit"])
+        loss = kloss.divergence(student, teacher, "jsd") + scores.log_probs.exp().sum()
+        gradients = torch.autograd.grad(loss, [hidden, weight])
+        return [whole(each) for each in (loss, teacher.ids, scores.mean_logit, *gradients)]
+
+    split = spread(h, grid, Shard(0), Replicate()), spread(w, grid, Replicate(), Shard(0))
+    torch.testing.assert_close(results(*split), results(h, w))
+
+
 def check_a_head_is_not_gathered(line):
     device = line.device_type
     h, w, labels = (
@@ -190,6 +207,7 @@ if __name__ == "__main__":
         grid = init_device_mesh(device, (2, 2), mesh_dim_names=("data", "vocabulary"))
         check_loss_parallel(line)
         check_reported_terms(grid)
+        check_chosen_columns(grid)
         check_a_head_is_not_gathered(line)
         check_mistakes(line, grid)
         # On gloo, the FSDP of PyTorch 2.7 sums what it means to average.

@@ -49,6 +49,23 @@ def check_stored(device):
             assert_gradient(part.grad, exact_gradients(3 * expected, [exact])[0][:, columns])
 
 
+def check_chosen_columns(device):
+    x, teacher = leaf(6, 50, device=device), leaf(6, 50, device=device).detach()
+    top = kloss.top_k(teacher[:, :45], 9)
+    exact = double(x)
+    expected = oracle.top_k_divergence(exact[:, :45], top, "forward_kl").mean()
+    expected.backward()
+    for columns in map(own, splits(50)):
+        options = {"shard": kloss.Shard(columns.start, check_calls=True), "vocab_size": 45}
+        found = kloss.top_k(teacher[:, columns], 9, **options)
+        assert torch.equal(found.ids, top.ids)
+        part = x[:, columns].detach().requires_grad_()
+        loss = kloss.divergence(part, found, "forward_kl", **options)
+        loss.backward()
+        assert_loss(loss, expected)
+        torch.testing.assert_close(part.grad, exact.grad[:, columns].float(), rtol=1e-4, atol=1e-7)
+
+
 def check_linear(device):
     hidden, weight = leaf(40, 8, device=device, spread=1), leaf(50, 8, device=device, spread=1)
     labels, columns = labels_for((40,), 50, device), own(splits(50)[0])
@@ -209,6 +226,7 @@ if __name__ == "__main__":
     with ranks() as device:
         for check in (
             check_stored,
+            check_chosen_columns,
             check_linear,
             check_sixteen_bit_linear,
             check_token_loss,
