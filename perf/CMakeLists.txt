@@ -36,6 +36,10 @@ if(KLOSS_BUILD_TESTS)
   set(small --samples=1 --rows=24 --vocab=333 --loss=ce_z_smooth,ce_kl_t2,jsd --type=f32,bf16
             --verb=fused,forward,split,keep --hidden=0,16 --dropped=0,50)
   add_test(NAME Perf.ChecksEachKindOfCase COMMAND kloss_perf ${small})
+  add_test(NAME Perf.ChecksChosenColumns COMMAND kloss_perf --samples=1 --rows=24 --vocab=333 --top=5
+           --loss=forward_kl,score --verb=fused,keep --hidden=0,16)
+  add_test(NAME Perf.ChecksATopK COMMAND kloss_perf --samples=1 --rows=24 --vocab=333 --top=5
+           --loss=top_k --verb=forward --hidden=0,16)
   if(KLOSS_HAS_MPI)
     kloss_add_mpi_test(Perf.ChecksShardedCases 3 kloss_perf ${small} --transport=mpi)
   endif()

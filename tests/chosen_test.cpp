@@ -188,6 +188,21 @@ TEST(TopK, TakesRowsThatRiseFallOrStayLevel) {
   }
 }
 
+TEST(TopK, FindsThemAmongManyTilesThatTieOrAreMasked) {
+  Random random(1);
+  for (const std::size_t count : {1, 7, 64}) {
+    Problem problem{.linear = random.layer(3, 30001, 8), .top_count = count};
+    for (std::size_t k = 0; k < 8; ++k) problem.linear->hidden(1, k) = 0;
+    const std::vector<Layout> layouts{
+        {.type = Type::bfloat16, .path = Path::forward_only},
+        {.type = Type::bfloat16, .path = Path::forward_only, .budget = 0.1}};
+    expect_matches_reference(problem, layouts, epilogue_places());
+    problem.linear->bias.assign(30001, -inf);
+    for (const int column : {200, 20000, 30000}) problem.linear->bias[column] = 0;
+    expect_matches_reference(problem, layouts, epilogue_places());
+  }
+}
+
 TEST(Chosen, ReportABadIdAndSpoilOnlyItsRow) {
   struct Case {
     std::int64_t id;

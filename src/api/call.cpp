@@ -85,16 +85,17 @@ std::int64_t check_fields(const Request& request, Checker& checker, const Ranks*
 ChosenCall chosen_call(const Request& request, std::int64_t vocab_size) {
   const auto count = [](const Input& ids) { return ids ? static_cast<int>(ids.extent[1]) : 0; };
   const Objective& objective = request.objective;
-  return {count(request.targets.ids),
-          matrix_of(request.targets.ids),
-          matrix_of(request.targets.teacher_log_probs),
-          matrix_of(request.upstream.log_probs),
-          matrix_of(request.outputs.log_probs),
-          {objective.tail, objective.tail_floor, objective.distillation_temperature.value_or(1)},
-          vocab_size,
-          count(request.outputs.top_ids),
-          matrix_of(request.outputs.top_ids),
-          matrix_of(request.outputs.top_log_probs)};
+  return {
+      count(request.targets.ids),
+      matrix_of(request.targets.ids),
+      matrix_of(request.targets.teacher_log_probs),
+      matrix_of(request.upstream.log_probs),
+      matrix_of(request.outputs.log_probs),
+      {objective.tail, objective.tail_floor, 1.0 / objective.distillation_temperature.value_or(1)},
+      vocab_size,
+      count(request.outputs.top_ids),
+      matrix_of(request.outputs.top_ids),
+      matrix_of(request.outputs.top_log_probs)};
 }
 
 LossSpec make_spec(const Request& request, std::int64_t vocab_size) {

@@ -8,7 +8,7 @@
 namespace kloss::detail {
 
 /// The most scratch that such a team may ask for.
-inline constexpr int most_small_scratch = 17 << 10;
+inline constexpr int most_small_scratch = 21 << 10;
 
 /// A team of one, with the members of Kokkos's that these kernels use.
 struct SoloTeam {
@@ -56,14 +56,14 @@ struct SoloLeague {
   }
 };
 
-template <class Space, class Kernel>
+template <int kTeamsPerUnit = 1, class Space, class Kernel>
 void launch_small_teams(const std::string& label, const Space& space, std::int64_t teams,
                         const Kernel& kernel, [[maybe_unused]] int team_size = most_team_size,
                         [[maybe_unused]] int scratch_bytes = 0) {
   if constexpr (is_host<Space>) {
     launch_range(label, space, teams, SoloLeague<Kernel>{kernel, static_cast<int>(teams)});
   } else {
-    launch_teams(label, space, teams, team_size, kernel, scratch_bytes);
+    launch_teams<kTeamsPerUnit>(label, space, teams, team_size, kernel, scratch_bytes);
   }
 }
 

@@ -117,7 +117,8 @@ void EpilogueSweep::statistics(const Block& whole, const RowGroup& rows) const {
     first.logits = logits_;
     multiply(first);
     const std::int64_t words = rows.count() * word_count(whole.spec, Fields::first_round);
-    Parts parts{whole.spec, Fields::first_round, tile_words_, tiles_in(columns.count), words};
+    const Parts tiles{whole.spec, Fields::first_round, tile_words_, tiles_in(columns.count), words};
+    Parts parts = tiles;
     if (parts.count > most_folds) {
       const int group = divide_up(parts.count, most_folds);
       tools_.backend.run(FoldJob{parts, rows.memory.tasks, rows.count(), group, folded_words_});
@@ -126,7 +127,7 @@ void EpilogueSweep::statistics(const Block& whole, const RowGroup& rows) const {
     }
     merger_.merge(parts, rows.memory, place);
     first.block.student = logits_;
-    chooser_.complete(first.block, rows.memory, place);
+    chooser_.complete(first.block, rows.memory, place, {tiles, epilogue_tile_columns});
   });
 }
 

@@ -148,8 +148,9 @@ class KokkosBackend final : public Backend {
   }
 
   void run(const WeighJob& job) const override {
-    launch_small_teams("kloss::weigh", space_, job.block.rows, WeighKernel{job},
-                       team_size_for(job.call.count));
+    // It waits for its reads, so more teams are worth fewer registers.
+    launch_small_teams<8>("kloss::weigh", space_, job.block.rows, WeighKernel{job},
+                          team_size_for(job.call.count));
   }
 
   void run(const PatchJob& job) const override {

@@ -14,6 +14,7 @@ struct ChooseKernel {
   /// Of a row's ids.
   struct Sums {
     double upstream = 0;
+    int count = 0;  ///< without the padding
     float teacher_max = -FLT_MAX;
     int first_bad = no_column;     ///< by its place
     int first_repeat = no_column;  ///< by its column
@@ -21,6 +22,7 @@ struct ChooseKernel {
     static KLOSS_INLINE Sums identity() { return {}; }
     static KLOSS_INLINE void join(Sums& into, const Sums& part) {
       into.upstream += part.upstream;
+      into.count += part.count;
       into.teacher_max = Greatest{}(into.teacher_max, part.teacher_max);
       into.first_bad = Least{}(into.first_bad, part.first_bad);
       into.first_repeat = Least{}(into.first_repeat, part.first_repeat);
@@ -57,6 +59,7 @@ struct ChooseKernel {
       if (column == no_column) {
         if (ids.integer(slot) != padding_id) one.first_bad = slot;
       } else {
+        one.count = 1;
         if (call.upstream.data != nullptr) one.upstream = element(call.upstream, row, slot);
         if (teaches) one.teacher_max = element(call.teacher_log_probs, row, slot);
         if (teaches && entry > 0 && major_of(keys[entry - 1]) == major_of(keys[entry]))
@@ -65,8 +68,8 @@ struct ChooseKernel {
       Sums::join(part, one);
     };
     reduce_in_team(team, call.count, add, Reducer(sums, Sums{}));
-    const ListedTeacher teacher =
-        teaches ? listed_teacher(team, keys, sums.teacher_max) : ListedTeacher{};
+    ListedTeacher teacher{.max = sums.teacher_max, .count = sums.count};
+    if (teaches) complete(team, keys, teacher);
     if (team.team_rank() != 0) return;
 
     columns[call.count] = no_column;
@@ -76,20 +79,16 @@ struct ChooseKernel {
   }
 
   template <class Team>
-  KLOSS_INLINE ListedTeacher listed_teacher(const Team& team, const SortKey* keys,
-                                            float max) const {
+  KLOSS_INLINE void complete(const Team& team, const SortKey* keys, ListedTeacher& teacher) const {
     const ChosenCall& call = job.call;
-    ListedTeacher teacher{.max = max, .empty = major_of(keys[0]) == no_column};
     double sum = 0;
     const auto add = [&](int entry, double& part) {
-      if (major_of(keys[entry]) == no_column) return;
       const float log_prob =
           element(call.teacher_log_probs, team.league_rank(), minor_of(keys[entry]));
       part += exp(call.teacher.shifted(teacher, log_prob));
     };
-    reduce_in_team(team, call.count, add, Kokkos::Sum<double>(sum));
-    teacher.log_sum = log(sum);
-    return teacher;
+    reduce_in_team(team, teacher.count, add, Kokkos::Sum<double>(sum));
+    call.teacher.complete(teacher, sum);
   }
 
   KLOSS_INLINE BadLabel fault_of(std::int64_t row, const Sums& sums) const {

@@ -36,10 +36,12 @@ void Chooser::pick(const Block& block) const {
   if (has_ids()) backend_.run(PickJob{block});
 }
 
-void Chooser::complete(const Block& block, const RowMemory& rows, BlockPlace place) const {
+void Chooser::complete(const Block& block, const RowMemory& rows, BlockPlace place,
+                       const Tiles& tiles) const {
   if (selects()) {
     const int rank = communicator_ != nullptr ? communicator_->rank() : 0;
-    SelectJob job{block, place.first, call_.top_count, best_ + rank * block.rows * call_.top_count};
+    SelectJob job{block, tiles, place.first, call_.top_count,
+                  best_ + rank * block.rows * call_.top_count};
     remove_teacher(job.block.spec);
     backend_.run(job);
   }

@@ -31,7 +31,8 @@ class Chooser {
   /// Takes the chosen logits from a stored block.
   void pick(const Block& block) const;
   /// Follows each block's first round, and its picks. After a group's last, it weighs.
-  void complete(const Block& block, const RowMemory& rows, BlockPlace place) const;
+  void complete(const Block& block, const RowMemory& rows, BlockPlace place,
+                const Tiles& tiles = {}) const;
   /// Makes a group's outputs, and readies its gradient. It also serves rows that are left out.
   void weigh(const Block& block, const RowMemory& rows) const;
   /// Follows each block's gradient.

@@ -59,9 +59,16 @@ struct PatchJob {
   const float* factors;  ///< if given, the block holds each row's gradient over its own
 };
 
+/// The first round of each row's runs of `columns`, if a float32 block was made in such tiles.
+struct Tiles {
+  Parts parts{};
+  int columns = 0;
+};
+
 /// Keeps each row's likeliest columns, of a stored block and of those before it.
 struct SelectJob {
   Block block;
+  Tiles tiles;
   bool first;
   int count;
   SortKey* best;  ///< [rows, count]

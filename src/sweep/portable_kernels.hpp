@@ -54,22 +54,26 @@ struct StatisticsKernel {
                                                const Columns& slice, Statistics<float> known,
                                                const ChosenCursor& chosen) {
     const int batches = Greatest{}(0, divide_up(slice.length(), batch * Columns::width));
+    const Merge<Sum> merge{spec, kRound};
+    Statistics<Sum> running = merge.identity();
+    for (int i = team.team_rank(); i < batches; i += team.team_size()) {
+      Chunk<typename Columns::Lanes> chunks[batch]{};
+      slice.load(i * Columns::width, batches * Columns::width, chunks);
+      const Statistics<float> maxima =
+          kRound == Fields::first_round ? raise_maxima(spec, chunks, running) : known;
+      Accumulator accumulator(spec, kRound, maxima, chosen);
+      // Added one by one to a long sum, small terms would vanish.
+      Statistics<float> sums;
+      KLOSS_UNROLL
+      for (int k = 0; k < batch; ++k) accumulator.add(chunks[k], sums);
+      join_fields(spec, sums_of(kRound), running, sums);
+    }
+    // One index for each thread. With the loop above as its body, this is too large for nvcc to
+    // inline; no option is then a constant, and the kernel is ten times slower.
     Statistics<Sum> total;
     Kokkos::parallel_reduce(
-        Kokkos::TeamThreadRange(team, batches),
-        [&](int i, Statistics<Sum>& running) KLOSS_LAMBDA_INLINE {
-          Chunk<typename Columns::Lanes> chunks[batch]{};
-          slice.load(i * Columns::width, batches * Columns::width, chunks);
-          const Statistics<float> maxima =
-              kRound == Fields::first_round ? raise_maxima(spec, chunks, running) : known;
-          Accumulator accumulator(spec, kRound, maxima, chosen);
-          // Added one by one to a long sum, small terms would vanish.
-          Statistics<float> sums;
-          KLOSS_UNROLL
-          for (int k = 0; k < batch; ++k) accumulator.add(chunks[k], sums);
-          join_fields(spec, sums_of(kRound), running, sums);
-        },
-        Reducer(total, Merge<Sum>{spec, kRound}));
+        Kokkos::TeamThreadRange(team, team.team_size()),
+        [&](int /*thread*/, Statistics<Sum>& part) { part = running; }, Reducer(total, merge));
     copy_fields(spec, kRound, known, total);
     return known;
   }

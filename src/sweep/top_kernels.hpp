@@ -6,104 +6,21 @@
 #include "lanes/small_teams.hpp"
 #include "sweep/chosen_jobs.hpp"
 #include "sweep/slice.hpp"
+#include "sweep/top_keys.hpp"
 #include "terms/normaliser.hpp"
 
 namespace kloss::detail {
-
-/// Keys rise as x falls, and among equals as the column rises. So no two are equal, and a selection
-/// does not depend on the order in which they come.
-struct TopKey {
-  static constexpr SortKey none = ~SortKey{0};
-
-  /// NaN counts as -inf, and -0 as 0.
-  static KLOSS_INLINE SortKey of(float x, int column) {
-    const float number = x == 0 ? 0 : Math<float>::at_least(x, -infinity);
-    return sort_key(flipped(bit_cast<std::uint32_t>(number)), column);
-  }
-  /// NaN for `none`.
-  static KLOSS_INLINE float logit(SortKey key) { return bit_cast<float>(flipped(major_of(key))); }
-  /// `padding_id` for `none`.
-  static KLOSS_INLINE int column(SortKey key) { return static_cast<int>(minor_of(key)); }
-
- private:
-  static KLOSS_INLINE std::uint32_t flipped(std::uint32_t bits) {
-    return bits >> 31 != 0 ? bits : bits ^ 0x7fffffffU;
-  }
-};
-
-/// The least keys that a team has been offered. Those below the last one kept wait in scratch, and
-/// are sorted in when it is full. In a row in random order, that happens a few times.
-template <class Team>
-class LeastKeys {
- public:
-  /// It holds one more key's bytes, for the count.
-  KLOSS_INLINE LeastKeys(const Team& team, int wanted, int capacity, const SortKey* earlier)
-      : team_(team),
-        keys_(scratch_of<SortKey>(team, capacity + 1)),
-        count_(reinterpret_cast<int*>(keys_ + capacity)),
-        wanted_(wanted),
-        capacity_(capacity),
-        last_(earlier != nullptr ? earlier[wanted - 1] : TopKey::none) {
-    for (int i = team.team_rank(); earlier != nullptr && i < wanted; i += team.team_size())
-      keys_[i] = earlier[i];
-    if (team.team_rank() == 0) *count_ = earlier != nullptr ? wanted : 0;
-    team.team_barrier();
-  }
-
-  KLOSS_INLINE SortKey last() const { return last_; }
-
-  /// All threads call this together. Each offers `key_of(i)` for the bits i of `pending`.
-  template <class KeyOf>
-  KLOSS_INLINE void offer(std::uint32_t pending, KeyOf key_of) {
-    for (;; prune()) {
-      for (; pending != 0; pending &= pending - 1) {
-        const SortKey key = key_of(lowest_bit(pending));
-        if (key >= last_) continue;
-        const int place = Kokkos::atomic_fetch_add(count_, 1);
-        if (place >= capacity_) break;
-        keys_[place] = key;
-      }
-      if (count() <= capacity_) return;
-    }
-  }
-
-  /// Returns those wanted, in rising order, with `none` for any that are lacking.
-  KLOSS_INLINE const SortKey* prune() {
-    const int held = Least{}(count(), capacity_);
-    int sorted = capacity_;
-    while (sorted / 2 >= Greatest{}(held, wanted_)) sorted /= 2;
-    for (int i = held + team_.team_rank(); i < sorted; i += team_.team_size())
-      keys_[i] = TopKey::none;
-    if (team_.team_rank() == 0) *count_ = wanted_;
-    sort_in_team(team_, keys_, sorted);
-    last_ = keys_[wanted_ - 1];
-    return keys_;
-  }
-
- private:
-  /// The same on every thread.
-  KLOSS_INLINE int count() const {
-    team_.team_barrier();
-    const int value = *count_;
-    team_.team_barrier();
-    return value;
-  }
-
-  const Team& team_;
-  SortKey* keys_;
-  int* count_;
-  int wanted_;
-  int capacity_;
-  SortKey last_;
-};
 
 /// With less room than 512 keys, a small k would sort more often.
 inline int top_capacity(int count) {
   return std::max(512, 2 * static_cast<int>(std::bit_ceil(static_cast<unsigned>(count))));
 }
 
+/// In keys: those of a LeastKeys, and a list of `count` tiles.
+KLOSS_INLINE int top_scratch(int capacity, int count) { return capacity + 1 + divide_up(count, 2); }
+
 inline int top_scratch_bytes(int count) {
-  return (top_capacity(count) + 1) * static_cast<int>(sizeof(SortKey));
+  return top_scratch(top_capacity(count), count) * static_cast<int>(sizeof(SortKey));
 }
 
 struct SelectKernel {
@@ -119,12 +36,77 @@ struct SelectKernel {
     const std::int64_t row = team.league_rank();
     if (job.block.tasks[row].skipped()) return;
     SortKey* const best = job.best + row * job.count;
-    LeastKeys<Team> least(team, job.count, capacity, job.first ? nullptr : best);
-    with_storage(job.block.student.type, [&]<class T>(T) {
-      for (int index = 0; index < tiling.slices; ++index) offer_slice<T>(team, index, least);
-    });
+    const SortKey* const earlier = job.first ? nullptr : best;
+    SortKey* const scratch = scratch_of<SortKey>(team, top_scratch(capacity, job.count));
+    int* const tiles = reinterpret_cast<int*>(scratch + capacity + 1);
+    const float bound =
+        job.tiles.parts.count > job.count ? list_tiles(team, scratch, earlier, tiles) : -infinity;
+    LeastKeys<Team> least(team, scratch, job.count, capacity, earlier);
+    if (bound > -FLT_MAX) {
+      offer_tiles(team, tiles, bound, least);
+    } else {
+      with_storage(job.block.student.type, [&]<class T>(T) {
+        for (int index = 0; index < tiling.slices; ++index) offer_slice<T>(team, index, least);
+      });
+    }
     const SortKey* const keys = least.prune();
     for (int i = team.team_rank(); i < job.count; i += team.team_size()) best[i] = keys[i];
+  }
+
+  /// Only the k tiles with the highest maxima can matter, or fewer if earlier columns beat them.
+  /// Lists each one's first column, or a negative number, and returns the lowest x that can matter.
+  template <class Team>
+  KLOSS_INLINE float list_tiles(const Team& team, SortKey* scratch, const SortKey* earlier,
+                                int* tiles) const {
+    const Parts& parts = job.tiles.parts;
+    const std::uint32_t* const words =
+        parts.words + std::int64_t{team.league_rank()} * word_count(parts.spec, parts.round);
+    LeastKeys<Team> least(team, scratch, job.count, capacity, earlier);
+    for (int start = 0; start < parts.count; start += team.team_size()) {
+      const int tile = start + team.team_rank();
+      least.offer(tile < parts.count ? 1 : 0, [&](int /*bit*/) {
+        Statistics<float> part;
+        decode(parts.spec, Fields::maxima, words + tile * parts.stride, part);
+        return TopKey::of(part.student_max, job.block.first_column + tile * job.tiles.columns);
+      });
+    }
+    const SortKey* const keys = least.prune();
+    for (int i = team.team_rank(); i < job.count; i += team.team_size())
+      tiles[i] = TopKey::column(keys[i]) - job.block.first_column;
+    team.team_barrier();
+    return TopKey::logit(least.last());
+  }
+
+  template <class Team>
+  KLOSS_INLINE void offer_tiles(const Team& team, const int* tiles, float bound,
+                                LeastKeys<Team>& least) const {
+    constexpr int width = Slice<float>::width;
+    const Block& block = job.block;
+    const auto* const x = reinterpret_cast<const float*>(block.student.at(team.league_rank()));
+    const int chunks = job.tiles.columns / width;
+    for (int start = 0; start < job.count * chunks;
+         start += team.team_size() * columns_per_step / width) {
+      // Past the block, if that chunk is not to be read.
+      const auto column_of = [&](int bit) {
+        const int chunk = start + bit / width * team.team_size() + team.team_rank();
+        const int tile = chunk < job.count * chunks ? tiles[chunk / chunks] : -1;
+        return tile < 0 ? block.columns : tile + chunk % chunks * width + bit % width;
+      };
+      std::uint32_t pending = 0;
+      KLOSS_UNROLL
+      for (int bit = 0; bit < columns_per_step; bit += width) {
+        const int column = column_of(bit);
+        const auto values =
+            unpack(load_wide<float, width>(x + (column < block.columns ? column : 0)));
+        KLOSS_UNROLL
+        for (int i = 0; i < width; ++i)
+          pending |= column + i < block.columns && values.part[i] >= bound ? 1U << (bit + i) : 0;
+      }
+      least.offer(pending, [&](int bit) {
+        const int column = column_of(bit);
+        return TopKey::of(x[column], block.first_column + column);
+      });
+    }
   }
 
   template <class T, class Team>
@@ -186,7 +168,7 @@ struct RankKernel {
     const int count = job.call.top_count;
     const SortKey* const first = job.best + std::int64_t{team.league_rank()} * count;
     if (job.ranks == 1) return first;
-    LeastKeys<Team> least(team, count, capacity, first);
+    LeastKeys<Team> least(team, scratch_of<SortKey>(team, capacity + 1), count, capacity, first);
     for (int rank = 1; rank < job.ranks; ++rank) {
       const SortKey* const keys = first + rank * job.block.rows * count;
       for (int start = 0; start < count; start += team.team_size()) {

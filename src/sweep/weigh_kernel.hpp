@@ -23,7 +23,7 @@ class Weighing {
         logits_(job.block.chosen.logits + row_ * job.call.count),
         slots_(job.memory.slots + std::int64_t{task.number} * job.call.count),
         teacher_(job.memory.teachers[task.number]),
-        listed_(static_cast<int>(job.block.chosen.from(task, no_column).place - columns_)) {}
+        listed_(teacher_.count) {}
 
   KLOSS_INLINE void write_log_probs() const {
     const Vector output = job_.call.log_probs.row(task_.number);
@@ -37,8 +37,8 @@ class Weighing {
   KLOSS_INLINE ChosenResults weigh() {
     ChosenResults results;
     if (spec_.has_top_k()) {
-      double value = 0 * NormaliserTerms::log_sum(statistics_);
-      if (!teacher_.empty) value += divergence(results.unchosen);
+      double value = 0 * checked(statistics_.student_sum);
+      if (listed_ > 0) value += divergence(results.unchosen);
       results.divergence = static_cast<float>(value);
     }
     if (job_.patches == nullptr) return results;
@@ -64,10 +64,10 @@ class Weighing {
     reduce_in_team(team_, listed_, add, Reducer(sum, ClassTerm{}));
     const ClassTerm tail = teacher.of_tail(spec_, teacher_, statistics_);
     ClassTerm::join(sum, tail);
-    const double defined = 0 * teacher.mass(teacher_) + 0 * log_sum_;
+    const double defined = 0 * teacher_.mass + 0 * log_sum_;
     // An infinite slope, of an infinite reverse KL, makes all of the gradient NaN.
     slopes_ = sum.slope + 0 * sum.slope + defined;
-    factors = teacher.factors(teacher_, slopes_, tail.slope);
+    factors = teacher.factors(slopes_, tail.slope);
     return (teacher.is_normalised() ? not_negative(sum.value) : sum.value) + defined;
   }
 

@@ -13,14 +13,15 @@ namespace kloss::detail {
 /// What a row's log-probabilities l on S reduce to.
 struct ListedTeacher {
   float max = -FLT_MAX;
-  double log_sum = 0;  ///< of exp((l - max) / temperature)
-  bool empty = true;
+  double log_sum = 0;  ///< of exp((l - max) * softening), if p is normalised
+  double mass = 0;     ///< of p, or NaN if that is no distribution, or overflows a float
+  int count = 0;       ///< of S
 };
 
 struct TopKTeacher {
   Tail tail = Tail::bucket;
   double tail_floor = 0;
-  double temperature = 1;
+  double softening = 1;  ///< 1 / its temperature
 
   KLOSS_INLINE bool is_normalised() const {
     return tail == Tail::zero || tail == Tail::renormalize;
@@ -37,34 +38,34 @@ struct TopKTeacher {
   }
 
   KLOSS_INLINE double shifted(const ListedTeacher& row, float log_prob) const {
-    return (double{log_prob} - row.max) / temperature;
+    return (double{log_prob} - row.max) * softening;
   }
 
   KLOSS_INLINE double log_p(const ListedTeacher& row, float log_prob) const {
     return is_normalised() ? shifted(row, log_prob) - row.log_sum : log_prob;
   }
 
-  /// The sum of p over S, or NaN if p is no distribution there, or overflows a float.
-  KLOSS_INLINE double mass(const ListedTeacher& row) const {
-    if (is_normalised()) return 1 + 0 * row.log_sum;
-    const double sum = exp(row.max + row.log_sum);
-    return sum <= FLT_MAX ? sum : not_a_number;
+  /// `sum` is that of exp(shifted) over S.
+  KLOSS_INLINE void complete(ListedTeacher& row, double sum) const {
+    if (is_normalised()) row.log_sum = log(sum);
+    row.mass = is_normalised() ? 1 + 0 * row.log_sum : sum * exp(double{row.max});
+    if (row.mass > FLT_MAX) row.mass = not_a_number;
   }
 
   KLOSS_INLINE double tail_mass(const ListedTeacher& row) const {
-    return tail == Tail::bucket ? Greatest{}(1 - mass(row), tail_floor) : 0;
+    return tail == Tail::bucket ? Greatest{}(1 - row.mass, tail_floor) : 0;
   }
 
   /// Where the slope is -p, the student is not needed.
   KLOSS_INLINE UnchosenFactors early_factors(const ListedTeacher& row) const {
-    if (row.empty) return {};
-    return factors(row, -mass(row) - tail_mass(row), -tail_mass(row));
+    if (row.count == 0) return {};
+    const double rest = tail_mass(row);
+    return factors(-row.mass - rest, -rest);
   }
 
-  KLOSS_INLINE UnchosenFactors factors(const ListedTeacher& row, double slopes,
-                                       double tail_slope) const {
+  KLOSS_INLINE UnchosenFactors factors(double slopes, double tail_slope) const {
     if (tail == Tail::renormalize) return {};
-    return {static_cast<float>(0 * mass(row) - slopes), static_cast<float>(tail_slope)};
+    return {static_cast<float>(-slopes), static_cast<float>(tail_slope)};
   }
 
   static KLOSS_INLINE ClassTerm of_class(const LossSpec& spec, double log_p, double log_q) {

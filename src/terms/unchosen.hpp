@@ -2,6 +2,7 @@
 // other columns, and their gradient. The listed ones are written afterwards; see top_k_teacher.hpp.
 #pragma once
 
+#include "lanes/storage.hpp"
 #include "terms/chunk.hpp"
 
 namespace kloss::detail {
@@ -11,13 +12,18 @@ struct ChosenCursor {
   const int* place = nullptr;
   int column = no_column;  ///< what is there
 
-  /// At the first of the `count` in `columns` that is not below `column`.
+  /// At the first of the `count` in `columns` that is not below `column`. Each step reads several
+  /// at once, since a device may wait a microsecond for each read that depends on another.
   static KLOSS_INLINE ChosenCursor find(const int* columns, int count, int column) {
+    constexpr int ways = 8;
     while (count > 0) {
-      const int half = count / 2;
-      const bool below = columns[half] < column;
-      columns += below ? half + 1 : 0;
-      count = below ? count - half - 1 : half;
+      const int step = divide_up(count, ways);
+      int below = 0;
+      KLOSS_UNROLL
+      for (int way = 1; way <= ways; ++way)
+        below += columns[Least{}(way * step - 1, count)] < column ? step : 0;
+      columns += below;
+      count = Least{}(step - 1, count - below);
     }
     return {columns, *columns};
   }
