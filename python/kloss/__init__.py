@@ -5,6 +5,7 @@ from ._chosen import Scores, score, top_k
 from ._contexts import check
 from ._losses import Result, TokenTerms, cross_entropy, divergence, objective, token_terms
 from ._messages import UsageWarning
+from ._patch import patch, unpatch
 from ._shard import Shard
 from ._token_loss import TokenLoss, token_loss
 
@@ -23,8 +24,10 @@ __all__ = [
     "cross_entropy",
     "divergence",
     "objective",
+    "patch",
     "score",
     "token_loss",
     "token_terms",
     "top_k",
+    "unpatch",
 ]

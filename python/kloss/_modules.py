@@ -15,11 +15,17 @@ _FEATURE_MULTIPLE = 8
 _IF_ONLY_LAYOUT = "; or, if they only move data, pass kloss.Linear(hidden, module.weight)"
 
 
+class UnknownHead(TypeError):
+    reason = ""
+
+
 def _refuse(module: object, reason: str, or_else: str = "") -> NoReturn:
-    raise TypeError(
+    error = UnknownHead(
         f"kloss.Linear.of cannot reproduce this {type(module).__name__}: {reason}. Call the "
         f"module, and give kloss its logits{or_else}"
     )
+    error.reason = reason
+    raise error
 
 
 def _is_fsdps(hook: object) -> bool:
@@ -35,18 +41,23 @@ def _hooks(module: nn.Module) -> list[object]:
     ]
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return len(_hooks(module)) > 0
+
+
 def _expect_no_layer_of_its_own(module: nn.Module, weight: Tensor) -> None:
     if type(weight).__torch_function__ is not nn.Parameter.__torch_function__:
         _refuse(module, f"its weight is a {type(weight).__name__}, which may redefine F.linear")
 
 
-def layer_of(hidden: Tensor, module: nn.Module) -> Layer:
+def layer_of(hidden: Tensor, module: nn.Module, within_its_call: bool = False) -> Layer:
     if not isinstance(module, nn.Module):
         raise TypeError(f"kloss.Linear.of takes a module, not a {type(module).__name__}")
     hooks = _hooks(module)
     if not all(_is_fsdps(hook) for hook in hooks):
         _refuse(module, "it has hooks, which would not run", _IF_ONLY_LAYOUT)
-    if "forward" in module.__dict__ or type(module).__call__ is not nn.Module.__call__:
+    replaced = "forward" in module.__dict__ and not within_its_call
+    if replaced or type(module).__call__ is not nn.Module.__call__:
         _refuse(module, "its forward has been replaced")
     forward = type(module).forward
     if forward is nn.Linear.forward:

@@ -2,6 +2,7 @@
 
 import copy
 
+import families
 import kloss
 import oracle
 import pytest
@@ -201,6 +202,42 @@ def check_data_parallel(line, grid):
     assert_averaged(both, by_parts, device, groups=2)
 
 
+def check_patched_model(line):
+    """Over two steps, so that a stale or unreduced parameter would show."""
+
+    def fsdp(head_with, **options):
+        def wrap(model):
+            for layer in model.model.layers:
+                fully_shard(layer, mesh=line, **options)
+            if head_with is not None:
+                fully_shard([*head_with(model), model.lm_head], mesh=line, **options)
+            return fully_shard(model, mesh=line, **options)
+
+        return wrap
+
+    inputs = families.batch(line.device_type, rows=4)
+    inputs["labels"] = inputs["input_ids"]
+    own = {name: each[dist.get_rank(), None] for name, each in inputs.items()}
+    for wrap, tied in [
+        (nn.parallel.DistributedDataParallel, True),
+        (fsdp(None, reshard_after_forward=True), True),
+        (fsdp(lambda model: []), False),
+        (fsdp(lambda model: [model.model.norm], reshard_after_forward=True), False),
+    ]:
+        plain = families.tiny("granite", tie_word_embeddings=tied).to(line.device_type)
+        patched = kloss.patch(wrap(copy.deepcopy(plain)))
+        for model, given in ((plain, inputs), (patched, own)):
+            optimiser = torch.optim.SGD(model.parameters(), lr=0.5)
+            for _ in range(2):
+                optimiser.zero_grad()
+                outputs = model(**given)
+                outputs.loss.backward()
+                optimiser.step()
+        assert outputs.logits is None
+        for ours, theirs in zip(patched.parameters(), plain.parameters(), strict=True):
+            torch.testing.assert_close(whole(ours), theirs)
+
+
 if __name__ == "__main__":
     with ranks() as device:
         line = init_device_mesh(device, (4,))
@@ -213,5 +250,6 @@ if __name__ == "__main__":
         # On gloo, the FSDP of PyTorch 2.7 sums what it means to average.
         if device == "cuda" or torch.__version__ >= "2.8":
             check_data_parallel(line, grid)
+            check_patched_model(line)
         for seed in range(40):
             check_random_stack(seed, device, grid, compiles=0.1)
