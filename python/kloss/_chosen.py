@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Literal
 
 import torch
@@ -14,6 +14,7 @@ from ._agreement import sharing_mistakes
 from ._arguments import Linear, TopK
 from ._call import MOST_IDS
 from ._losses import Options, request_for_rows
+from ._request import Request
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -34,6 +35,18 @@ class Scores:
     log_sum_squares: Tensor | None = None
 
 
+def ask_for_extras(request: Request, term: str, extras: Iterable[str]) -> None:
+    """Beside each row's `term`."""
+    terms = [term]
+    for name in extras:
+        checks.index("an extra", name, _EXTRAS)
+        if name == "entropy":
+            terms.append(name)
+        else:
+            request.fields[name] = 1
+    request.ask_for(rows=terms)
+
+
 @sharing_mistakes
 def score(
     logits: Tensor | Linear,
@@ -46,14 +59,7 @@ def score(
     request = request_for_rows("score", logits, options)
     request.add_ids(ids)
     request.fields["scores"] = 1
-    terms = ["log_sum_exp"]
-    for name in [extras] if isinstance(extras, str) else extras:
-        checks.index("an extra", name, _EXTRAS)
-        if name == "entropy":
-            terms.append(name)
-        else:
-            request.fields[name] = 1
-    request.ask_for(rows=terms)
+    ask_for_extras(request, "log_sum_exp", [extras] if isinstance(extras, str) else extras)
     found = request.evaluate()
     return Scores(
         found["log_probs"],

@@ -1,11 +1,34 @@
-"""For the scripts that test_shards.py runs as: python SCRIPT BACKEND FILE RANK SIZE."""
+"""Runs a script on several ranks, each as: python SCRIPT BACKEND FILE RANK SIZE."""
 
 import contextlib
 import datetime
+import os
+import subprocess
 import sys
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+
+def run_ranks(script, backend, size, store):
+    def start(rank):
+        environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        if backend == "nccl" and torch.cuda.device_count() < size:
+            # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
+            environment.update(
+                NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1"
+            )
+        path = Path(__file__).with_name(script)
+        arguments = [sys.executable, path, backend, store, str(rank), str(size)]
+        return subprocess.Popen(arguments, env=environment)
+
+    started = [start(rank) for rank in range(size)]
+    try:
+        assert [rank.wait(timeout=400) for rank in started] == [0] * size
+    finally:
+        for rank in started:
+            rank.kill()
 
 
 @contextlib.contextmanager

@@ -1,17 +1,33 @@
+"""The peers' conventions for a vocabulary that is split over ranks."""
+
 from __future__ import annotations
 
 import torch.distributed as dist
-from torch import Tensor
 
 from .._losses import Options
 from .._shard import Shard
 
 
-def equal_shards(logits: Tensor, group: dist.ProcessGroup | None) -> Options:
+def shard_at(start: int, group: dist.ProcessGroup, partial_hidden: bool = False) -> Shard:
+    """For ranks that all change their columns together, so that one check serves every call."""
+    shard = Shard(start, group, partial_hidden=partial_hidden)
+    shard._identity = None
+    return shard
+
+
+def equal_shards(
+    width: int, group: dist.ProcessGroup | None, partial_hidden: bool = False
+) -> Options:
     """The peers give each rank the same number of columns, in rank order."""
     if group is None or group.size() == 1:
         return {}
-    width = logits.shape[-1]
-    shard = Shard(group.rank() * width, group)
-    shard._identity = None  # all ranks change their width together, so one check serves every call
+    shard = shard_at(group.rank() * width, group, partial_hidden)
     return {"shard": shard, "vocab_size": group.size() * width}
+
+
+def over_all_classes(label_smoothing: float, size: int) -> float:
+    """Megatron's share of the V - 1 other classes is V / (V - 1) times that share of all."""
+    smoothing = label_smoothing * size / max(size - 1, 1)
+    if not 0 <= smoothing <= 1:
+        raise ValueError(f"label_smoothing is {label_smoothing}; it must lie in [0, 1 - 1/{size}]")
+    return smoothing

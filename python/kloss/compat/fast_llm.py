@@ -33,7 +33,7 @@ def _request(
     scale: float,
     divisor: float | Tensor | None,
 ) -> Request:
-    options = equal_shards(logits, group)
+    options = equal_shards(logits.shape[-1], group)
     options["mask"] = None if mask is None else mask.reshape(logits.shape[:-1])
     options["scale"] = scale
     divisor = math.prod(logits.shape[:-1]) if divisor is None else divisor

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._losses import cross_entropy
 from ._names import with_names
-from ._shards import equal_shards
+from ._shards import equal_shards, over_all_classes
 
 __all__ = ["vocab_parallel_cross_entropy"]
 
@@ -26,14 +26,10 @@ def vocab_parallel_cross_entropy(
     if tp_group is None and state is not None:
         tp_group = state.get_tensor_model_parallel_group()
     size = vocab_parallel_logits.shape[-1] * (1 if tp_group is None else tp_group.size())
-    # Spreading a share over the V - 1 other classes is spreading V / (V - 1) times it over all.
-    smoothing = label_smoothing * size / max(size - 1, 1)
-    if not 0 <= smoothing <= 1:
-        raise ValueError(f"label_smoothing is {label_smoothing}; it must lie in [0, 1 - 1/{size}]")
     return cross_entropy(
         vocab_parallel_logits,
         target,
-        label_smoothing=smoothing,
+        label_smoothing=over_all_classes(label_smoothing, size),
         reduction="none",
-        **equal_shards(vocab_parallel_logits, tp_group),
+        **equal_shards(vocab_parallel_logits.shape[-1], tp_group),
     )

@@ -46,7 +46,7 @@ def parallel_cross_entropy(
         inp,
         reduction="mean" if reduce_loss else "none",
         inplace=overwrite_input,
-        **equal_shards(inp, dist_process_group),
+        **equal_shards(inp.shape[-1], dist_process_group),
     )
     request.add_labels(target, ignore_idx)
     request.fields.update(label_smoothing=label_smoothing, z_weight=z_loss_weight, detached_rows=1)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import _checks as checks
 from ..._arguments import Linear
 from ..._request import Request
 
@@ -32,6 +33,21 @@ def linear_request(student: Linear, accum_dtype: torch.dtype | None, **options: 
     request = Request(student, skip_dropped_rows=not recorded, **options)
     request.fields["wide_weight_gradient"] = int(accum_dtype == torch.float32)
     return request
+
+
+def kept_and_divisor(
+    values: Tensor, shift_labels: Tensor | None, ignore_index: int, reduction: str
+) -> tuple[Tensor, Tensor]:
+    """For the losses whose "mean" is over elements, and whose "batchmean" is over rows."""
+    checks.index("reduction", reduction, ("none", "sum", "mean", "batchmean"))
+    kept = values.new_ones(values.shape[:-1], dtype=torch.bool)
+    if shift_labels is not None:
+        if shift_labels.shape != kept.shape:
+            shapes = f"{tuple(shift_labels.shape)}; it must have {tuple(kept.shape)}"
+            raise ValueError(f"kloss: shift_labels has the shape {shapes}")
+        kept = shift_labels != ignore_index
+    count = kept.sum().clamp(min=1)
+    return kept, {"batchmean": count, "mean": count * values.shape[-1]}.get(reduction, count**0)
 
 
 class ModuleWithOptions(torch.nn.Module):

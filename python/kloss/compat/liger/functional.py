@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
 from ..._request import Request
 from .._names import with_names
+from ._distillation import liger_fused_linear_kl_div
+from ._elementwise import liger_jsd, liger_kl_div, liger_tvd
+from ._output import CrossEntropyOutput, output_type
+from ._policy import liger_fused_linear_scaled_cross_entropy_tp
 from ._shared import DISTILLATION_NAMES, head, linear_request
+
+__all__ = [
+    "CrossEntropyOutput",
+    "liger_cross_entropy",
+    "liger_fused_linear_cross_entropy",
+    "liger_fused_linear_jsd",
+    "liger_fused_linear_kl_div",
+    "liger_fused_linear_scaled_cross_entropy_tp",
+    "liger_jsd",
+    "liger_kl_div",
+    "liger_tvd",
+]
 
 _LABEL_NAMES = {"labels": "target", "z_loss": "lse_square_scale"}
 _LAYER_NAMES = {"Linear.hidden": "input", "Linear.weight": "weight", "Linear.bias": "bias"}
-
-
-@dataclass
-class CrossEntropyOutput:
-    loss: Tensor
-    z_loss: Tensor | None = None
-    token_accuracy: Tensor | None = None
-    predicted_tokens: Tensor | None = None
 
 
 def _cross_entropy(
@@ -42,7 +48,7 @@ def _cross_entropy(
     loss = found["loss"].to(dtypes[0])
     if not any(extras):
         return loss
-    output = CrossEntropyOutput(loss, predicted_tokens=found["argmax"] if with_tokens else None)
+    output = output_type()(loss, predicted_tokens=found["argmax"] if with_tokens else None)
     if with_z:
         z_loss = found["reduced.z_loss"] if reduces else found["rows.z_loss"]
         if not reduces and "row_weights" in request.tensors:
@@ -73,14 +79,18 @@ def liger_cross_entropy(
     return_z_loss: bool = False,
     return_token_accuracy: bool = False,
     return_predicted_tokens: bool = False,
+    loss_dtype: torch.dtype | None = None,
+    in_place: bool = False,
 ) -> Tensor | CrossEntropyOutput:
-    """As Liger does, this writes the gradient over `input` if it can."""
+    """As Liger does, this writes the gradient over `input` if it can, whatever `in_place`."""
+    if loss_dtype not in (None, torch.float32):
+        raise ValueError(f"kloss: loss_dtype is {loss_dtype}; it must be None or torch.float32")
     if size_average is not None or reduce is not None:
         raise ValueError("size_average and reduce have no effect in Liger; use reduction")
     request = Request(input, softcap=softcap, reduction=reduction, inplace=True)
     request.add_labels(target, ignore_index, weight)
     extras = (return_z_loss, return_token_accuracy, return_predicted_tokens)
-    dtypes = (input.dtype, input.dtype)
+    dtypes = (loss_dtype or input.dtype, loss_dtype or input.dtype)
     return _cross_entropy(request, target, label_smoothing, lse_square_scale, dtypes, extras)
 
 
@@ -101,6 +111,7 @@ def liger_fused_linear_cross_entropy(
     use_token_scaling: bool = False,
     return_token_accuracy: bool = False,
     return_predicted_tokens: bool = False,
+    chunk_mem_const: int = 1,
 ) -> Tensor | CrossEntropyOutput:
     student = head(input, weight, bias)
     scaling = None

@@ -26,6 +26,8 @@ class LigerCrossEntropyLoss(ModuleWithOptions):
         return_z_loss: bool = False,
         return_token_accuracy: bool = False,
         return_predicted_tokens: bool = False,
+        loss_dtype: torch.dtype | None = None,
+        in_place: bool = False,
     ) -> None:
         super().__init__()
         self.keep(locals())

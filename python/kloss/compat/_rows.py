@@ -1,0 +1,49 @@
+"""What policy losses take from a head: each row's label, and perhaps further ids, in one call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from .._arguments import Linear
+from .._call import MOST_IDS, Tensors
+from .._chosen import ask_for_extras, score
+from .._losses import Options, request_for_rows
+
+
+def in_hidden_type(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None = None, **options: bool
+) -> Linear:
+    """The peers cast a float32 master weight, which autocast does with a wider gradient."""
+    if not torch.is_autocast_enabled(hidden.device.type):
+        weight, bias = weight.to(hidden.dtype), bias if bias is None else bias.to(hidden.dtype)
+    return Linear(hidden, weight, bias, **options)  # type: ignore[arg-type]
+
+
+def label_terms(
+    logits: Tensor | Linear,
+    labels: Tensor,
+    extras: Iterable[str],
+    options: Options,
+    ids: Tensor | None = None,
+    ignore_index: int = -100,
+) -> Tensors:
+    """By name: "rows.log_prob", the `extras` of `score`, and "log_probs" at any `ids`."""
+    request = request_for_rows("token_terms", logits, options)
+    request.add_labels(labels, ignore_index)
+    request.fields["label_weight"] = 0.0
+    ask_for_extras(request, "log_prob", extras)
+    if ids is None or ids.shape[-1] == 0:
+        found = request.evaluate()
+        return found if ids is None else found | {"log_probs": ids.float()}
+    first, *others = ids.split(MOST_IDS, -1)
+    request.add_ids(first)
+    request.fields["scores"] = 1
+    found = request.evaluate()
+    if others:
+        kept: Options = {**options, "mask": labels != ignore_index}
+        more = [score(logits, each, **kept).log_probs for each in others]
+        found["log_probs"] = torch.cat([found["log_probs"], *more], -1)
+    return found

@@ -1,0 +1,85 @@
+"""torchtitan's loss with the head fused in: set a job's `loss` to `FusedLoss.Config()`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchtitan.components.loss import IGNORE_INDEX, ChunkedLossWrapper, CrossEntropyLoss
+from torchtitan.distributed.spmd_types import current_spmd_mesh, spmd_mesh_size
+
+from .._deferred import Deferred
+from ..compat._shards import shard_at
+from ._seams import find, parameters_of, with_forward
+
+__all__ = ["FusedLoss"]
+
+# The classes whose `forward` and `_linear` are a product, and then a multiplier and a cap.
+_KNOWN_HEADS = ("Linear", "HiMidLoLinear", "SoftCappedLinear", "MuseSparkLMHead")
+
+
+def _expect_known(head: nn.Module) -> None:
+    for name in ("forward", "_linear"):
+        method = getattr(type(head), name, nn.Linear.forward)
+        owner = method.__qualname__.split(".")[0]
+        if owner not in _KNOWN_HEADS or not method.__module__.startswith(("torch.", "torchtitan.")):
+            raise TypeError(
+                f"kloss cannot reproduce the {name} of this {type(head).__name__}. Use "
+                "torchtitan's own ChunkedLossWrapper"
+            )
+
+
+def _cross_entropy(
+    pred: Deferred, labels: Tensor, *, global_vocab_size: int | None = None, reduction: str = "sum"
+) -> Tensor:
+    options: dict[str, Any] = {}
+    if spmd_mesh_size("tp") > 1:
+        if global_vocab_size is None:
+            raise ValueError("kloss: with tensor parallelism, the loss_fn needs global_vocab_size")
+        group = current_spmd_mesh().get_group("tp")
+        start = min(-(-global_vocab_size // group.size()) * group.rank(), global_vocab_size)
+        # The decoder sums the gradient of its replicated output.
+        shard = shard_at(start, group, partial_hidden=True)
+        options = {"shard": shard, "vocab_size": global_vocab_size}
+    return pred.loss(labels, ignore_index=IGNORE_INDEX, reduction=reduction, **options)
+
+
+class FusedLoss(ChunkedLossWrapper):  # type: ignore[misc]
+    """The wrapper keeps its care of FSDP and of backward, but its head makes no logits."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(ChunkedLossWrapper.Config):  # type: ignore[misc]
+        num_chunks: int = 1
+
+    def __init__(self, config: Config) -> None:
+        module = ChunkedLossWrapper.__module__
+        call = ["self", "pred", "labels", "global_loss_token_counts", "loss_inputs"]
+        find("torchtitan", f"{module}:ChunkedLossWrapper.__call__", call)
+        find("torchtitan", f"{module}:cross_entropy_loss", parameters_of(_cross_entropy))
+        super().__init__(config)
+        if not isinstance(self.loss_fn, CrossEntropyLoss):
+            raise TypeError(
+                f"kloss's FusedLoss takes a CrossEntropyLoss as its loss_fn, not a "
+                f"{type(self.loss_fn).__name__}"
+            )
+        self.loss_fn.fn = _cross_entropy
+
+    def set_lm_head(self, lm_head: nn.Module) -> None:
+        _expect_known(lm_head)
+        super().set_lm_head(lm_head)
+
+    def _logits(self, hidden: Tensor) -> Any:
+        head = self.lm_head
+        # FSDP wants no view as an output.
+        logits: Any = Deferred.of_layer(hidden.clone(), head.weight, head.bias, {})
+        logits = logits * getattr(head, "output_multiplier", 1)
+        cap = getattr(head, "output_soft_cap_temp", None)
+        return logits if cap is None else cap * torch.tanh(logits / cap)
+
+    def __call__(self, *given: Any, **named: Any) -> Any:
+        if self.lm_head is None:
+            raise ValueError("kloss: FusedLoss has no head yet; call set_lm_head")
+        with with_forward(self.lm_head, self._logits):
+            return super().__call__(*given, **named)

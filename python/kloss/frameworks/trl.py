@@ -1,0 +1,138 @@
+"""TRL's log-probabilities and divergences, for SFT, DPO, KTO, GRPO, RLOO and distillation."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._arguments import Transform
+from .._losses import Options
+from .._request import Request
+from ..compat._rows import in_hidden_type, label_terms
+from ._seams import find, parameters_of
+
+__all__ = ["patch", "unpatch"]
+
+_EXTRAS = {
+    "entropy": "entropy",
+    "log_sum_sq_probs": "log_sum_squares",
+    "mean_logits": "mean_logit",
+    "is_top1": "argmax",
+}
+
+
+def _over_support(target: Tensor, targets: Tensor, ids: Tensor, log_probs: Tensor) -> Tensor:
+    """log of the support's probability over the target's. A repeated id counts once."""
+    ids, order = ids.sort(-1)
+    repeated = torch.nn.functional.pad(ids[:, 1:] == ids[:, :-1], (1, 0))
+    others = (ids >= 0) & ~repeated & (ids != targets[:, None])
+    ratios = (log_probs.gather(-1, order) - target[:, None]).masked_fill(~others, -torch.inf)
+    return torch.nn.functional.pad(ratios, (1, 0)).logsumexp(-1)
+
+
+def _log_probs(
+    keep: bool,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    temperature: float,
+    chunk_size: int,
+    final_logit_softcapping: float | None = None,
+    logit_scale: float = 1.0,
+    outputs: tuple[str, ...] = tuple(_EXTRAS),
+    support_ids: Tensor | None = None,
+    score_ids: Tensor | None = None,
+) -> tuple[Tensor | None, ...]:
+    layer = in_hidden_type(hidden, weight, bias, round_logits=True, keep=keep)
+    options = Options(scale=logit_scale, softcap=final_logit_softcapping, temperature=temperature)
+    lists = [each for each in (support_ids, score_ids) if each is not None]
+    extras = [ours for theirs, ours in _EXTRAS.items() if theirs in outputs]
+    found = label_terms(layer, targets, extras, options, torch.cat(lists, -1) if lists else None)
+    log_probs, scores = found["rows.log_prob"], found.get("log_probs")
+    if support_ids is not None:
+        assert scores is not None
+        count = support_ids.shape[-1]
+        excess = _over_support(log_probs, targets, support_ids, scores[:, :count])
+        log_probs, scores = -excess, scores[:, count:] - (log_probs + excess)[:, None]
+    return (
+        log_probs,
+        found.get("rows.entropy"),
+        found.get("log_sum_squares"),
+        found.get("mean_logit"),
+        found["argmax"] == targets if "argmax" in found else None,
+        None if score_ids is None or scores is None else scores.masked_fill(score_ids < 0, 0),
+    )
+
+
+def _divergence(
+    keep: bool,
+    student_hidden: Tensor,
+    student_weight: Tensor,
+    student_bias: Tensor | None,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor,
+    teacher_bias: Tensor | None,
+    beta: float,
+    temperature: float = 1.0,
+    student_logit_scale: float = 1.0,
+    student_final_logit_softcapping: float | None = None,
+    teacher_logit_scale: float = 1.0,
+    teacher_final_logit_softcapping: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    request = Request(
+        in_hidden_type(student_hidden, student_weight, student_bias, keep=keep),
+        scale=student_logit_scale,
+        softcap=student_final_logit_softcapping,
+        temperature=temperature,
+        reduction="none",
+    )
+    transform = Transform(teacher_logit_scale, teacher_final_logit_softcapping, temperature)
+    request.add_teacher(
+        in_hidden_type(teacher_hidden, teacher_weight, teacher_bias), "jsd", transform
+    )
+    request.ask_for(rows=["entropy"])
+    request.fields.update(beta=beta, detached_rows=1)
+    found = request.evaluate()
+    return found["loss"], found["rows.entropy"]
+
+
+class _Replacement:
+    """Stands for one of TRL's autograd functions."""
+
+    def __init__(self, original: Any, ours: Any, keep: bool) -> None:
+        self.original, self.ours, self.keep = original, ours, keep
+        self.forward = original.forward
+
+    def apply(self, *given: Any) -> Any:
+        # Under ZeRO-3, TRL's own gathers the weight again for backward.
+        if any(hasattr(each, "ds_status") for each in given):
+            return self.original.apply(*given)
+        return self.ours(self.keep, *given)
+
+
+_SEAMS = {
+    ("trl.trainer.utils", "_ChunkedLogProbFunction"): _log_probs,
+    ("trl.trainer.distillation_trainer", "ChunkedDivergenceFunction"): _divergence,
+}
+
+
+def patch(*, keep: bool = False) -> None:
+    """Makes all of TRL's trainers use kloss. `keep` is that of `kloss.Linear`."""
+    for (module, name), ours in _SEAMS.items():
+        find("trl", f"{module}:{name}.forward", ["ctx", *parameters_of(ours)[1:]])
+    unpatch()
+    for (module, name), ours in _SEAMS.items():
+        owner = importlib.import_module(module)
+        setattr(owner, name, _Replacement(getattr(owner, name), ours, keep))
+
+
+def unpatch() -> None:
+    for module, name in _SEAMS:
+        found = getattr(sys.modules.get(module), name, None)
+        if isinstance(found, _Replacement):
+            setattr(sys.modules[module], name, found.original)

@@ -1,0 +1,158 @@
+"""kloss.frameworks.trl against TRL itself. .ci/frameworks installs that."""
+
+import copy
+import string
+
+import kloss
+import pytest
+import tokenizers
+import torch
+import transformers
+from families import VOCABULARY, tiny
+from kloss.frameworks import trl as adapter
+from oracle import leaf
+
+trl = pytest.importorskip("trl")
+datasets = pytest.importorskip("datasets")
+
+
+@pytest.fixture(autouse=True)
+def unpatched():
+    yield
+    adapter.unpatch()
+
+
+def with_gradients(function, inputs, *rest):
+    outputs = function.apply(*inputs, *rest)
+    torch.manual_seed(1)
+    trained = [each for each in outputs if each is not None and each.requires_grad]
+    total = sum((each * torch.randn_like(each)).sum() for each in trained)
+    flags = [each is not None and each.requires_grad for each in outputs]
+    return outputs, flags, torch.autograd.grad(total, inputs)
+
+
+def assert_as_trls(module, name, inputs, *rest, keep=False):
+    expected = with_gradients(getattr(module, name), inputs, *rest)
+    adapter.patch(keep=keep)
+    torch.testing.assert_close(
+        with_gradients(getattr(module, name), inputs, *rest), expected, rtol=1e-4, atol=2e-5
+    )
+
+
+def layer(device, rows=9, width=1500):
+    return [leaf(*shape, device=device, spread=0.5) for shape in ((rows, 8), (width, 8), (width,))]
+
+
+@pytest.mark.parametrize("rows", [0, 9])
+@pytest.mark.parametrize("support", [None, 6, 1100])
+@pytest.mark.parametrize("scores", [False, True])
+def test_log_probs(device, rows, support, scores):
+    targets = torch.randint(1500, (rows,), device=device)
+    support_ids = score_ids = None
+    if support:
+        support_ids = torch.randint(-1, 1500, (rows, support), device=device)
+        support_ids[:, 1], support_ids[:, 2], support_ids[:, 3] = targets, support_ids[:, 4], -1
+    if scores:
+        score_ids = torch.stack([targets, targets * 0 - 1, targets], -1)
+        score_ids = score_ids if support is None else support_ids[:, 1:5]
+    outputs = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")[: 1 if scores else 4]
+    rest = (targets, 0.75, 512, 5.0, 0.5, outputs, support_ids, score_ids)
+    assert_as_trls(
+        trl.trainer.utils, "_ChunkedLogProbFunction", layer(device, rows), *rest, keep=scores
+    )
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.25, 1.0])
+def test_divergence(device, beta):
+    from trl.trainer import distillation_trainer
+
+    teacher = [each.detach() for each in layer(device)]
+    rest = (*teacher, beta, 2.0, 0.5, 5.0, 1.5, None)
+    assert_as_trls(distillation_trainer, "ChunkedDivergenceFunction", layer(device), *rest)
+
+
+def test_an_unknown_seam_is_refused_with_the_version(monkeypatch):
+    from trl.trainer import distillation_trainer
+
+    original = trl.trainer.utils._ChunkedLogProbFunction
+    with monkeypatch.context() as changes:
+        changes.setattr(distillation_trainer.ChunkedDivergenceFunction, "forward", lambda ctx, x: x)
+        with pytest.raises(
+            RuntimeError, match=rf"does not know trl {trl.__version__}.*takes \(ctx, x\)"
+        ):
+            adapter.patch()
+    monkeypatch.delattr(distillation_trainer, "ChunkedDivergenceFunction")
+    with pytest.raises(RuntimeError, match="is missing"):
+        adapter.patch()
+    assert trl.trainer.utils._ChunkedLogProbFunction is original
+
+
+def letters():
+    names = ["<pad>", "<bos>", "<eos>", *string.printable]
+    names += [f"<{index}>" for index in range(VOCABULARY - len(names))]
+    model = tokenizers.models.BPE({name: index for index, name in enumerate(names)}, [])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(model), pad_token="<pad>", eos_token="<eos>"
+    )
+
+
+def length_reward(completions, **_):
+    return [float(sum(map(str.isalpha, each))) for each in completions]
+
+
+@pytest.mark.parametrize("method", ["SFT", "DPO", "GRPO", "Distillation"])
+def test_a_trainer_takes_the_same_steps(device, tmp_path, monkeypatch, method):
+    model, teacher = tiny("gemma2"), tiny("gemma2")
+    for each in (model, teacher):
+        each.config.use_cache = each.generation_config.use_cache = True
+    prompts = {"prompt": [f"{index} and {index} is" for index in range(8)]}
+    right, wrong = ([f" {factor * index}." for index in range(8)] for factor in (2, 3))
+    columns, options, more = {
+        "SFT": ({"completion": right}, {}, {}),
+        "DPO": ({"chosen": right, "rejected": wrong}, {}, {"ref_model": teacher}),
+        "GRPO": (
+            {},
+            {"max_completion_length": 6, "num_generations": 2},
+            {"reward_funcs": length_reward},
+        ),
+        "Distillation": ({}, {"max_completion_length": 6}, {"teacher_model": teacher}),
+    }[method]
+
+    def train():
+        config = getattr(trl, method + "Config")(
+            output_dir=tmp_path,
+            per_device_train_batch_size=4,
+            max_steps=3,
+            logging_steps=1,
+            optim="sgd",
+            learning_rate=0.05,
+            bf16=False,
+            use_cpu=device == "cpu",
+            save_strategy="no",
+            report_to=[],
+            **options,
+        )
+        trainer = getattr(trl, method + "Trainer")(
+            model=copy.deepcopy(model),
+            args=config,
+            train_dataset=datasets.Dataset.from_dict(prompts | columns),
+            processing_class=letters(),
+            **copy.deepcopy(more),
+        )
+        trainer.train()
+        names = ("loss", "grad_norm", "entropy", "mean_token_accuracy")
+        log = [
+            {name: each[name] for name in names if name in each}
+            for each in trainer.state.log_history
+        ]
+        return log, [each.cpu() for each in trainer.model.parameters()]
+
+    expected = train()
+    assert not torch.equal(expected[1][0], next(model.parameters()))
+    adapter.patch()
+    calls, evaluate = [], kloss._request.evaluate
+    monkeypatch.setattr(
+        kloss._request, "evaluate", lambda *given: calls.append(1) or evaluate(*given)
+    )
+    torch.testing.assert_close(train(), expected, rtol=1e-3, atol=1e-5)
+    assert len(calls) >= 3
