@@ -174,6 +174,7 @@ def facts(device: str, commit: str | None) -> dict[str, str]:
     for package in (
         "torch",
         "triton",
+        "transformers",
         "liger_kernel",
         "quack",
         "fast_llm",

@@ -1,11 +1,12 @@
 #!/usr/bin/env python3
-"""Turns the JSON of kloss_perf or peers.py into a table or a chart, or compares two runs."""
+"""Turns the JSON of a benchmark into a table or a chart, or compares two runs."""
 
 from __future__ import annotations
 
 import argparse
 import json
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
@@ -78,6 +79,15 @@ def own_table(run: Run) -> str:
     return markdown(header, rows)
 
 
+def by_implementation(run: Run, cell: Callable[[dict[str, Any] | None, float], str]) -> str:
+    """`cell` gets an entry, and its case's best ratio."""
+    rows = []
+    for name, case in run.cases.items():
+        best = min(entry["ratio"] for entry in case.values())
+        rows.append([name, *(cell(case.get(each), best) for each in run.implementations)])
+    return markdown(["case", *run.implementations], rows)
+
+
 def peer_table(run: Run) -> str:
     def cell(entry: dict[str, Any] | None, best: float) -> str:
         if entry is None:
@@ -88,15 +98,26 @@ def peer_table(run: Run) -> str:
             f" ({memory:.1f} GiB)" if memory >= 0.05 else ""
         )
 
-    rows = []
-    for name, case in run.cases.items():
-        best = min(entry["ratio"] for entry in case.values())
-        rows.append([name, *(cell(case.get(each), best) for each in run.implementations)])
-    return markdown(["case", *run.implementations], rows)
+    return by_implementation(run, cell)
+
+
+def training_table(run: Run) -> str:
+    def cell(entry: dict[str, Any] | None, best: float) -> str:
+        if entry is None:
+            return "out of memory"
+        speed = f"{entry['tokens_per_second']:,.0f}"
+        speed = f"**{speed}**" if entry["ratio"] == best else speed
+        return f"{speed} ({entry['peak_MiB'] / 1024:.1f} GiB)"
+
+    return by_implementation(run, cell)
 
 
 def table(run: Run) -> str:
-    body = own_table(run) if run.implementations == ["kloss"] else peer_table(run)
+    entries = [entry for case in run.cases.values() for entry in case.values()]
+    if "tokens_per_second" in entries[0]:
+        body = training_table(run)
+    else:
+        body = own_table(run) if run.implementations == ["kloss"] else peer_table(run)
     return f"{body}\n\n{run.caption()}"
 
 
