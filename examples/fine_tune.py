@@ -1,6 +1,7 @@
-"""Fine-tunes distilgpt2, and distils gpt2 into it, once with plain PyTorch and once with kloss.
+"""Fine-tunes distilgpt2 with kloss.patch, and then distils gpt2 into it, live and from its top-64.
 
-It fails unless the two loss curves agree within 0.1%. The models come from Hugging Face.
+Each is also done in plain PyTorch, and this fails unless the two loss curves agree within 0.1%.
+The models come from Hugging Face.
 """
 
 from __future__ import annotations
@@ -34,8 +35,7 @@ TASKS = {
 
 # A model's last hidden states, and the weight of its head.
 Head = tuple[Tensor, Tensor]
-Teacher = Head | kloss.TopK | None
-Loss = Callable[[Head, Teacher, Tensor], Tensor]
+Teacher = Head | kloss.TopK
 
 
 class Run(NamedTuple):
@@ -50,25 +50,21 @@ def with_tail(log_probs: Tensor) -> Tensor:
     return torch.cat([log_probs, rest.log().float()], -1)
 
 
-def plain_loss(student: Head, teacher: Teacher, labels: Tensor) -> Tensor:
+def plain_distillation(student: Head, teacher: Teacher, labels: Tensor) -> Tensor:
     logits = F.linear(*student).flatten(0, 1)
     if isinstance(teacher, kloss.TopK):
         log_q = with_tail(logits.log_softmax(-1).gather(-1, teacher.ids.flatten(0, 1).long()))
         log_p = with_tail(teacher.log_probs.flatten(0, 1))
         return F.kl_div(log_q, log_p, reduction="batchmean", log_target=True)
     loss = F.cross_entropy(logits, labels.flatten())
-    if teacher is None:
-        return loss
     log_q = F.log_softmax(logits / TEMPERATURE, -1)
     log_p = F.log_softmax(F.linear(*teacher).flatten(0, 1) / TEMPERATURE, -1)
     return loss + TEMPERATURE**2 * F.kl_div(log_q, log_p, reduction="batchmean", log_target=True)
 
 
-def kloss_loss(student: Head, teacher: Teacher, labels: Tensor) -> Tensor:
+def kloss_distillation(student: Head, teacher: Teacher, labels: Tensor) -> Tensor:
     if isinstance(teacher, kloss.TopK):
         return kloss.divergence(kloss.Linear(*student), teacher, "forward_kl")
-    if teacher is None:
-        return kloss.cross_entropy(kloss.Linear(*student), labels)
     # docs: begin
     return kloss.objective(
         kloss.Linear(*student),
@@ -96,8 +92,10 @@ def read_tokens(path: Path, least: int) -> Tensor:
 
 def load(name: str, device: str) -> Any:
     transformers.logging.disable_progress_bar()
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    return model.to(device).eval()  # without dropout, so that both runs see the same model
+    # Without dropout, so that both runs see the same model.
+    options = {"dtype": torch.float32, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
+    return model.to(device).train()
 
 
 def head(model: Any, batch: Tensor) -> Head:
@@ -111,16 +109,23 @@ def save_top_k(batches: Tensor, device: str, file: Path) -> None:
     torch.save([(each.ids.int().cpu(), each.log_probs.cpu()) for each in found], file)
 
 
-def train(loss_of: Loss, task: str, batches: Tensor, device: str, file: Path) -> Run:
+def train(with_kloss: bool, task: str, batches: Tensor, device: str, file: Path) -> Run:
     student = load(STUDENT, device)
+    if with_kloss:
+        kloss.patch(student)
+    distil = kloss_distillation if with_kloss else plain_distillation
     teacher = load(TEACHER, device).requires_grad_(False) if task == "live" else None
     saved = torch.load(file, map_location=device) if task == "saved" else None
     optimiser = torch.optim.AdamW(student.parameters(), lr=5e-5, fused=True)
     losses, seconds = [], []
     for step, batch in enumerate(batches.to(device)):
         start = time.perf_counter()
-        taught = head(teacher, batch) if teacher else kloss.TopK(*saved[step]) if saved else None
-        loss = loss_of(head(student, batch), taught, batch[:, 1:])
+        if task == "alone":
+            inputs = batch[:, :-1].contiguous()
+            loss = student(input_ids=inputs, labels=inputs).loss
+        else:
+            taught = kloss.TopK(*saved[step]) if saved else head(teacher, batch)
+            loss = distil(head(student, batch), taught, batch[:, 1:])
         loss.backward()
         optimiser.step()
         optimiser.zero_grad()
@@ -142,8 +147,8 @@ def curves_agree(task: str, batches: Tensor, device: str, file: Path) -> bool:
     if task == "saved":
         in_own_process(save_top_k, batches, device, file)
     curves = []
-    for name, loss_of in [("PyTorch", plain_loss), ("kloss", kloss_loss)]:
-        run = in_own_process(train, loss_of, task, batches, device, file)
+    for name in ("PyTorch", "kloss"):
+        run = in_own_process(train, name == "kloss", task, batches, device, file)
         print(
             f"  {name:8} loss {run.losses[0]:.4f} -> {run.losses[-1]:.4f}, "
             f"{run.seconds:.3f} s a step, peak {run.peak_mib:.0f} MiB",

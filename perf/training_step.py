@@ -93,7 +93,7 @@ def measure(name: str, model: Any, count: int, samples: int) -> list[dict[str, A
             except torch.OutOfMemoryError:
                 del steps[implementation]
                 optimiser.zero_grad()
-    entries = []
+    entries: list[dict[str, Any]] = []
     for implementation, (first, *timed) in steps.items():
         if abs(first["loss"] / steps["kloss"][0]["loss"] - 1) > 1e-3:
             raise RuntimeError(f"the loss of {implementation} differs from kloss's")

@@ -13,7 +13,14 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import _operators as operators
-from ._backward import FirstOrder, differentiate, hold, plain_gradients, spare_version_check
+from ._backward import (
+    NO_WEIGHT_GRAD,
+    FirstOrder,
+    differentiate,
+    hold,
+    plain_gradients,
+    spare_version_check,
+)
 from ._call import (
     HELD_OPTION,
     Options,
@@ -163,6 +170,8 @@ def evaluate(tensors: Tensors, options: Options) -> list[Tensor]:
     if torch.compiler.is_compiling():
         if not is_transformed() or not (trained := trained_bits(tensors)):
             return operators.forward(tensors, options)
+        if "weight_grad" in tensors:
+            raise RuntimeError(NO_WEIGHT_GRAD)
         options.update(gradients=trained, late=1)
         return list(TracedLoss.apply(options, tuple(tensors), *tensors.values()))
     if is_plain(tensors.values()):

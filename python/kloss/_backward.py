@@ -22,6 +22,7 @@ from ._engine import rescale, run_backward
 from ._ownership import is_plain, retains_graph
 from ._results import empty_aligned_like, empty_results
 
+NO_WEIGHT_GRAD = "kloss: torch.func returns its gradients, so it takes no weight_grad"
 _NO_SECOND_DERIVATIVES = "kloss has no second derivatives"
 
 
@@ -129,7 +130,7 @@ def differentiate(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
 def _transformed_gradients(ctx: Any, tensors: Tensors) -> Tensors:
     """torch.func always asks for a graph of the gradient, so that is refused only if it is used."""
     if ctx.weight_grad is not None:
-        raise RuntimeError("kloss: torch.func returns its gradients, so it takes no weight_grad")
+        raise RuntimeError(NO_WEIGHT_GRAD)
     needed = [
         name
         for name, needs in zip(ctx.schedule.names, ctx.needs_input_grad[1:], strict=True)

@@ -97,11 +97,12 @@ class Deferred:
 
     def _after(self, name: str, step: Step, **changes: Any) -> Any:
         """With no `changes`, the step is one that cannot be noted."""
-        if not changes or self.tape.cause is not None:
+        if not changes or self.tape.cause is not None or not torch.is_grad_enabled():
             return step(self.made(name))
         self.tape.steps.append((self.index, step))
-        fields = {name: getattr(self, name) for name in _FIELDS}
-        return Deferred(**(fields | changes | {"index": len(self.tape.steps)}))
+        fields = {field: getattr(self, field) for field in _FIELDS} | changes
+        fields["index"] = len(self.tape.steps)
+        return Deferred(**fields)
 
     def loss(self, labels: Tensor, **options: Any) -> Tensor:
         self.tape.gave_loss = True
@@ -133,6 +134,9 @@ class Deferred:
     def device(self) -> torch.device:
         return self.rows.device
 
+    def __len__(self) -> int:
+        return self.shape[0]
+
     def dim(self) -> int:
         return self.ndim
 
@@ -140,7 +144,8 @@ class Deferred:
         return self.shape if dim is None else self.shape[dim]
 
     def new_zeros(self, *size: Any, **options: Any) -> Tensor:
-        return self.rows.new_zeros(*size, **({"dtype": self.dtype} | options))
+        options.setdefault("dtype", self.dtype)
+        return self.rows.new_zeros(*size, **options)
 
     # What is noted.
 
@@ -295,7 +300,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
 # Python looks these up on the class, and so never asks `__getattr__`.
 for _name in ("add", "sub", "pow", "matmul", "truediv"):
     setattr(Deferred, f"__r{_name}__", _operator(_name, reflected=True))
-for _name in "add sub pow matmul iadd isub neg abs lt le gt ge eq ne setitem".split():  # noqa: SIM905
+for _name in "add sub pow matmul iadd isub imul itruediv neg abs lt le gt ge eq ne setitem".split():  # noqa: SIM905
     setattr(Deferred, f"__{_name}__", _operator(_name))
 
 _pytree.register_pytree_node(

@@ -56,6 +56,12 @@ class RowFunction:
         self.reduces = fields["reduction"] != NO_REDUCTION
         if divisor is not None and not self.reduces:
             raise ValueError("kloss: divisor needs reduction 'sum' or 'mean'")
+        if (
+            isinstance(divisor, float)
+            and not torch.compiler.is_compiling()
+            and not math.isfinite(divisor)
+        ):
+            raise ValueError(f"kloss: divisor is {divisor}; it must be finite")
         if divisor is None:
             divisor = self.kept.sum() if fields["reduction"] == REDUCTIONS.index("mean") else 1
         divisor = divisor.reshape(()) if isinstance(divisor, Tensor) else divisor

@@ -6,6 +6,7 @@ import sys
 import warnings
 
 import kloss
+import numpy
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
@@ -31,7 +32,7 @@ _SIZES = {
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_n_heads mamba_num_heads",
     2: "num_experts_per_tok moe_topk moe_k",
     1: "n_group topk_group n_groups mamba_n_groups",
-    VOCABULARY: "vocab_size vocab_size_per_layer_input",
+    VOCABULARY: "vocab_size decoder_vocab_size vocab_size_per_layer_input",
 }
 _LAYERS = "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth"
 # Where a family has one of these, it gets a value that shows in the loss.
@@ -45,21 +46,36 @@ _BETWEEN_HEAD_AND_LOSS = {
 }
 
 
-def _shrunk(fields, keeps_layers):
+# Each family has rules of its own for its sizes, which one of these may meet.
+_ATTEMPTS = [
+    {},
+    {"keeps_layers": True},
+    {"fills": True},
+    {"fills": True, "sizes": {"head_dim": 8, "qk_head_dim": 16}},
+    {"sizes": {"num_heads": 8}},
+    {"sizes": {"head_dim": 128, "hidden_size": 512}},
+    {"keeps_layers": True, "fills": True},
+]
+
+
+def _shrunk(fields, keeps_layers, fills, more):
     """A config's fields, with those of the configs inside it."""
     sizes = {name: size for size, names in _SIZES.items() for name in names.split()}
+    sizes |= more
     if not keeps_layers:
         sizes |= dict.fromkeys(_LAYERS.split(), 2)
     depth = next((fields[name] for name in _LAYERS.split() if name in fields), None)
     small = {}
     for name, value in fields.items():
         if isinstance(value, dict):
-            value = _shrunk(value, keeps_layers)
+            value = _shrunk(value, keeps_layers, fills, more)
         elif name in _BETWEEN_HEAD_AND_LOSS:
             value = _BETWEEN_HEAD_AND_LOSS[name]
         elif name == "use_cache":
             value = False
-        elif type(value) is int and name in sizes:
+        elif name == "mrope_section" and isinstance(value, list):
+            value = [2, 3, 3]
+        elif name in sizes and (type(value) is int or (fills and value is None)):
             value = sizes[name]
         elif type(value) is int and str(name).endswith(("token_id", "token_index", "_token")):
             value = value if value < 3 else VOCABULARY - 1 - value % 7
@@ -69,15 +85,15 @@ def _shrunk(fields, keeps_layers):
     return small
 
 
-def tiny(family, kind="causal", keeps_layers=False, **changes):
+def tiny(family, kind="causal", keeps_layers=False, fills=False, sizes=None, **changes):
     kind_of_config = transformers.CONFIG_MAPPING[family]
     kind_of_model = getattr(transformers, KINDS[kind][family])
-    fields = _shrunk(kind_of_config().to_dict(), keeps_layers) | changes
+    fields = _shrunk(kind_of_config().to_dict(), keeps_layers, fills, sizes or {}) | changes
     config = kind_of_config.from_dict(fields)
     if kind_of_model.config_class is not kind_of_config:
         config = config.get_text_config()
     with torch.device("meta"):
-        if sum(each.numel() for each in kind_of_model(copy.deepcopy(config)).parameters()) > 3e7:
+        if sum(each.numel() for each in kind_of_model(copy.deepcopy(config)).parameters()) > 1e8:
             raise ValueError("it is not tiny")
     model = kind_of_model(config).train()
     # Logits of a usual size, at which a cap shows.
@@ -97,7 +113,8 @@ def step(model, inputs, call=None):
     """The outputs and each gradient, with the same dropout every time."""
     model.zero_grad()
     torch.manual_seed(1)
-    outputs = (call or model)(**inputs)
+    numpy.random.seed(1)
+    outputs = (model if call is None else call)(**inputs)
     outputs.loss.backward()
     return outputs, {name: each.grad for name, each in model.named_parameters()}
 
@@ -126,10 +143,10 @@ def outcome(model, inputs, expected):
 
 
 def survey(family, kind):
-    for keeps_layers in (False, True):
+    for attempt in _ATTEMPTS:
         try:
             torch.manual_seed(0)
-            model, inputs = tiny(family, kind, keeps_layers), batch()
+            model, inputs = tiny(family, kind, **attempt), batch()
             expected = step(model, inputs)
             assert_same_step(step(model, inputs), expected)
             break

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from exact import exact_gradients
-from kloss.compat import fast_llm, megatron, transformer_engine
+from kloss.compat import fast_llm, liger, megatron, transformer_engine
 from launch import ranks
 from oracle import KINDS, assert_gradient, assert_loss, double, labels_for, leaf
 
@@ -64,6 +64,31 @@ def check_chosen_columns(device):
         loss.backward()
         assert_loss(loss, expected)
         torch.testing.assert_close(part.grad, exact.grad[:, columns].float(), rtol=1e-4, atol=1e-7)
+
+
+def check_ligers_shards(device):
+    size, rank, group = dist.get_world_size(), dist.get_rank(), dist.group.WORLD
+    hidden, weight = leaf(6, 8, device=device), leaf(5 * size, 8, device=device, spread=0.5)
+    labels, part = labels_for((6,), 5 * size, device), weight.chunk(size)[rank]
+    x = F.linear(hidden, weight)
+    nll = F.cross_entropy(x, labels, reduction="none")
+    found = liger.liger_fused_linear_scaled_cross_entropy_tp(hidden, part, labels, group)
+    gradients = [
+        torch.autograd.grad(each.sum(), hidden, retain_graph=True) for each in (found, nll)
+    ]
+    torch.testing.assert_close((found, gradients[0]), (nll, gradients[1]))
+
+    own = x.detach().chunk(size, -1)[rank].requires_grad_()
+    found = liger.LigerVocabParallelCrossEntropy(label_smoothing=0.25)(own, labels, group)
+    torch.testing.assert_close(
+        found, F.cross_entropy(x, labels, reduction="none", label_smoothing=0.25)
+    )
+    found = liger.LigerMegatronCrossEntropy(label_smoothing=0.2)(own, labels, group)
+    smoothed = (x.logsumexp(-1) - own.mean(-1)) * (labels >= 0)
+    torch.testing.assert_close(found, 0.75 * nll + 0.25 * smoothed)
+    target = 0.75 * F.one_hot(labels.clamp(min=0), 5 * size) + 0.25 / 5
+    gradient = ((x.softmax(-1) - target) * (labels >= 0)[:, None]).chunk(size, -1)[rank]
+    torch.testing.assert_close(torch.autograd.grad(found.sum(), own)[0], gradient)
 
 
 def check_linear(device):
@@ -233,6 +258,7 @@ if __name__ == "__main__":
             check_mistakes,
             check_strays,
             check_drop_ins,
+            check_ligers_shards,
             check_copies,
         ):
             check(device)

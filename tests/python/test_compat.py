@@ -179,3 +179,83 @@ def test_fast_llm_teacher_and_z_loss(device, kind, form):
     )
     assert_loss(z_loss, expected_z)
     assert_gradient(gradient, *exact_gradients(0.5 * expected_z, [exact]))
+
+
+def test_liger_takes_its_later_arguments(device):
+    x, labels = leaf(6, 30, device=device, dtype=torch.bfloat16), labels_for((6,), 30, device)
+    module = liger.LigerCrossEntropyLoss(reduction="none", loss_dtype=torch.float32, in_place=True)
+    assert_loss(module(x.clone(), labels), F.cross_entropy(x.double(), labels, reduction="none"))
+    assert "in_place=True" in repr(module)
+    with pytest.raises(ValueError, match=r"loss_dtype is torch\.float16"):
+        liger.liger_cross_entropy(x, labels, loss_dtype=torch.float16)
+    weight = leaf(30, 30, device=device, dtype=torch.bfloat16)
+    fused = liger.liger_fused_linear_cross_entropy
+    assert fused(x, weight, labels, chunk_mem_const=4) == fused(x, weight, labels)
+
+
+@pytest.mark.parametrize("entropy", [False, True])
+@pytest.mark.parametrize("shape", [None, (3,), (6, 3)])
+def test_liger_scaled_cross_entropy(device, entropy, shape):
+    inputs = [leaf(6, 8, device=device), leaf(30, 8, device=device, spread=0.5)]
+    labels = labels_for((6,), 30, device)
+    ids = None if shape is None else torch.randint(30, shape, device=device)
+    apply = liger.LigerFusedLinearScaledCrossEntropyFunction.apply
+    found = apply(*inputs, labels, 2.0, -100, 1, entropy, ids)
+    log_q = (F.linear(*inputs) / 2).log_softmax(-1) * (labels >= 0)[:, None]
+    expected = [F.nll_loss(log_q, labels, reduction="none")]
+    expected += [-(log_q.exp() * log_q).sum(-1)] * entropy
+    expected += [] if ids is None else [log_q.gather(-1, ids.expand(6, 3))]
+    assert_same_terms(found if len(expected) > 1 else [found], expected, inputs)
+
+
+def assert_same_terms(actual, expected, inputs):
+    results = [
+        (list(terms), torch.autograd.grad(sum(each.square().sum() for each in terms), inputs))
+        for terms in (actual, expected)
+    ]
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("reduction", ["batchmean", "mean", "sum"])
+@pytest.mark.parametrize("eps", [1e-10, 0.01])
+def test_liger_fused_kl_does_not_normalise_its_target(device, reduction, eps):
+    inputs = [leaf(6, 8, device=device), leaf(30, 8, device=device, spread=0.5)]
+    labels, target = labels_for((6,), 30, device), torch.rand(6, 30, device=device) ** 3 / 6
+    target[0], target[2, 5:] = 0, 0
+    log_q = (F.linear(*inputs) / 2).log_softmax(-1)
+    total = (target * (target.clamp(min=eps).log() - log_q))[labels >= 0].sum()
+    target = torch.where(labels[:, None] < 0, torch.nan, target)
+    module = liger.LigerFusedLinearKLDivLoss(reduction, temperature=2, eps=eps)
+    divisor = {"batchmean": 5, "mean": 150, "sum": 1}[reduction]
+    assert_same_terms([module(*inputs, target, labels)], [total / divisor], inputs)
+
+
+def test_liger_cross_entropy_with_total_variation(device):
+    x, teacher = leaf(6, 30, device=device), leaf(6, 30, device=device).detach()
+    labels = labels_for((6,), 30, device)
+    tvd = (x.softmax(-1) - teacher.softmax(-1)).abs().sum(-1) / 2 * (labels >= 0)
+    expected = [F.cross_entropy(x, labels, reduction="none"), tvd]
+    assert_same_terms(liger.LigerFusedCETVDLoss()(x, teacher, labels), expected, [x])
+
+
+def test_liger_losses_on_stored_values_are_elementwise(device, monkeypatch):
+    monkeypatch.setattr(liger._elementwise, "_ELEMENTS", 60)
+    log_q = (leaf(6, 30, device=device).detach() / 2 - 4).requires_grad_()
+    log_p, labels = torch.randn(6, 30, device=device) - 4, labels_for((6,), 30, device)
+    kept, p = (labels >= 0)[:, None], log_p.exp()
+    for beta in (0, 0.25, 1):
+        log_m = (beta * p + (1 - beta) * log_q.exp()).log()
+        to_p, to_q = (1, 0) if beta == 0 else (0, 1) if beta == 1 else (beta, 1 - beta)
+        jsd = to_p * p * (log_p - log_m) + to_q * log_q.exp() * (log_q - log_m)
+        found = liger.LigerJSD(beta)(log_q, log_p, labels)
+        assert_same_terms([found], [(jsd * kept).sum() / 5], [log_q])
+    for reduction, divisor in [("batchmean", 6), ("mean", 180), ("sum", 1), ("none", None)]:
+        for log_target in (False, True):
+            kl = p * (log_p - log_q)
+            module = liger.LigerKLDIVLoss(reduction=reduction, log_target=log_target)
+            found = module(log_q, log_p if log_target else p)
+            assert_same_terms([found], [kl.sum() / divisor if divisor else kl], [log_q])
+        tvd = (log_q.exp() - p).abs() / 2 * kept
+        found = liger.LigerTVDLoss(reduction)(log_q.exp(), p, labels)
+        divisor = divisor if divisor in (1, None) else divisor * 5 / 6
+        assert_same_terms([found], [tvd.sum() / divisor if divisor else tvd], [log_q])

@@ -1,5 +1,7 @@
 """kloss.frameworks.megatron on Megatron Core's own GPT model, which needs Python 3.12 and a GPU."""
 
+import copy
+
 import pytest
 import torch
 from launch import run_ranks
@@ -20,6 +22,8 @@ def build(size, tied, **options):
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
     from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.identity_op import IdentityOp
+    from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
     torch.manual_seed(0)
     core.tensor_parallel.model_parallel_cuda_manual_seed(0)
@@ -33,7 +37,10 @@ def build(size, tied, **options):
         init_method_std=0.25,
         **options,
     )
-    block = get_gpt_layer_local_spec()
+    # Without TransformerEngine, its norms refuse sequence parallelism.
+    layer = get_gpt_layer_local_spec()
+    layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = IdentityOp
+    block = TransformerBlockSubmodules(layer_specs=[layer], layer_norm=IdentityOp)
     model = GPTModel(config, block, 96, 16, share_embeddings_and_output_weights=tied).cuda()
     ddp = DistributedDataParallelConfig(overlap_grad_reduce=True, grad_reduce_in_fp32=True)
     return DistributedDataParallel(config, ddp, model)
@@ -80,7 +87,9 @@ def check(size):
                 torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-5)
             model.module.output_layer.gradient_accumulation_fusion = False
             torch.testing.assert_close(step(adapter.unpatch(model)), expected)
-    model.config.defer_embedding_wgrad_compute = True
+    head = model.module.output_layer
+    head.config = copy.copy(head.config)
+    head.config.defer_embedding_wgrad_compute = True
     with pytest.raises(ValueError, match="defer_embedding_wgrad_compute is set"):
         step(adapter.patch(model))
     type(model.module).forward = lambda self, labels: None

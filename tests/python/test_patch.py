@@ -266,6 +266,18 @@ def masked_in_place(logits, labels):
     return shifted(logits, labels) + shifted(earlier, labels)
 
 
+def changed_by_another_name(logits, labels):
+    other = logits
+    other /= 2
+    return shifted(logits, labels)
+
+
+def partly_without_gradient(logits, labels):
+    with torch.no_grad():
+        other = logits * 2
+    return shifted(logits, labels) + shifted(other, labels)
+
+
 def changed_through_a_view(logits, labels):
     logits[:, 1:].mul_(3)
     return shifted(logits, labels)
@@ -288,6 +300,8 @@ def changed_through_a_view(logits, labels):
         (lambda x, y: shifted(x, y) + torch.cat([x, x]).square().mean(), False),
         (masked_in_place, False),
         (changed_through_a_view, False),
+        (changed_by_another_name, False),
+        (partly_without_gradient, False),
     ],
 )
 def test_any_way_to_the_loss(loss_of, fused):

@@ -173,6 +173,7 @@ MISTAKES = {
     r"returned \(\); it must": (lambda terms: terms.log_prob.mean(), (), {}),
     "returned NoneType": (lambda terms: None, (), {}),
     r"per_token\[0\] has the leading shape \(3,\)": (policy, (torch.ones(3),), {}),
+    "divisor is inf; it must be finite": (policy, (), {"divisor": float("inf")}),
     "divisor needs reduction": (policy, (), {"divisor": 2, "reduction": "none"}),
     "workspace_budget is": (lambda terms: terms.log_prob, (), {"workspace_budget": 100}),
 }

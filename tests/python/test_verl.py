@@ -40,14 +40,15 @@ def test_both_seams(device, keep):
         return with_gradients(kernel.linear_cross_entropy(*inputs, labels, 1.5, reduction), inputs)
 
     expected = results()
-    # verl's own kernel needs a GPU, where it multiplies in TF32.
-    reduced = {name: of_kernel(name) for name in ("none", "sum", "mean") if device == "cuda"}
+    if device == "cuda":
+        # verl's own kernel needs a GPU, where it multiplies in TF32.
+        torch.testing.assert_close(of_kernel("none"), expected, rtol=1e-2, atol=1e-2)
     adapter.patch(keep=keep)
     assert "PlainLoss" in FusedLinearForPPO()(*inputs, labels)[0].grad_fn.name()
     torch.testing.assert_close(results(), expected, rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(of_kernel("none"), expected, rtol=1e-4, atol=1e-5)
-    for name, theirs in reduced.items():
-        torch.testing.assert_close(of_kernel(name), theirs, rtol=1e-2, atol=1e-2)
+    for name in ("sum", "mean"):
+        torch.testing.assert_close(of_kernel(name)[0][0][0], getattr(expected[0][0], name)())
     adapter.unpatch()
     assert kernel.linear_cross_entropy.__self__ is kernel.LinearCrossEntropy
 

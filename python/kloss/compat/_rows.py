@@ -37,7 +37,11 @@ def label_terms(
     ask_for_extras(request, "log_prob", extras)
     if ids is None or ids.shape[-1] == 0:
         found = request.evaluate()
-        return found if ids is None else found | {"log_probs": ids.float()}
+        return (
+            found
+            if ids is None
+            else found | {"log_probs": found["rows.log_prob"][..., None][..., :0]}
+        )
     first, *others = ids.split(MOST_IDS, -1)
     request.add_ids(first)
     request.fields["scores"] = 1

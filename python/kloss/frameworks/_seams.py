@@ -23,7 +23,7 @@ def find(package: str, path: str, wanted: list[str] | None = None, *, exactly: b
     version = getattr(importlib.import_module(package), "__version__", "of unknown version")
     module, names = path.split(":")
     try:
-        found = importlib.import_module(module)
+        found: Any = importlib.import_module(module)
         for name in names.split("."):
             found = getattr(found, name)
     except (AttributeError, ModuleNotFoundError) as error:

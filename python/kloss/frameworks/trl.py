@@ -115,7 +115,7 @@ class _Replacement:
         return self.ours(self.keep, *given)
 
 
-_SEAMS = {
+_SEAMS: dict[tuple[str, str], Any] = {
     ("trl.trainer.utils", "_ChunkedLogProbFunction"): _log_probs,
     ("trl.trainer.distillation_trainer", "ChunkedDivergenceFunction"): _divergence,
 }

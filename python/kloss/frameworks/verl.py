@@ -9,6 +9,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from .. import _checks as checks
+from .._call import REDUCTIONS
 from .._losses import Options
 from ..compat._rows import in_hidden_type, label_terms
 from ..compat._shards import equal_shards
@@ -54,15 +56,12 @@ def _linear_cross_entropy(
     keep: bool,
 ) -> tuple[Tensor, Tensor]:
     """As verl's does, this leaves the hidden gradient for its caller to sum over the group."""
-    reduce = {"none": lambda rows: rows, "sum": Tensor.sum, "mean": Tensor.mean}.get(
-        reduction.lower()
-    )
-    if reduce is None:
-        raise ValueError(f"kloss: reduction is {reduction!r}; it must be 'none', 'sum' or 'mean'")
+    kind = reduction.lower()
+    checks.index("reduction", kind, REDUCTIONS)
     options = equal_shards(len(weight), dist_process_group, partial_hidden=True)
     options["temperature"] = temperature
     log_probs, entropy = _terms(hidden.flatten(0, -2), weight, labels.flatten(), keep, options)
-    return reduce(log_probs), entropy
+    return log_probs if kind == "none" else getattr(log_probs, kind)(), entropy
 
 
 def _install(forward: Any, function: Any) -> None:

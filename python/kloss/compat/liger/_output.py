@@ -1,35 +1,27 @@
 from __future__ import annotations
 
+import abc
 import dataclasses
-import functools
 import sys
-from typing import Any
 
 from torch import Tensor
 
+_LIGERS = "liger_kernel.transformers.functional"
+
 
 @dataclasses.dataclass
-class CrossEntropyOutput:
+class CrossEntropyOutput(abc.ABC):
     loss: Tensor
     z_loss: Tensor | None = None
     token_accuracy: Tensor | None = None
     predicted_tokens: Tensor | None = None
 
-
-@functools.cache
-def _also(ligers: type) -> type[CrossEntropyOutput]:
-    def reduce(self: Any) -> Any:
-        return CrossEntropyOutput, tuple(vars(self).values())
-
-    return type(CrossEntropyOutput.__name__, (CrossEntropyOutput, ligers), {"__reduce__": reduce})
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        """Liger's class of this name counts as one of these."""
+        return (other.__module__, other.__name__) == (_LIGERS, cls.__name__) or NotImplemented
 
 
 def output_type() -> type[CrossEntropyOutput]:
-    """Liger's model code asks whether a result is of Liger's class, so if that is loaded, it is."""
-    module = sys.modules.get("liger_kernel.transformers.functional")
-    ligers = getattr(module, "CrossEntropyOutput", CrossEntropyOutput)
-    return CrossEntropyOutput if ligers is CrossEntropyOutput else _also(ligers)
-
-
-# torch.compiler.assume_constant_result, without importing the compiler.
-output_type._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    """Liger's model code takes only its own class, so that is used if it has been imported."""
+    return getattr(sys.modules.get(_LIGERS), "CrossEntropyOutput", CrossEntropyOutput)

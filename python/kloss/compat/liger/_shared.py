@@ -58,5 +58,9 @@ class ModuleWithOptions(torch.nn.Module):
         for name in self._option_names:
             setattr(self, name, arguments[name])
 
+    def extra_repr(self) -> str:
+        shown = {key: each for key, each in self.options().items() if not isinstance(each, Tensor)}
+        return ", ".join(f"{name}={value!r}" for name, value in shown.items())
+
     def options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._option_names}

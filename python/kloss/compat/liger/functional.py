@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..._arguments import Linear
 from ..._request import Request
 from .._names import with_names
 from ._distillation import liger_fused_linear_kl_div
@@ -143,8 +144,9 @@ def liger_fused_linear_jsd(
     accum_dtype: torch.dtype | None = None,
 ) -> Tensor:
     mask = None if shift_labels is None else shift_labels != ignore_index
-    student = head(student_input, student_weight)
+    # Here Liger does not round its logits.
+    student = Linear(student_input, student_weight)
     request = linear_request(student, accum_dtype, temperature=temperature, mask=mask)
-    request.add_teacher(head(teacher_input, teacher_weight), "jsd", None)
+    request.add_teacher(Linear(teacher_input, teacher_weight), "jsd", None)
     request.fields["beta"] = jsd_beta
     return request.evaluate()["loss"]
