@@ -39,12 +39,12 @@ class Tape:
 
     def value(self, index: int, cause: str) -> Tensor:
         """All are made at once and in order, so that views and changes in place hold."""
+        if not torch.compiler.is_compiling() and not torch._C._is_fwd_grad_enabled():
+            raise RuntimeError(
+                "kloss.patch: this model gives its logits to an autograd function of its own, "
+                "which would get no gradient for them. Call kloss.unpatch(model)"
+            )
         if self.cause is None:
-            if not torch.compiler.is_compiling() and not torch._C._is_fwd_grad_enabled():
-                raise RuntimeError(
-                    "kloss.patch: this model gives its logits to an autograd function of its own, "
-                    "which would get no gradient for them. Call kloss.unpatch(model)"
-                )
             self.cause = cause
             with torch.enable_grad():
                 self.made = [self.first()]
@@ -279,6 +279,8 @@ def replaced(value: Any, replace: Callable[[Deferred], Any]) -> Any:
         return replace(value)
     if type(value) in (tuple, list):
         return type(value)([replaced(each, replace) for each in value])
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*replaced(tuple(value), replace))
     if type(value) is dict:
         return {key: replaced(each, replace) for key, each in value.items()}
     return value
@@ -297,6 +299,15 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     return method
 
 
+def _assignable(name: str) -> property:
+    return property(
+        lambda self: getattr(self.made(name), name),
+        lambda self, value: setattr(self.made(name), name, _plain(value, name)),
+    )
+
+
+for _name in ("data", "requires_grad"):
+    setattr(Deferred, _name, _assignable(_name))
 # Python looks these up on the class, and so never asks `__getattr__`.
 for _name in ("add", "sub", "pow", "matmul", "truediv"):
     setattr(Deferred, f"__r{_name}__", _operator(_name, reflected=True))

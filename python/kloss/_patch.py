@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import inspect
 import sys
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from . import _checks as checks
 from ._deferred import LOGIT_TYPES, Deferred, Tape, replaced
 from ._messages import warn
 from ._modules import UnknownHead, has_hooks, layer_of
@@ -29,20 +33,26 @@ def patch(
     If the model needs its logits for the loss, they are made, with one warning.
     """
     inner = _language_model(model)
-    if "_kloss_patch" not in inner.__dict__:
-        _Forward(inner, inner.__dict__.get("forward")).install()
-    inner._kloss_patch.options = {
-        "skip_dropped_rows": skip_dropped_rows,
-        "workspace_budget": workspace_budget,
-    }
+    if workspace_budget is not None:
+        workspace_budget = checks.number("workspace_budget", workspace_budget, False)
+    options = {"skip_dropped_rows": skip_dropped_rows, "workspace_budget": workspace_budget}
+    attributes = inner.__dict__
+    attributes["_kloss_patch"] = _State(options)
+    if not isinstance(attributes.get("forward"), _Forward):
+        _Forward(inner, attributes.get("forward")).install()
     return model
 
 
 def unpatch(model: Model) -> Model:
     """Undoes `patch`, if that was done, and returns the model."""
-    inner = _language_model(model)
-    if "_kloss_patch" in inner.__dict__:
-        inner._kloss_patch.remove()
+    attributes = _language_model(model).__dict__
+    attributes.pop("_kloss_patch", None)
+    attributes.pop("_replicate_for_data_parallel", None)
+    # If something has wrapped kloss's forward since, that stays, and only passes calls on.
+    if isinstance(attributes.get("forward"), _Forward):
+        former = attributes.pop("forward").former
+        if former is not None:
+            attributes["forward"] = former
     return model
 
 
@@ -60,47 +70,58 @@ def _language_model(model: nn.Module) -> Any:
     )
 
 
+@dataclasses.dataclass
+class _State:
+    options: dict[str, Any]
+    warned: bool = False
+
+
 class _Forward:
-    """The model's forward. It is no closure, so that the model can be copied and pickled.
+    """The model's forward, which acts as a bound method does but can be pickled.
 
     Hooks would not do, since PEFT calls `forward` itself.
     """
 
-    def __init__(self, model: Any, former: Callable[..., Any] | None) -> None:
+    def __init__(self, model: Any, former: Any) -> None:
         self.model = model
-        self.former = former  # another library's replacement
-        self.options: dict[str, Any] | None = None  # none once it has been removed
-        self.warned: list[bool] = []
-        self.__signature__ = inspect.signature(model.forward)
+        self.former = former  # another library's replacement, or None
         names = list(self.__signature__.parameters)
         self.labels_place = names.index("labels") if "labels" in names else sys.maxsize
+        if former is not None:
+            self.__wrapped__ = former
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Annotations need not be fit for pickling."""
-        parameters = self.__signature__.parameters.values()
-        bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
-        return self.__dict__ | {"__signature__": bare}
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Not stored, since annotations need not be fit for pickling."""
+        own = types.MethodType(type(self.model).forward, self.model)
+        return inspect.signature(own if self.former is None else self.former)
 
     def install(self) -> None:
-        self.model._kloss_patch = self.model.forward = self
+        self.model.forward = self
         self.model._replicate_for_data_parallel = self.replicate
 
-    def remove(self) -> None:
-        self.options = None
-        attributes = self.model.__dict__
-        del attributes["_kloss_patch"], attributes["_replicate_for_data_parallel"]
-        # If something has wrapped this since, it stays, and only passes calls on.
-        if attributes.get("forward") is self:
-            attributes["forward"] = self.former
-            if self.former is None:
-                del attributes["forward"]
+    def bound_to(self, model: Any) -> _Forward:
+        former = self.former
+        if hasattr(former, "__func__"):
+            former = functools.partial(former.__func__, model)
+        return _Forward(model, former)
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """accelerate wraps this and binds it again, so that a copy of the model runs itself."""
+
+        def forward(model: Any, *given: Any, **named: Any) -> Any:
+            return (self if model is self.model else self.bound_to(model))(*given, **named)
+
+        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        signature = inspect.Signature([first, *self.__signature__.parameters.values()])
+        forward.__signature__ = signature  # type: ignore[attr-defined]
+        return forward
 
     def replicate(self) -> nn.Module:
         """nn.DataParallel's copies would all call the first model's forward."""
         replica: nn.Module = type(self.model)._replicate_for_data_parallel(self.model)
-        forward = object.__new__(_Forward)
-        forward.__dict__.update(self.__dict__, model=replica)
-        forward.install()
+        self.bound_to(replica).install()
         return replica
 
     def original(self, *given: Any, **named: Any) -> Any:
@@ -111,17 +132,37 @@ class _Forward:
     def __call__(self, *given: Any, **named: Any) -> Any:
         labels = given[self.labels_place] if len(given) > self.labels_place else named.get("labels")
         trains = self.model.training and torch.is_grad_enabled() and labels is not None
-        if self.options is None or not trains:
+        state = self.model.__dict__.get("_kloss_patch")
+        if state is None or not trains:
             return self.original(*given, **named)
-        step = _Step(self.model, self.options)
+        step = _Step(self.model, state.options)
+        # The forward may have been wrapped and patched again.
+        self.model.__dict__["_kloss_patch"] = None
         try:
-            outputs = step.settled(self.original(*given, **named))
+            outputs = _without_stand_ins(self.original(*given, **named))
         finally:
+            self.model.__dict__["_kloss_patch"] = state
             step.end()
-        if (reason := step.reason_for_logits()) is not None and not self.warned:
-            self.warned.append(True)
+        if (reason := step.reason_for_logits()) is not None and not state.warned:
+            state.warned = True
             warn(f"patch lets {type(self.model).__name__} make its logits, because {reason}")
         return outputs
+
+
+def _settled(logits: Deferred) -> Tensor | None:
+    fused = logits.tape.gave_loss and logits.tape.cause is None
+    return None if fused else logits.made("its outputs")
+
+
+def _without_stand_ins(outputs: Any) -> Any:
+    if isinstance(outputs, dict):
+        for key, value in list(outputs.items()):
+            outputs[key] = replaced(value, _settled)
+    elif dataclasses.is_dataclass(outputs) and not isinstance(outputs, Deferred):
+        vars(outputs).update(replaced(vars(outputs), _settled))
+    else:
+        return replaced(outputs, _settled)
+    return outputs
 
 
 class _Step:
@@ -162,6 +203,8 @@ class _Step:
         layer = None
         if more or named:
             self.obstacle = "its head takes further arguments"
+        elif not torch.is_grad_enabled():
+            self.obstacle = "it calls its head without gradients, as a checkpoint does"
         elif hidden.dtype not in LOGIT_TYPES:
             self.obstacle = f"it is {hidden.dtype}"
         else:
@@ -186,20 +229,9 @@ class _Step:
     def loss(self, logits: Any, *more: Any, **named: Any) -> Any:
         if isinstance(logits, Deferred) and logits.tape.cause is not None:
             logits = logits.made("")
-        if type(logits) is Tensor and logits.dtype in LOGIT_TYPES:
+        if type(logits) is Tensor and logits.dtype in LOGIT_TYPES and torch.is_grad_enabled():
             logits = Deferred.of_stored(logits)
         return self.loss_function(logits, *more, **named)
-
-    def settled(self, outputs: Any) -> Any:
-        """No stand-in may leave the model."""
-
-        def settle(logits: Deferred) -> Tensor | None:
-            fused = logits.tape.gave_loss and logits.tape.cause is None
-            return None if fused else logits.made("its outputs")
-
-        if type(outputs) is dict or not isinstance(outputs, dict):
-            return replaced(outputs, settle)
-        return type(outputs)(**replaced(dict(outputs.items()), settle))
 
     def reason_for_logits(self) -> str | None:
         for tape in self.tapes:

@@ -199,6 +199,11 @@ class Request:
             self.tensors["class_weights"] = checks.constant("class_weights", weights)
 
     def add_ids(self, ids: Tensor) -> None:
+        if checks.tensor("ids", ids).shape == self.shape:
+            raise ValueError(
+                "kloss: ids has one element for each row, and needs a last dimension for each "
+                "row's K ids. For one, pass ids[..., None]"
+            )
         self.tensors["ids"] = self.matrix("ids", ids)
 
     def add_teacher(self, teacher: Teacher, kind: str | None, transform: Transform | None) -> None:

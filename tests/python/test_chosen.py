@@ -216,7 +216,8 @@ def test_refusals(device):
             x, ids.repeat(1, 513)
         ),
         "ids is float32": lambda: kloss.score(x, log_probs),
-        r"ids has the leading shape \(\); it must have": lambda: kloss.score(x, ids[0]),
+        r"ids has the leading shape \(1,\); it must have": lambda: kloss.score(x, ids[:1]),
+        "needs a last dimension": lambda: kloss.score(x, ids[:, 0]),
         "TopK.log_probs has 1 columns; it must have 2, as ids does": lambda: kl(
             ids, log_probs[:, :1]
         ),

@@ -1,9 +1,12 @@
 """kloss.patch on transformers models, against their unpatched selves."""
 
+import collections
 import copy
+import dataclasses
 import inspect
 import pickle
 
+import accelerate
 import kloss
 import peft
 import pytest
@@ -249,10 +252,12 @@ def test_trainer_with_accumulation_and_evaluation(tmp_path):
 class Custom(transformers.LlamaForCausalLM):
     """Remote code takes its loss in many ways."""
 
+    outputs_of = transformers.modeling_outputs.CausalLMOutput
+
     def forward(self, input_ids, labels, **_):
         logits = self.lm_head(self.model(input_ids).last_hidden_state)
         loss = self.loss_of(logits, labels)
-        return transformers.modeling_outputs.CausalLMOutput(loss=loss, logits=logits)
+        return self.outputs_of(loss, logits)
 
 
 def shifted(logits, labels, **options):
@@ -278,6 +283,11 @@ def partly_without_gradient(logits, labels):
     return shifted(logits, labels) + shifted(other, labels)
 
 
+def changed_behind_autograd(logits, labels):
+    logits.data = logits.data * 3
+    return shifted(logits, labels)
+
+
 def changed_through_a_view(logits, labels):
     logits[:, 1:].mul_(3)
     return shifted(logits, labels)
@@ -301,6 +311,7 @@ def changed_through_a_view(logits, labels):
         (masked_in_place, False),
         (changed_through_a_view, False),
         (changed_by_another_name, False),
+        (changed_behind_autograd, False),
         (partly_without_gradient, False),
     ],
 )
@@ -317,9 +328,56 @@ def test_a_loss_that_would_lose_its_gradient_is_refused():
             return logits.sum()
 
     model = kloss.patch(Custom(tiny("llama").config))
-    model.loss_of = Own.apply
-    with pytest.raises(RuntimeError, match="an autograd function of its own"):
-        model(**batch())
+    for model.loss_of in (Own.apply, lambda x, y: x.mean() + Own.apply(x, y)):
+        with pytest.raises(RuntimeError, match="an autograd function of its own"):
+            model(**batch())
+
+
+def test_outputs_of_any_kind_keep_what_they_hold():
+    def with_extras(loss, logits):
+        outputs = transformers.modeling_outputs.CausalLMOutput(loss, logits)
+        outputs["more"], outputs.note = loss, "kept"
+        return outputs
+
+    model = kloss.patch(Custom(tiny("llama").config))
+    model.loss_of = shifted
+    names = ["loss", "logits"]
+    for model.outputs_of in (
+        collections.namedtuple("Pair", names),
+        dataclasses.make_dataclass("Pair", names),
+        with_extras,
+    ):
+        outputs = model(**batch())
+        assert outputs.loss > 0 and outputs.logits is None
+    assert outputs["more"] is outputs.loss and outputs.note == "kept"
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_a_copy_under_accelerates_autocast_runs_itself(first):
+    accelerator, model, inputs = accelerate.Accelerator(cpu=True), tiny("llama"), batch()
+    accelerator.native_amp, accelerator.state._mixed_precision = True, "bf16"
+    try:
+        model = (
+            accelerator.prepare(kloss.patch(model))
+            if first
+            else kloss.patch(accelerator.prepare(model))
+        )
+        other = copy.deepcopy(model)
+        outputs, gradients = step(other, inputs)
+        assert outputs.logits is None and model.lm_head.weight.grad is None
+        assert gradients["lm_head.weight"].any()
+        assert "labels" in inspect.signature(other.forward).parameters
+        assert kloss.patch(model)(**inputs).logits is None
+        unwrapped = accelerator.unwrap_model(other, keep_fp32_wrapper=False)
+        torch.testing.assert_close(unwrapped(**inputs).loss, outputs.loss, rtol=0.01, atol=0)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(True)
+
+
+def test_a_patch_that_was_displaced_can_be_made_again():
+    model = kloss.patch(tiny("llama"))
+    del model.forward
+    assert kloss.patch(model)(**batch()).logits is None
 
 
 def test_a_model_without_a_head_is_refused():
