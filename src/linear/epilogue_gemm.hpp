@@ -30,8 +30,6 @@ struct EpilogueProduct {
   Matrix logits{};
 
   KLOSS_INLINE bool stores() const { return pass.kind == Pass::gradient || references != nullptr; }
-  /// The first round fills in the block's chosen logits.
-  bool picks() const { return block.chosen.count > 0 || logits.data != nullptr; }
 };
 
 class EpilogueGemm {
@@ -62,25 +60,51 @@ KLOSS_INLINE float logit_in(const Chunk<Lanes> (&chunks)[kCount], int column) {
   return found.fold();
 }
 
-/// `chosen` stands at the tile's start. `holds(column)` says whether this thread has that one.
-template <class Lanes, int kCount, class Holds>
-KLOSS_INLINE void tile_picks(const Block& block, int row, int tile, ChosenCursor chosen,
-                             const Chunk<Lanes> (&chunks)[kCount], Holds holds) {
-  const int end = block.first_column + Least{}(block.columns, (tile + 1) * epilogue_tile_columns);
-  for (; chosen.column < end; chosen.advance()) {
-    const float logit = logit_in(chunks, chosen.column);
-    if (!holds(chosen.column - block.first_column)) continue;
-    const std::int64_t entry = chosen.place - block.chosen.of(block.tasks[row]);
-    block.chosen.logits[std::int64_t{row} * block.chosen.count + entry] = logit;
+/// A row's first chosen column from a tile's start on.
+struct TileEntry {
+  int entry = 0;
+  int column = no_column;
+
+  static KLOSS_INLINE TileEntry find(const Block& block, int row, int tile) {
+    if (block.chosen.count == 0 || row >= block.rows || block.tasks[row].skipped()) return {};
+    const RowTask& task = block.tasks[row];
+    const ChosenCursor found =
+        block.chosen.from(task, block.first_column + tile * epilogue_tile_columns);
+    return {static_cast<int>(found.place - block.chosen.of(task)), found.column};
+  }
+};
+
+/// Picks the chosen logits from `first` up to `end`, and calls `lift(x, column)` for each if it
+/// `lifts`. It then puts -inf in their places. `holds(column)` says whether this thread has one.
+template <class Lanes, int kCount, class Holds, class Lift>
+KLOSS_INLINE void pick_in_tile(const Block& block, int row, TileEntry first, int end, bool lifts,
+                               Chunk<Lanes> (&chunks)[kCount], Holds holds, Lift lift) {
+  const int* next = block.chosen.of(block.tasks[row]) + first.entry;
+  float* target = block.chosen.logits + std::int64_t{row} * block.chosen.count + first.entry;
+  KLOSS_DO_NOT_UNROLL
+  for (int column = first.column, following = 0; column < end; column = following, ++target) {
+    following = *++next;
+    const float x = logit_in(chunks, column);
+    if (!holds(column - block.first_column)) continue;
+    *target = x;
+    if (!lifts) continue;
+    lift(x, column);
+    KLOSS_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const auto lane = static_cast<float>(column - chunks[i].column);
+      chunks[i].student = if_equal(Lanes::lane_numbers(), lane, -infinity, chunks[i].student);
+    }
   }
 }
 
 /// `across(fields, statistics)` joins those fields over the threads. `kUnrolled` says that the rows
 /// are not in a loop: there a branch for dropped rows saves registers, and in a loop it costs them.
-template <bool kUnrolled = false, class Lanes, int kCount, class Across>
+/// `kLifts` is that of a Variant.
+template <bool kUnrolled, bool kLifts, class Lanes, int kCount, class Holds, class Across>
 KLOSS_INLINE void tile_statistics(const EpilogueProduct& product, const Block& block, int row,
-                                  int tile, int label, float reference, const ChosenCursor& chosen,
-                                  bool leads, Chunk<Lanes> (&chunks)[kCount], Across across) {
+                                  int tile, int label, float reference, TileEntry chosen,
+                                  bool leads, Chunk<Lanes> (&chunks)[kCount], Holds holds,
+                                  Across across) {
   const LossSpec spec = block.for_row(Least{}(std::int64_t{row}, block.rows - 1)).spec;
   Statistics<float> sums = empty_statistics<float>(spec);
   sums.student_max = raise_maxima(spec, chunks, sums).student_max;
@@ -90,7 +114,16 @@ KLOSS_INLINE void tile_statistics(const EpilogueProduct& product, const Block& b
       label - block.first_column < block.columns) {
     sums.label_logit = logit_in(chunks, label);
   }
-  Accumulator accumulator(spec, Fields::first_round, sums, chosen);
+  const int end = block.first_column + Least{}(block.columns, (tile + 1) * epilogue_tile_columns);
+  ChosenCursor cursor;
+  if (block.chosen.count > 0 && chosen.column < end) {
+    Accumulator apart(spec, Fields::first_round, sums, {});
+    pick_in_tile(block, row, chosen, end, kLifts && spec.sums_tail, chunks, holds,
+                 [&](float x, int column)
+                     KLOSS_LAMBDA_INLINE { apart.add_lifted(x, column, sums); });
+    if (!kLifts) cursor = {block.chosen.of(block.tasks[row]) + chosen.entry, chosen.column};
+  }
+  Accumulator accumulator(spec, Fields::first_round, sums, cursor);
   const ExponentialStore store(spec, sums.student_max, reference);
   KLOSS_UNROLL
   for (int i = 0; i < kCount; ++i) chunks[i].student = store.of(accumulator.add(chunks[i], sums));

@@ -50,6 +50,13 @@ struct Mainloop : Multiply {
   using ElementAccumulator = double;
 };
 
+/// The compiler would make a branch, and work out the address again within it.
+__device__ __forceinline__ void store_if(bool wanted, float2* target, float2 values) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3};}" ::"r"(
+                   int{wanted}),
+               "l"(target), "f"(values.x), "f"(values.y));
+}
+
 /// One thread's share of a tile's accumulators, as wgmma lays them out. Four adjacent threads share
 /// four rows, and of every 8 columns each holds 2.
 template <class Accumulators>
@@ -76,20 +83,18 @@ struct Fragment {
 
   __device__ bool holds(int column) const { return column % 8 / 2 == thread % sharing; }
 
-  /// Writes the tile's first `rows` and `columns`, and perhaps one more column.
-  __device__ __forceinline__ void write(float* tile, std::int64_t pitch, int tile_rows,
-                                        int columns) const {
+  /// Writes the tile's first rows and columns, the latter up to a multiple of 8.
+  __device__ __forceinline__ void write(float* tile, std::int64_t pitch, int row_count,
+                                        int column_count) const {
     KLOSS_UNROLL
     for (int r = 0; r < rows; ++r) {
-      float* const target = tile + row(r) * pitch;
+      auto* const target = reinterpret_cast<float2*>(tile + row(r) * pitch + column(0));
+      const int end = row(r) < row_count ? column_count : 0;
       KLOSS_UNROLL
       for (int group = 0; group < groups; ++group) {
         const int chunk = group / Lanes::parts * 2;
         const int lane = group % Lanes::parts;
-        if (row(r) < tile_rows && column(chunk, lane) < columns) {
-          *reinterpret_cast<float2*>(target + column(chunk, lane)) = {at(r, chunk, lane),
-                                                                      at(r, chunk + 1, lane)};
-        }
+        store_if(group * 8 < end, target + group * 4, {at(r, chunk, lane), at(r, chunk + 1, lane)});
       }
     }
   }
@@ -124,9 +129,10 @@ struct Fragment {
 using Plain = Variant<float, feature::linear | feature::no_teacher>;
 using WithEntropy = Variant<float, feature::linear | feature::no_teacher | feature::entropy>;
 using Capped = Variant<float, feature::capped | feature::no_teacher>;
-using Chosen = Variant<float, feature::common_top_k | feature::picking>;
+using Storing = Variant<float, feature::linear | feature::no_teacher | feature::storing>;
+using Chosen = Variant<float, feature::common_chosen>;
 using Uncapped = Variant<float, feature::common_labels | feature::rare>;
-using General = Variant<float, (feature::any_labels & ~feature::softening) | feature::picking>;
+using General = Variant<float, (feature::any_labels & ~feature::softening) | feature::storing>;
 
 template <class Variant, Pass::Kind kKind, class Store>
 class Epilogue : public Store {
@@ -178,15 +184,14 @@ class Epilogue : public Store {
       references[r] =
           row < block.rows && product_.references != nullptr ? product_.references[row] : 0;
     }
-    constexpr bool picks = Variant::serves(feature::picking) && kKind == Pass::first_round;
     // Each of the threads that share four rows searches one row's chosen columns.
-    const int* found = nullptr;
-    if (const int row = first_row + share.row(share.thread % Share::sharing);
-        picks && block.chosen.count > 0 && row < block.rows && !block.tasks[row].skipped()) {
-      found = block.chosen.from(block.tasks[row], block.first_column + first).place;
-    }
+    const TileEntry found =
+        kKind == Pass::first_round
+            ? TileEntry::find(block, first_row + share.row(share.thread % Share::sharing), tile)
+            : TileEntry{};
     finish_logits(share, first, block.columns - first);
-    if (const Matrix& logits = product_.logits; picks && logits.data != nullptr) {
+    if (const Matrix& logits = product_.logits;
+        Variant::serves(feature::storing) && kKind == Pass::first_round && logits.data != nullptr) {
       share.write(static_cast<float*>(logits.data) + first_row * logits.pitch + first, logits.pitch,
                   static_cast<int>(block.rows - first_row), block.columns - first);
     }
@@ -209,15 +214,14 @@ class Epilogue : public Store {
       if constexpr (kKind == Pass::gradient) {
         tile_gradient(product_, block, row, tile, labels[0], leads, chunks);
       } else {
-        ChosenCursor chosen;
-        if constexpr (picks) {
-          const auto address = reinterpret_cast<std::uintptr_t>(found);
-          chosen.place = reinterpret_cast<const int*>(__shfl_sync(~0U, address, r, Share::sharing));
-          if (chosen.place != nullptr) chosen.column = *chosen.place;
-          tile_picks(block, row, tile, chosen, chunks, [&](int at) { return share.holds(at); });
+        TileEntry chosen;
+        if constexpr (Variant::serves(feature::chosen)) {
+          chosen = {__shfl_sync(~0U, found.entry, r, Share::sharing),
+                    __shfl_sync(~0U, found.column, r, Share::sharing)};
         }
-        tile_statistics<Variant::is_lean>(
+        tile_statistics<Variant::is_lean, Variant::lifts>(
             product_, block, row, tile, labels[0], references[0], chosen, leads, chunks,
+            [&](int column) { return share.holds(column); },
             [&](Fields fields, Statistics<float>& sums) {
               for_each_field(
                   block.spec, fields,
@@ -297,13 +301,14 @@ class HopperGemm final : public EpilogueGemm {
   void run(const EpilogueProduct& product) const override {
     if (product.pass.kind == Pass::gradient)
       return launch<Kernel<General, Pass::gradient>>(product);
-    first_round<Plain, WithEntropy, Capped, Uncapped, Chosen, General>(product);
+    first_round<Plain, WithEntropy, Capped, Uncapped, Storing, Chosen, General>(product);
   }
 
  private:
   template <class... Forms>
   void first_round(const EpilogueProduct& product) const {
-    const unsigned needed = features_of(product.block) | (product.picks() ? feature::picking : 0);
+    const unsigned needed =
+        features_of(product.block) | (product.logits.data != nullptr ? feature::storing : 0);
     ((Forms::serves(needed) && (launch<Kernel<Forms, Pass::first_round>>(product), true)) || ...);
   }
 

@@ -51,7 +51,7 @@ struct ReferenceKernel {
 struct RewriteKernel {
   using Narrowed = Variant<bfloat16, feature::linear | feature::no_teacher | feature::smoothing |
                                          feature::entropy | feature::rare |
-                                         feature::row_temperatures | feature::top_k>;
+                                         feature::row_temperatures | feature::chosen>;
   using Columns = Slice<bfloat16>;
 
   ExponentialsJob job;

@@ -2,6 +2,7 @@
 #include "sweep/host_rows.hpp"
 
 #include "sweep/host_row.hpp"
+#include "sweep/patch_kernels.hpp"
 #include "sweep/variant.hpp"
 
 namespace kloss::detail {
@@ -25,6 +26,7 @@ void run_row(const Block& block, const Pass& pass, std::int64_t index, std::int6
 
   if (pass.kind == Pass::single_read && !task.skipped()) {
     const Statistics<float> statistics = row.first_round(task);
+    for (int entry = 0; entry < block.chosen.count; ++entry) pick_logit(block, index, entry);
     pass.rows[index].store(spec, spec.second_round ? row.second_round(statistics) : statistics);
   }
   const bool zero = task.skipped() || block.denominators->no_gradient;

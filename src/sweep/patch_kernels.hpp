@@ -6,16 +6,19 @@
 
 namespace kloss::detail {
 
+KLOSS_INLINE void pick_logit(const Block& block, std::int64_t row, std::int64_t entry) {
+  const int column = block.place_of(block.chosen.of(block.tasks[row])[entry]);
+  if (column == no_column) return;
+  block.chosen.logits[row * block.chosen.count + entry] = element(block.student, row, column);
+}
+
 struct PickKernel {
   PickJob job;
 
   KLOSS_INLINE void operator()(std::int64_t index) const {
     const Block& block = job.block;
     const std::int64_t row = index / block.chosen.count;
-    const RowTask& task = block.tasks[row];
-    if (task.skipped()) return;
-    const int column = block.place_of(block.chosen.of(task)[index % block.chosen.count]);
-    if (column != no_column) block.chosen.logits[index] = element(block.student, row, column);
+    if (!block.tasks[row].skipped()) pick_logit(block, row, index % block.chosen.count);
   }
 };
 

@@ -13,7 +13,7 @@ struct Pass {
     first_round,   ///< encodes each slice's first round in `words`, as [slice][row][word]
     second_round,  ///< the same for the second round, given the first in `rows`
     gradient,      ///< writes the gradient, given `rows`
-    single_read,   ///< writes `rows` and the gradient; `words` is its mailbox, and blank
+    single_read,   ///< writes `rows`, chosen logits and the gradient; `words` is a blank mailbox
   };
 
   Kind kind;

@@ -36,15 +36,16 @@ struct SingleReadKernel {
     slice.start_loading();
     const RowFactors factors = block.factors(task);
     const bool no_gradient = block.denominators->no_gradient;
-    const ChosenCursor chosen = slice.tail_cursor(task);
+    const auto chosen = slice.template chosen<Variant::lifts>(task);
     slice.finish_loading();
 
-    Statistics<float> statistics = slice.first_round(block.label_column(task), chosen);
+    Statistics<float> statistics =
+        slice.template first_round<Variant::lifts>(block.label_column(task), chosen);
     std::uint32_t* mailbox =
         pass.words + 1 + std::int64_t{row} * tiling.slices * word_count(spec, Fields::all);
     if (spec.second_round) {
       exchange(team, spec, slice, Fields::first_round, mailbox, index, statistics);
-      slice.accumulate(Fields::second_round, statistics);
+      slice.second_round(statistics);
       mailbox += tiling.slices * word_count(spec, Fields::first_round);
     }
     // The last thread has nothing to fetch in the exchange.

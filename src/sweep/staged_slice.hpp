@@ -14,8 +14,6 @@ class StagedSlice : Slice<Student> {
   using Lanes = typename Base::Lanes;
 
  public:
-  using Base::tail_cursor;
-
   KLOSS_DEVICE_INLINE StagedSlice(CudaTeam& team, const Block& block, const Tiling& tiling,
                                   std::int64_t row, int index)
       : Base(block, tiling, row, index),
@@ -36,8 +34,24 @@ class StagedSlice : Slice<Student> {
     team_.barrier();
   }
 
-  /// Gives every thread the slice's first round.
-  KLOSS_DEVICE_INLINE Statistics<float> first_round(int label, const ChosenCursor& chosen) const {
+  /// What the first round needs of the row's chosen columns, which is read while the slice loads.
+  struct Chosen {
+    const int* columns;
+    int own;  ///< this thread's first
+    ChosenCursor cursor;
+  };
+
+  template <bool kLifts>
+  KLOSS_DEVICE_INLINE Chosen chosen(const RowTask& task) const {
+    if (block_.chosen.count == 0) return {};
+    const int* const columns = block_.chosen.of(task);
+    return {columns, columns[Least{}(team_.rank(), block_.chosen.count)],
+            kLifts ? ChosenCursor{} : Base::tail_cursor(task)};
+  }
+
+  /// Gives every thread the slice's first round, and picks its chosen logits.
+  template <bool kLifts>
+  KLOSS_DEVICE_INLINE Statistics<float> first_round(int label, const Chosen& chosen) const {
     Statistics<float> result = empty_statistics<float>(spec_);
     result.student_max = maximum<Student>(student_, spec_.student);
     if (spec_.has_teacher()) {
@@ -45,23 +59,30 @@ class StagedSlice : Slice<Student> {
         return maximum<decltype(type)>(teacher_, spec_.teacher);
       });
     }
+    const float label_logit = Base::holds(label) ? widen(logit(label)) : 0;
     fold(Fields::maxima, result);
-    accumulate(Fields::first_round, result, chosen);
-    if (Base::holds(label)) {
-      result.label_logit = widen(reinterpret_cast<const Student*>(student_)[label - begin_]);
+    Statistics<float> sums;
+    Accumulator accumulator(spec_, Fields::first_round, result, chosen.cursor);
+    const bool lifts = kLifts && spec_.sums_tail;
+    for (int entry = team_.rank(); entry < block_.chosen.count; entry += team_.size()) {
+      const int column = entry == team_.rank() ? chosen.own : chosen.columns[entry];
+      const int place = block_.place_of(column);
+      if (!Base::holds(place)) continue;
+      const float x = widen(logit(place));
+      block_.chosen.logits[row_ * block_.chosen.count + entry] = x;
+      if (!lifts) continue;
+      accumulator.add_lifted(x, column, sums);
+      logit(place) = Student(-infinity);
     }
+    if (lifts) team_.barrier();
+    accumulate(Fields::first_round, accumulator, sums, result);
+    result.label_logit = label_logit;
     return result;
   }
 
-  /// Replaces the sums of `round` in `statistics` by the slice's own, on every thread.
-  KLOSS_DEVICE_INLINE void accumulate(Fields round, Statistics<float>& statistics,
-                                      const ChosenCursor& chosen = {}) const {
-    Statistics<float> sums;
-    Accumulator accumulator(spec_, round, statistics, chosen);
-    for_each_chunk<width, chunks_unrolled>(
-        0, length_, [&](int offset) { accumulator.add(load(offset), sums); });
-    copy_fields(spec_, sums_of(round), statistics, sums);
-    fold(sums_of(round), statistics);
+  /// Given the row's first round, gives every thread the slice's second.
+  KLOSS_DEVICE_INLINE void second_round(Statistics<float>& statistics) const {
+    accumulate(Fields::second_round, {spec_, Fields::second_round, statistics, {}}, {}, statistics);
   }
 
   KLOSS_DEVICE_INLINE void fold(Fields fields, Statistics<float>& statistics) const {
@@ -89,6 +110,19 @@ class StagedSlice : Slice<Student> {
   }
 
  private:
+  KLOSS_DEVICE_INLINE Student& logit(int column) const {
+    return reinterpret_cast<Student*>(student_)[column - begin_];
+  }
+
+  /// Adds the slice to `sums`, and replaces those of `round` in `statistics` by the team's.
+  KLOSS_DEVICE_INLINE void accumulate(Fields round, Accumulator accumulator, Statistics<float> sums,
+                                      Statistics<float>& statistics) const {
+    for_each_chunk<width, chunks_unrolled>(
+        0, length_, [&](int offset) { accumulator.add(load(offset), sums); });
+    copy_fields(spec_, sums_of(round), statistics, sums);
+    fold(sums_of(round), statistics);
+  }
+
   template <int kStep, int kUnroll, class Visit>
   KLOSS_DEVICE_INLINE void for_each_chunk(int first, int end, Visit visit) const {
     KLOSS_UNROLL_BY_TEMPLATE_ARGUMENT

@@ -24,20 +24,20 @@ inline constexpr unsigned entropy = 1U << 6;
 inline constexpr unsigned softening = 1U << 7;
 inline constexpr unsigned accumulation = 1U << 8;
 inline constexpr unsigned row_temperatures = 1U << 9;
-inline constexpr unsigned top_k = 1U << 10;
+inline constexpr unsigned chosen = 1U << 10;
 inline constexpr unsigned moments = 1U << 11;
 inline constexpr unsigned rare = 1U << 12;  ///< all other options
 
 /// Not a need: the variant is compiled once for each class of divergence.
 inline constexpr unsigned per_divergence = 1U << 13;
-/// For an epilogue GEMM: it gives chosen logits, or stores all.
-inline constexpr unsigned picking = 1U << 14;
+/// For an epilogue GEMM: it stores the logits.
+inline constexpr unsigned storing = 1U << 14;
 
 inline constexpr unsigned common_labels = linear | no_teacher | smoothing | entropy | accumulation;
 inline constexpr unsigned common_teacher = linear | entropy | softening | accumulation;
-inline constexpr unsigned common_top_k = linear | no_teacher | entropy | top_k;
+inline constexpr unsigned common_chosen = linear | no_teacher | entropy | chosen;
 inline constexpr unsigned any_labels =
-    common_labels | capped | rare | row_temperatures | top_k | softening | moments;
+    common_labels | capped | rare | row_temperatures | chosen | softening | moments;
 inline constexpr unsigned any_teacher =
     common_teacher | teacher | capped | smoothing | rare | row_temperatures | moments;
 }  // namespace feature
@@ -55,7 +55,7 @@ inline unsigned features_of(const Block& block) {
          (spec.smoothed ? feature::smoothing : 0) | (spec.entropy ? feature::entropy : 0) |
          (spec.softened ? feature::softening : 0) | (block.accumulate ? feature::accumulation : 0) |
          (rare ? feature::rare : 0) | (spec.row_temperatures ? feature::row_temperatures : 0) |
-         (spec.has_top_k() ? feature::top_k : 0) | (spec.moments ? feature::moments : 0);
+         (block.chosen.count > 0 ? feature::chosen : 0) | (spec.moments ? feature::moments : 0);
 }
 
 /// `Term` is the class of the one divergence that it serves, or void.
@@ -64,7 +64,11 @@ struct Variant {
   using Student = StudentType;
   static constexpr bool has_teacher = (kServed & feature::teacher) != 0;
   static constexpr bool is_lean =
-      (kServed & ~(feature::linear | feature::no_teacher | feature::entropy)) == 0;
+      (kServed & ~(feature::linear | feature::no_teacher | feature::entropy | feature::storing)) ==
+      0;
+
+  /// A column that holds -inf adds to none of its sums, so chosen ones can be lifted out.
+  static constexpr bool lifts = (kServed & ~feature::common_chosen) == 0;
 
   static KLOSS_INLINE constexpr bool serves(unsigned features) {
     return (features & ~kServed) == 0;
@@ -96,7 +100,8 @@ struct Variant {
     }
     if (!serves(feature::accumulation)) block.accumulate = false;
     if (!serves(feature::row_temperatures)) spec.row_temperatures = false;
-    if (!serves(feature::top_k)) {
+    if (!serves(feature::chosen)) {
+      block.chosen.count = 0;
       spec.top_k = Divergence::none;
       spec.sums_tail = false;
     }
@@ -140,7 +145,7 @@ using GeneralVariants = Variants<feature::any_labels, feature::any_teacher>;
 
 using CommonVariants = Variants<
     feature::linear | feature::no_teacher, feature::linear | feature::no_teacher | feature::entropy,
-    feature::common_labels, feature::common_top_k, feature::common_teacher | feature::one_round,
+    feature::common_labels, feature::common_chosen, feature::common_teacher | feature::one_round,
     feature::common_teacher | feature::two_rounds, feature::any_labels, feature::any_teacher>;
 
 /// For the single-read schedules, which have half the time per column that two passes have.
@@ -148,7 +153,7 @@ using TunedVariants =
     Variants<feature::linear | feature::no_teacher, feature::capped | feature::no_teacher,
              feature::linear | feature::teacher | feature::per_divergence,
              feature::linear | feature::no_teacher | feature::smoothing, feature::common_labels,
-             feature::common_top_k, feature::common_teacher | feature::one_round,
+             feature::common_chosen, feature::common_teacher | feature::one_round,
              feature::common_teacher | feature::two_rounds, feature::any_labels,
              feature::any_teacher>;
 

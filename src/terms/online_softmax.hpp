@@ -115,6 +115,13 @@ class Accumulator {
     return shifted;
   }
 
+  /// Adds a chosen column that no chunk will hold. That is faster than a cursor which passes it.
+  KLOSS_INLINE void add_lifted(float x, int column, Statistics<float>& sums) {
+    const float tail = sums.tail_sum;
+    add(Chunk<Single>{x, 0, column, 0, 1}, sums);
+    sums.tail_sum = tail;
+  }
+
  private:
   const LossSpec& spec_;
   Shifter shifter_;

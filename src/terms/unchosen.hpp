@@ -50,7 +50,8 @@ class UnchosenTerm {
                                Statistics<Sum>& sums) {
     if (!spec.sums_tail) return;
     Lanes exp = shifted.soft_exp;
-    if (const int end = chunk.column + Lanes::width; chosen.column < end) {
+    if (const int end = chunk.column + Lanes::width;
+        chosen.place != nullptr && chosen.column < end) {
       while (chosen.column < chunk.column) chosen.advance();
       for (ChosenCursor each = chosen; each.column < end; each.advance()) {
         const auto lane = static_cast<float>(each.column - chunk.column);

@@ -3,6 +3,7 @@
 
 #include "lanes/wide.hpp"
 #include "linear/epilogue_gemm.hpp"
+#include "sweep/variant.hpp"
 
 namespace kloss::test {
 
@@ -50,13 +51,15 @@ class PlainEpilogue final : public detail::EpilogueGemm {
       tile_gradient(product, block, row, tile, label, true, chunks);
     } else {
       const float reference = product.references != nullptr ? product.references[row] : 0;
-      detail::ChosenCursor chosen;
-      if (block.chosen.count > 0 && label >= 0)
-        chosen = block.chosen.from(block.tasks[row], block.first_column + first);
-      tile_picks(block, row, tile, chosen, chunks, [](int /*column*/) { return true; });
       for (int j = 0; j < columns; ++j) product.logits.row(row).set_float(first + j, value(j));
-      tile_statistics(product, block, row, tile, label, reference, chosen, true, chunks,
-                      [](auto, auto&) {});
+      const auto statistics = [&]<bool kLifts>(std::bool_constant<kLifts>) {
+        tile_statistics<false, kLifts>(
+            product, block, row, tile, label, reference, detail::TileEntry::find(block, row, tile),
+            true, chunks, [](int /*column*/) { return true; }, [](auto, auto&) {});
+      };
+      using Lifting = detail::Variant<float, detail::feature::common_chosen>;
+      Lifting::serves(features_of(block)) ? statistics(std::true_type{})
+                                          : statistics(std::false_type{});
     }
     for (int j = 0; product.stores() && j < columns; ++j)
       *reinterpret_cast<bfloat16*>(block.gradient.at(row, first + j)) = bfloat16(value(j));
