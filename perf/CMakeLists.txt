@@ -40,6 +40,9 @@ if(KLOSS_BUILD_TESTS)
            --loss=forward_kl,score --verb=fused,keep --hidden=0,16)
   add_test(NAME Perf.ChecksATopK COMMAND kloss_perf --samples=1 --rows=24 --vocab=333 --top=5
            --loss=top_k --verb=forward --hidden=0,16)
+  add_test(NAME Perf.RefusesTasksThatAreNotOneJob COMMAND kloss_perf ${small})
+  set_tests_properties(Perf.RefusesTasksThatAreNotOneJob PROPERTIES
+                       ENVIRONMENT SLURM_STEP_NUM_TASKS=2 PASS_REGULAR_EXPRESSION "2 tasks are not one MPI job")
   if(KLOSS_HAS_MPI)
     kloss_add_mpi_test(Perf.ChecksShardedCases 3 kloss_perf ${small} --transport=mpi)
   endif()

@@ -2,6 +2,7 @@
 #include <benchmark/benchmark.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <fstream>
 #include <iostream>
 #include <sstream>
@@ -112,6 +113,15 @@ void record_facts(const Machine& machine, const World& world) {
   }
 }
 
+// Otherwise each task would time the whole vocabulary, and write the same file.
+void require_one_job(const World& world) {
+  const char* tasks = std::getenv("SLURM_STEP_NUM_TASKS");
+  if (world.size() > 1 || tasks == nullptr || std::string_view(tasks) == "1") return;
+  throw std::runtime_error("srun's " + std::string(tasks) +
+                           " tasks are not one MPI job. Build with MPI, and set SLURM_MPI_TYPE to "
+                           "what it speaks, such as pmix or pmi2");
+}
+
 int run(const Machine& machine, World& world, const Flags& flags) {
   int failures = 0;
   for (const Case& shape : chosen_cases(flags, machine.memory(), world.size())) {
@@ -145,6 +155,7 @@ int main(int argc, char** argv) {
   using namespace kloss::perf;
   try {
     World world(argc, argv);
+    require_one_job(world);
     // Only one rank writes the file.
     const auto is_file = [](std::string_view word) { return word.starts_with("--benchmark_out="); };
     if (world.rank() > 0)
