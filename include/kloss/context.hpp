@@ -26,7 +26,7 @@ struct ContextOptions {
   /// calls, with the same labels, options and outputs, each on its own columns.
   std::optional<Shard> shard{};
   /// The most bytes of workspace that a call may use; of several ranks' budgets, the smallest
-  /// counts. The default is 1100 MiB, or twice the least that a call needs if that is more.
+  /// counts. The default is 1100 MiB, or more for a call that needs over half of that.
   std::optional<std::size_t> workspace_budget{};
 };
 

@@ -6,6 +6,11 @@ namespace {
 /// A block of logits within this has few enough slices for one launch.
 constexpr std::size_t most_useful_budget = std::size_t{1} << 43;
 
+/// Leaves the blocks as much again as the call must have, but no more than they can use.
+std::size_t default_budget_for(std::size_t least) {
+  return std::max(default_budget, least + std::min(least, default_budget));
+}
+
 }  // namespace
 
 std::vector<double> plan_key(const Request& request, std::optional<std::size_t> budget) {
@@ -68,8 +73,7 @@ Plan Planner::plan(const Checker& checker, std::optional<std::size_t> budget) co
   // makes the same collectives.
   blocking->epilogue = false;
   least = with({blocking->rows, std::min(8, shape_.columns), blocking->wide_weight_gradient}).bytes;
-  blocking =
-      block_planner(false).widened(*blocking, budget.value_or(std::max(default_budget, 2 * least)));
+  blocking = block_planner(false).widened(*blocking, budget.value_or(default_budget_for(least)));
   if (blocking->columns == 0) expect_budget(least);
   return with(*blocking);
 }
@@ -91,7 +95,7 @@ std::pair<std::optional<Blocking>, std::size_t> Planner::fit(
   const std::size_t least = blocks.least_bytes();
   if (budget && *budget < least) return {std::nullopt, least};
   blocking = blocks.choose(
-      std::min(budget.value_or(std::max(default_budget, 2 * least)), least + most_useful_budget));
+      std::min(budget.value_or(default_budget_for(least)), least + most_useful_budget));
   blocking.epilogue = epilogue;
   return {blocking, least};
 }
