@@ -10,7 +10,10 @@
 namespace kloss {
 
 /// Borrows an intracommunicator. Its collectives wait for the device, so they cannot be captured in
-/// a graph. Device data goes through the host unless the MPI says that it is CUDA-aware.
+/// a graph. Device data goes through the host unless the MPI says that it is CUDA-aware; the
+/// environment variable KLOSS_MPI_CUDA_AWARE, 0 or 1, overrides that.
+///
+/// Only the thread that calls kloss calls MPI, so the main thread needs MPI_THREAD_FUNNELED.
 ///
 /// A failure throws std::runtime_error with MPI's message, if the communicator's error handler is
 /// MPI_ERRORS_RETURN. MPI's default handler ends the job instead.

@@ -32,7 +32,9 @@ class NcclCommunicator final : public Communicator {
 };
 
 #ifdef KLOSS_HAS_MPI
-/// Destroy any graph that captured it first.
+/// Destroy any graph that captured it first. After an error of its own, or while an exception
+/// unwinds, it is aborted and not destroyed. Either frees it, so abort it yourself only as
+/// `ncclCommAbort(owned.release())`.
 using OwnedNccl = std::unique_ptr<ncclComm, ncclResult_t (*)(ncclComm_t)>;
 
 /// Makes an NCCL communicator with the same ranks, each on its current GPU. Collective.

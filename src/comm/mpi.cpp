@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <climits>
+#include <cstdlib>
+#include <string_view>
 
 #include "comm/mpi_status.hpp"
 
@@ -17,16 +19,37 @@ using detail::check_mpi;
 /// MPI counts are ints.
 constexpr std::size_t most_elements = INT_MAX;
 
-bool is_cuda_aware() {
-#if defined(MPIX_CUDA_AWARE_SUPPORT) || (defined(MPICH_NUMVERSION) && MPICH_NUMVERSION >= 40100000)
-  return MPIX_Query_cuda_support() == 1;
-#else
-  return false;
-#endif
+[[noreturn]] void refuse(const std::string& reason) {
+  throw std::invalid_argument("kloss::MpiCommunicator: " + reason);
 }
 
-void refuse(const std::string& reason) {
-  throw std::invalid_argument("kloss::MpiCommunicator: " + reason);
+std::string_view environment(const char* name) {
+  const char* const value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+/// Asked of the library that is loaded, because Cray's may stand in for an MPICH.
+bool is_cray() {
+  char version[MPI_MAX_LIBRARY_VERSION_STRING];
+  int length = 0;
+  check_mpi(MPI_Get_library_version(version, &length), "MPI_Get_library_version");
+  return std::string_view(version, length).find("CRAY MPICH") != std::string_view::npos;
+}
+
+bool is_cuda_aware() {
+  if (const std::string_view told = environment("KLOSS_MPI_CUDA_AWARE"); !told.empty()) {
+    if (told != "0" && told != "1")
+      refuse("KLOSS_MPI_CUDA_AWARE is " + std::string(told) + "; it must be 0 or 1");
+    return told == "1";
+  }
+  if (is_cray()) return environment("MPICH_GPU_SUPPORT_ENABLED") == "1";
+  int supported = 0;
+#if defined(MPIX_CUDA_AWARE_SUPPORT)
+  supported = MPIX_Query_cuda_support();
+#elif defined(MPIX_GPU_SUPPORT_CUDA)
+  check_mpi(MPIX_GPU_query_support(MPIX_GPU_SUPPORT_CUDA, &supported), "MPIX_GPU_query_support");
+#endif
+  return supported != 0;
 }
 
 }  // namespace
@@ -49,7 +72,8 @@ MpiCommunicator::MpiCommunicator(MPI_Comm communicator) : communicator_(communic
 char* MpiCommunicator::expose(const Queue& queue, void* buffer, std::size_t bytes,
                               std::size_t first, std::size_t count) {
   char* const original = static_cast<char*>(buffer);
-  if (queue.memory() == Memory::host || (cuda_aware_ && queue.stream() != nullptr)) {
+  if (queue.memory() == Memory::host || cuda_aware_) {
+    // MPI knows nothing of streams, and this may be a context's second one.
     queue.wait();
     return original;
   }

@@ -1,5 +1,6 @@
 #include "kloss/nccl.hpp"
 
+#include <exception>
 #include <stdexcept>
 #include <string>
 #include <thread>
@@ -31,6 +32,15 @@ cudaStream_t stream_of(const Queue& queue) {
         "kloss::NcclCommunicator: the context runs on the host; NCCL needs one on a GPU");
   }
   return static_cast<cudaStream_t>(queue.stream());
+}
+
+/// Destroying waits for the collectives and for the other ranks, which after a failure may be
+/// never.
+[[maybe_unused]] ncclResult_t destroy_or_abort(ncclComm_t communicator) {
+  ncclResult_t status = ncclSuccess;
+  const bool healthy = ncclCommGetAsyncError(communicator, &status) == ncclSuccess &&
+                       status == ncclSuccess && std::uncaught_exceptions() == 0;
+  return healthy ? ncclCommDestroy(communicator) : ncclCommAbort(communicator);
 }
 
 }  // namespace
@@ -70,7 +80,7 @@ OwnedNccl make_nccl(MPI_Comm communicator) {
   ncclComm_t made = nullptr;
   const ncclResult_t status = ncclCommInitRank(&made, ranks.size(), invitation.id, ranks.rank());
   check_nccl(status, "ncclCommInitRank", made);
-  return {made, ncclCommDestroy};
+  return {made, destroy_or_abort};
 }
 #endif
 

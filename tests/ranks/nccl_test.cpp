@@ -40,6 +40,22 @@ TEST(Nccl, RefusesAHostContextAndANullHandle) {
                  [] { make_context(places()[0], sharded(nccl_communicator(), even_split(8))); });
 }
 
+TEST(Nccl, IsAbortedByAnExceptionThatTheOtherRanksDoNotShare) {
+  if (nccl_communicator() == nullptr) GTEST_SKIP() << "NCCL is tested with one rank and with two";
+  OwnedNccl owned = make_nccl(MPI_COMM_WORLD);
+  if (world_rank() == 0) {
+    EXPECT_THROW(
+        {
+          const OwnedNccl unwound = std::move(owned);
+          throw std::runtime_error("a failure");
+        },
+        std::runtime_error);
+  }
+  // Rank 0 must get here without the others' help.
+  EXPECT_FALSE(any_rank_failed());
+  if (owned) EXPECT_EQ(ncclCommAbort(owned.release()), ncclSuccess);
+}
+
 TEST(Mpi, RefusesToBeCaptured) {
   const Range range = even_split(40000);
   const Stream stream;

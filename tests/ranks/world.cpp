@@ -107,7 +107,8 @@ const std::vector<ShardedPlace>& sharded_places() {
 }  // namespace kloss::test
 
 int main(int argc, char** argv) {
-  MPI_Init(&argc, &argv);
+  int provided = 0;
+  MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &provided);
   MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
   if (kloss::test::world_rank() > 0) GTEST_FLAG_SET(brief, true);
   testing::AddGlobalTestEnvironment(new kloss::test::Transports);
