@@ -1,4 +1,5 @@
-# Defines Kokkos::kokkos and Kokkos::kokkoskernels from the first of:
+# Defines Kokkos::kokkos, and names Kokkos Kernels' target in KLOSS_KOKKOS_KERNELS. A build with CUDA
+# may lack the second. They come from the first of:
 #   1. the source trees named by KLOSS_KOKKOS_SOURCE_DIR and KLOSS_KOKKOS_KERNELS_SOURCE_DIR;
 #   2. installed packages that find_package sees;
 #   3. the distribution's trilinos source package, on Debian and Ubuntu.
@@ -51,7 +52,6 @@ function(kloss_download_kokkos directory)
     message(FATAL_ERROR
       "Kokkos was not found. Install it with Kokkos Kernels, for example by\n"
       "  spack install kokkos-kernels +blas ^kokkos +openmp +pic && spack load kokkos-kernels\n"
-      "  conda install -c conda-forge kokkos kokkos-kernels\n"
       "or set Kokkos_ROOT and KokkosKernels_ROOT to their prefixes.")
   endif()
   message(STATUS "Downloading Kokkos and Kokkos Kernels (the trilinos source package, 166 MB)")
@@ -85,7 +85,8 @@ function(kloss_build_kokkos)
                            -DKokkos_ENABLE_OPENMP=ON)
     kloss_build_dependency(KokkosKernels "${kernels}" "${prefix}" -DKokkosKernels_ENABLE_TPL_BLAS=${BLAS_FOUND}
                            -DKokkosKernels_ADD_DEFAULT_ETI=OFF -DKokkosKernels_ENABLE_TPL_CUSPARSE=OFF
-                           -DKokkosKernels_ENABLE_TPL_CUSOLVER=OFF)
+                           -DKokkosKernels_ENABLE_TPL_CUSOLVER=OFF
+                           "-DF77_BLAS_MANGLE=(name,NAME) name ## _") # or it asks a Fortran compiler
     # These files record the prefix, but an install of kloss carries them elsewhere.
     file(GLOB configs "${prefix}/lib/cmake/*/*.cmake")
     foreach(config IN LISTS configs)
@@ -108,17 +109,26 @@ if(NOT TARGET Kokkos::kokkos)
   set(KokkosKernels_DIR "${KLOSS_KOKKOS_PREFIX}/lib/cmake/KokkosKernels")
   find_package(Kokkos CONFIG REQUIRED)
 endif()
-if(NOT TARGET Kokkos::kokkoskernels)
-  find_package(KokkosKernels CONFIG QUIET)
-endif()
-if(NOT TARGET Kokkos::kokkoskernels)
-  message(FATAL_ERROR "Kokkos was found in ${Kokkos_DIR}, but no Kokkos Kernels. "
-                      "Build it against that Kokkos and set KokkosKernels_ROOT to its prefix.")
-endif()
 message(STATUS "Kokkos ${Kokkos_VERSION} with ${Kokkos_DEVICES}")
 
 set(KLOSS_HAS_CUDA OFF)
 if("CUDA" IN_LIST Kokkos_DEVICES)
   set(KLOSS_HAS_CUDA ON)
   find_package(CUDAToolkit 12 REQUIRED)
+  set(KLOSS_CUDA_VERSION ${CUDAToolkit_VERSION})
+else()
+  include(${CMAKE_CURRENT_LIST_DIR}/NoticeUnusedGpu.cmake)
+endif()
+
+if(NOT TARGET Kokkos::kokkoskernels)
+  find_package(KokkosKernels CONFIG QUIET)
+endif()
+set(KLOSS_KOKKOS_KERNELS "")
+if(TARGET Kokkos::kokkoskernels)
+  set(KLOSS_KOKKOS_KERNELS Kokkos::kokkoskernels)
+elseif(KLOSS_HAS_CUDA)
+  message(STATUS "No Kokkos Kernels: a Linear will run on the GPU only")
+else()
+  message(FATAL_ERROR "Kokkos was found in ${Kokkos_DIR}, but no Kokkos Kernels, which a build without CUDA needs. "
+                      "Build it against that Kokkos and set KokkosKernels_ROOT to its prefix.")
 endif()

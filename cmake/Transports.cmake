@@ -39,6 +39,11 @@ elseif(KLOSS_ENABLE_NCCL AND NOT KLOSS_ENABLE_NCCL STREQUAL "AUTO")
 endif()
 message(STATUS "kloss transports: MPI ${KLOSS_HAS_MPI}, NCCL ${KLOSS_HAS_NCCL}")
 
+function(kloss_use_transports target)
+  target_compile_definitions(${target} PRIVATE ${KLOSS_TRANSPORT_DEFINITIONS})
+  target_link_libraries(${target} PRIVATE ${KLOSS_TRANSPORTS})
+endfunction()
+
 # Runs `target` on `ranks` ranks of one thread each, even as root and on fewer cores than that.
 set(KLOSS_MPI_TEST_ENVIRONMENT OMP_NUM_THREADS=1 OMP_PROC_BIND=false
     LSAN_OPTIONS=detect_leaks=0 # MPI itself leaks

@@ -22,7 +22,10 @@ target_include_directories(kloss_perf_cases PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/
 target_link_libraries(kloss_perf_cases PUBLIC kloss::reference benchmark::benchmark)
 
 add_executable(kloss_perf machine.cpp)
-target_link_libraries(kloss_perf PRIVATE kloss_perf_cases kloss::kloss Kokkos::kokkoskernels)
+target_link_libraries(kloss_perf PRIVATE kloss_perf_cases kloss::kloss ${KLOSS_KOKKOS_KERNELS})
+if(KLOSS_KOKKOS_KERNELS)
+  target_compile_definitions(kloss_perf PRIVATE KLOSS_HAS_KOKKOS_KERNELS)
+endif()
 if(KLOSS_HAS_CUDA)
   target_link_libraries(kloss_perf PRIVATE CUDA::cublas)
 endif()

@@ -1,12 +1,14 @@
 // The clock, the BLAS and the graphs of each execution space.
 #pragma once
 
-#include <KokkosBlas3_gemm.hpp>
 #include <Kokkos_Core.hpp>
 #include <chrono>
 
 #include "machine.hpp"
 
+#ifdef KLOSS_HAS_KOKKOS_KERNELS
+#include <KokkosBlas3_gemm.hpp>
+#endif
 #ifdef KOKKOS_ENABLE_CUDA
 #include <cublas_v2.h>
 #endif
@@ -36,6 +38,7 @@ class Instruments {
     throw std::invalid_argument("--launch=graph needs CUDA");
   }
 
+#ifdef KLOSS_HAS_KOKKOS_KERNELS
   void multiply(const char* transposes, const Output& left, const Output& right,
                 const Output& result, bool /*tf32*/) const {
     const auto view = [](const Output& array) {
@@ -44,6 +47,11 @@ class Instruments {
     };
     KokkosBlas::gemm(transposes, transposes + 1, 1.0F, view(left), view(right), 0.0F, view(result));
   }
+#else
+  void multiply(const auto&... /*arguments*/) const {
+    throw std::invalid_argument("a linear case on the host needs Kokkos Kernels");
+  }
+#endif
 
  private:
   Space space_;

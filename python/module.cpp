@@ -3,9 +3,11 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
+#include "api/build_facts.hpp"
 #include "api/engine.hpp"
 #include "api/standalone.hpp"
 #include "request.hpp"
+#include "sweep/host_rows.hpp"
 #include "tensor.hpp"
 
 namespace kloss::python {
@@ -20,6 +22,24 @@ void* pointer(std::uintptr_t address) {
 bool keeps_exponentials(int device, int type, std::int64_t features, bool two_softmaxes) {
   return detail::epilogue_serves(static_cast<Type>(type), features, two_softmaxes) &&
          detail::has_epilogue_gemm(device);
+}
+
+nb::dict build_info() {
+  const detail::BuildFacts& facts = detail::build_facts;
+  nb::dict info;
+  const auto add = [&](const char* name, const std::string& text) {
+    info[name] = text.empty() ? nb::none() : nb::cast(text);
+  };
+  add("version", facts.version);
+  add("compiler", facts.compiler);
+  add("kokkos", facts.kokkos);
+  add("back_ends", facts.back_ends);
+  add("architecture", facts.architecture);
+  add("cuda", facts.cuda);
+  add("cutlass", facts.cutlass);
+  add("blas", detail::host_blas());
+  add("host_instructions", detail::best_host_rows(Type::float32).instructions);
+  return info;
 }
 
 /// Hands each collective, as a tensor, to a kloss._ranks.Ranks.
@@ -155,6 +175,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   module.attr("MOST_IDS") = kloss::most_ids;
   module.attr("DEFAULT_BUDGET") = kloss::detail::default_budget;
   module.attr("MOST_ROUNDINGS") = kloss::detail::most_roundings;
+  module.def("build_info", kloss::python::build_info);
   module.def("rows_per_block", kloss::detail::rows_per_block);
   module.def("keeps_exponentials", kloss::python::keeps_exponentials);
   module.def("capture_of", [](std::uintptr_t stream) {

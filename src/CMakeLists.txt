@@ -3,30 +3,39 @@
 
 # Objects of which kloss::kloss, kloss::c and the Python module each hold a copy.
 function(kloss_add_part name)
-  kloss_add_plain_objects(${name} ${ARGN})
-  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  add_library(${name} OBJECT ${ARGN})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   set_property(GLOBAL APPEND PROPERTY KLOSS_OBJECTS $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-kloss_add_part(kloss_plain
+list(JOIN Kokkos_ARCH " " architecture)
+list(JOIN Kokkos_DEVICES " " back_ends)
+configure_file(api/build_facts.cpp.in build_facts.cpp @ONLY)
+
+kloss_add_part(kloss_plain ${CMAKE_CURRENT_BINARY_DIR}/build_facts.cpp
   api/agreement.cpp api/call.cpp api/checker.cpp api/engine.cpp api/kloss.cpp
   api/plan.cpp
   linear/blocked_sweep.cpp linear/blocking.cpp linear/epilogue_sweep.cpp linear/layer_gradient.cpp linear/row_order.cpp
   linear/source.cpp linear/staged_gemm.cpp
-  sweep/chooser.cpp sweep/merger.cpp sweep/sweeper.cpp)
+  sweep/chooser.cpp sweep/host_choice.cpp sweep/merger.cpp sweep/sweeper.cpp)
 if(KLOSS_HAS_CUDA)
   target_sources(kloss_plain PRIVATE linear/cublas_gemm.cpp)
   target_link_libraries(kloss_plain PRIVATE CUDA::cublasLt)
 endif()
 if(KLOSS_HAS_MPI)
-  target_sources(kloss_plain PRIVATE comm/mpi.cpp)
+  kloss_add_part(kloss_mpi comm/mpi.cpp)
+  kloss_use_transports(kloss_mpi)
 endif()
 if(KLOSS_HAS_NCCL)
-  target_sources(kloss_plain PRIVATE comm/nccl.cpp)
+  kloss_add_part(kloss_nccl comm/nccl.cpp)
+  kloss_use_transports(kloss_nccl)
 endif()
 
 kloss_add_part(kloss_kernels api/standalone.cpp linear/kokkos_gemm.cpp sweep/backend.cpp)
-target_link_libraries(kloss_kernels PRIVATE Kokkos::kokkoskernels Kokkos::kokkos)
+target_link_libraries(kloss_kernels PRIVATE ${KLOSS_KOKKOS_KERNELS} Kokkos::kokkos)
+if(KLOSS_KOKKOS_KERNELS)
+  set_property(SOURCE linear/kokkos_gemm.cpp PROPERTY COMPILE_DEFINITIONS KLOSS_HAS_KOKKOS_KERNELS)
+endif()
 
 if(KLOSS_HAS_CUTLASS)
   kloss_add_part(kloss_hopper linear/hopper_gemm.cu)
@@ -34,23 +43,16 @@ if(KLOSS_HAS_CUTLASS)
   target_compile_definitions(kloss_kernels PRIVATE KLOSS_HAS_CUTLASS)
 endif()
 
-separate_arguments(host_flags NATIVE_COMMAND "${KLOSS_HOST_FLAGS}")
-if(CMAKE_CXX_COMPILER MATCHES "nvcc_wrapper")
-  list(APPEND host_flags --host-only)
-endif()
 add_subdirectory(sweep)
-foreach(student float bfloat16 float16)
-  kloss_add_part(kloss_host_${student} sweep/host_rows.cpp)
-  target_compile_definitions(kloss_host_${student} PRIVATE KLOSS_STUDENT=${student} KLOSS_HOST_VECTORS)
-  target_compile_options(kloss_host_${student} PRIVATE ${host_flags} -ffp-contract=fast -Wno-psabi)
-endforeach()
+include(${PROJECT_SOURCE_DIR}/cmake/HostKernels.cmake)
 
 # `scope` is that of the dependencies which the public C++ headers expose.
 function(kloss_embed target scope)
   get_property(objects GLOBAL PROPERTY KLOSS_OBJECTS)
   target_sources(${target} PRIVATE ${objects})
   set_target_properties(${target} PROPERTIES LINKER_LANGUAGE CXX)
-  target_link_libraries(${target} PRIVATE Kokkos::kokkoskernels ${scope} Kokkos::kokkos ${KLOSS_TRANSPORTS})
+  add_dependencies(${target} kloss_host_kernels)
+  target_link_libraries(${target} PRIVATE ${KLOSS_KOKKOS_KERNELS} ${CMAKE_DL_LIBS} ${scope} Kokkos::kokkos ${KLOSS_TRANSPORTS})
   if(KLOSS_HAS_CUDA)
     target_link_libraries(${target} PRIVATE CUDA::cublasLt)
   endif()

@@ -43,6 +43,14 @@ add_test(NAME Repeatability.AnyThreadCountGivesTheSameBits
          COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:kloss_tests>
                  -P ${CMAKE_CURRENT_SOURCE_DIR}/thread_counts.cmake)
 
+find_program(KLOSS_QEMU qemu-x86_64)
+if(KLOSS_QEMU AND TARGET kloss_host_plain_float AND NOT KLOSS_HAS_CUDA)
+  add_test(NAME HostKernels.RunOnOlderProcessors
+           COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/older_processors_test.sh ${KLOSS_QEMU} $<TARGET_FILE:kloss_tests>)
+endif()
+
+add_test(NAME Package.WarnsOfAGpuThatItCannotUse COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/unused_gpu_test.sh)
+
 add_test(NAME Package.HasEachOptionOfTheSpackRecipe
          COMMAND ${CMAKE_COMMAND} -DBUILD=${CMAKE_BINARY_DIR}
                  -DRECIPE=${PROJECT_SOURCE_DIR}/cmake/spack_repo/kloss/packages/kloss/package.py
@@ -52,6 +60,16 @@ add_test(NAME Package.HasEachOptionOfTheSpackRecipe
 add_executable(kloss_c_tests c_api_test.cpp)
 target_link_libraries(kloss_c_tests PRIVATE kloss::c kloss::reference GTest::gtest_main)
 gtest_discover_tests(kloss_c_tests DISCOVERY_TIMEOUT 60)
+
+if(KLOSS_HAS_CUDA)
+  # The second has the driver refuse all of the build's kernels, as it would for another GPU's.
+  add_test(NAME CApi.ReportsThatThereIsNoGpu COMMAND kloss_c_tests --gtest_filter=CApi.Rescales)
+  add_test(NAME CApi.ReportsAGpuThatDoesNotFit COMMAND kloss_c_tests --gtest_filter=CApi.Rescales)
+  set_tests_properties(CApi.ReportsThatThereIsNoGpu PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=-1
+                       PASS_REGULAR_EXPRESSION "needs a GPU even for host data.*1 FAILED TEST")
+  set_tests_properties(CApi.ReportsAGpuThatDoesNotFit PROPERTIES ENVIRONMENT "CUDA_FORCE_PTX_JIT=1;CUDA_DISABLE_PTX_JIT=1"
+                       PASS_REGULAR_EXPRESSION "cannot start on the.*1 FAILED TEST")
+endif()
 
 # Each public header compiles alone.
 file(GLOB headers RELATIVE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/include/kloss/*)

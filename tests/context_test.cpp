@@ -117,6 +117,19 @@ TEST(Context, PlansCallsAtTheLimitsAndRefusesThosePast) {
   }
 }
 
+// older_processors_test.sh runs this too, and says what to expect.
+TEST(HostKernels, FitTheProcessor) {
+  if (const char* expected = std::getenv("KLOSS_EXPECTED_INSTRUCTIONS")) {
+    const std::string description = make_context(places()[0]).description();
+    EXPECT_NE(description.find(expected), std::string::npos) << description;
+  }
+  for (int seed = 0; seed < 150 && !HasFailure(); ++seed) {
+    Random random(seed);
+    const Problem problem = random.problem(2, 1 + random.below(400), seed % 2 == 1);
+    expect_matches_reference(problem, {random.layout()}, {places()[0]});
+  }
+}
+
 TEST(Context, RefusesUseAfterAMove) {
   Context context = make_context(places()[0]);
   const Context other = std::move(context);

@@ -1,5 +1,9 @@
 """The last step of training a language model: from logits or hidden states to loss and gradient."""
 
+from ._build import __version__ as __version__
+from ._build import build_info
+
+# isort: split
 from ._arguments import Linear, Probabilities, TopK, Transform
 from ._chosen import Scores, score, top_k
 from ._contexts import check
@@ -20,6 +24,7 @@ __all__ = [
     "TopK",
     "Transform",
     "UsageWarning",
+    "build_info",
     "check",
     "cross_entropy",
     "divergence",

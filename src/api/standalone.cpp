@@ -5,23 +5,59 @@
 #include <cstdlib>
 #include <mutex>
 
+#include "api/build_facts.hpp"
 #include "lanes/host_threads.hpp"
 
 namespace kloss::detail {
 namespace {
 
-/// Kokkos would abort if there were none.
-int current_device() {
-  int device = 0;
 #ifdef KOKKOS_ENABLE_CUDA
+/// It is compiled for the same GPUs as every other kernel.
+__global__ void architecture_probe() {}
+
+/// The current one. Kokkos would abort if there were none, or if its kernels could not run there.
+int usable_device() {
+  int device = 0;
   if (const cudaError_t status = cudaGetDevice(&device); status != cudaSuccess) {
     throw std::runtime_error(
         std::string("kloss: this build's Kokkos has CUDA, so it needs a GPU even for host data: ") +
         cudaGetErrorString(status));
   }
-#endif
-  return device;
+  cudaFuncAttributes attributes{};
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, architecture_probe);
+  if (status == cudaSuccess) return device;
+  cudaGetLastError();  // or the caller's next launch would seem to fail
+  cudaDeviceProp gpu{};
+  check_cuda(cudaGetDeviceProperties(&gpu, device), "cudaGetDeviceProperties");
+  throw std::runtime_error(std::string("kloss: this build is for ") + build_facts.architecture +
+                           ", and cannot start on the " + gpu.name + ", of compute capability " +
+                           std::to_string(gpu.major) + "." + std::to_string(gpu.minor) + ": " +
+                           cudaGetErrorString(status) + ". It needs a Kokkos built for that GPU");
 }
+
+Context on_stream(void* stream, const ContextOptions& options) {
+  const int device = usable_device();
+  // Kokkos asks the driver for the stream's device, which needs this thread to have one.
+  check_cuda(cudaSetDevice(device), "cudaSetDevice");
+  if (const int first = Kokkos::Cuda().cuda_device(); KOKKOS_VERSION < 40300 && device != first) {
+    throw std::invalid_argument(
+        "kloss: Kokkos started on GPU " + std::to_string(first) +
+        ", and before 4.3 cannot use GPU " + std::to_string(device) +
+        " too. Choose the device before kloss's first call, or build with a later Kokkos");
+  }
+  return Context(Kokkos::Cuda(static_cast<cudaStream_t>(stream)), options);
+}
+#else
+int usable_device() { return 0; }
+
+Context on_stream(void* /*stream*/, const ContextOptions& /*options*/) {
+  throw std::invalid_argument(
+      "kloss: this build has no CUDA, because it found no Kokkos with CUDA. With one installed in "
+      "PREFIX, run `CMAKE_PREFIX_PATH=PREFIX pip install --force-reinstall --no-deps .` in kloss's "
+      "sources, or give CMake that path. Without one, run `spack install kloss+cuda+python "
+      "cuda_arch=90`, with your GPU's number. See docs/installation.md");
+}
+#endif
 
 /// The one that first made a context.
 pid_t owner_process = 0;
@@ -35,23 +71,10 @@ void start_kokkos() {
   const std::lock_guard lock(mutex);
   if (owner_process == 0) owner_process = getpid();
   if (Kokkos::is_initialized()) return;
-  initialize_quietly(current_device());
+  initialize_quietly(usable_device());
   std::atexit([] {
     if (can_clean_up()) Kokkos::finalize();
   });
-}
-
-Context on_stream([[maybe_unused]] void* stream, [[maybe_unused]] const ContextOptions& options) {
-#ifdef KOKKOS_ENABLE_CUDA
-  // Kokkos asks the driver for the stream's device, which needs this thread to have one.
-  check_cuda(cudaSetDevice(current_device()), "cudaSetDevice");
-  return Context(Kokkos::Cuda(static_cast<cudaStream_t>(stream)), options);
-#else
-  throw std::invalid_argument(
-      "kloss: this build has no CUDA, because the Kokkos that it was built with has none. Install "
-      "a Kokkos with CUDA, and build kloss again with CMAKE_PREFIX_PATH set to its prefix: see "
-      "docs/installation.md");
-#endif
 }
 
 }  // namespace

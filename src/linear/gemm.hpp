@@ -86,6 +86,8 @@ class Gemm {
 
 /// `space` is the execution space instance that `backend` was made from.
 std::unique_ptr<Gemm> make_gemm(const std::any& space, const Backend& backend);
+/// What multiplies on the host, such as a library's file name. It is empty if nothing can.
+std::string host_blas();
 
 class EpilogueGemm;
 /// Null unless the build and the device have one.

@@ -1,18 +1,29 @@
 // Products by Kokkos Kernels, and the choice between it and the vendors' kernels.
-#include <KokkosBlas3_gemm.hpp>
+#include <dlfcn.h>
+
 #include <climits>
+#include <filesystem>
 
 #include "lanes/space.hpp"
 #include "linear/epilogue_gemm.hpp"
 #include "linear/staged_gemm.hpp"
 
+#ifdef KLOSS_HAS_KOKKOS_KERNELS
+#include <KokkosBlas3_gemm.hpp>
+#endif
 #ifdef KLOSS_HAS_CUTLASS
 #include "lanes/cuda_partition.hpp"
+#endif
+
+#ifdef KOKKOSKERNELS_ENABLE_TPL_BLAS
+// Only its address is used.
+extern "C" [[gnu::weak]] void sgemm_();  // NOLINT(readability-identifier-naming)
 #endif
 
 namespace kloss::detail {
 namespace {
 
+#ifdef KLOSS_HAS_KOKKOS_KERNELS
 template <class Space>
 class KokkosGemm final : public StagedGemm {
  public:
@@ -44,8 +55,38 @@ class KokkosGemm final : public StagedGemm {
 
   [[maybe_unused]] Space space_;
 };
+#else
+template <class Space>
+class KokkosGemm final : public StagedGemm {
+ public:
+  KokkosGemm(const Space& /*space*/, const Backend& backend) : StagedGemm(backend) {}
+
+  void start() override { refuse(); }
+
+ private:
+  void multiply_floats(const Product& /*product*/) const override { refuse(); }
+
+  [[noreturn]] static void refuse() {
+    throw std::invalid_argument(
+        "kloss: a Linear on the host needs Kokkos Kernels, and this build has none. Put it on the "
+        "GPU, pass its logits, or build kloss again with KokkosKernels_ROOT set");
+  }
+};
+#endif
 
 }  // namespace
+
+std::string host_blas() {
+#ifdef KOKKOSKERNELS_ENABLE_TPL_BLAS
+  Dl_info library{};
+  if (dladdr(reinterpret_cast<void*>(&sgemm_), &library) == 0) return "that of Kokkos Kernels";
+  return std::filesystem::weakly_canonical(library.dli_fname).filename();
+#elif defined(KLOSS_HAS_KOKKOS_KERNELS)
+  return "Kokkos Kernels' own loops";
+#else
+  return "";
+#endif
+}
 
 std::unique_ptr<Gemm> make_gemm(const std::any& space, const Backend& backend) {
   if (const auto* host = std::any_cast<HostSpace>(&space)) {

@@ -1,4 +1,4 @@
-// Compiled once for each KLOSS_STUDENT type, so that the types build side by side.
+// Compiled once for each KLOSS_HOST_COPY and KLOSS_STUDENT type.
 #include "sweep/host_rows.hpp"
 
 #include "sweep/host_row.hpp"
@@ -37,12 +37,14 @@ void run_row(const Block& block, const Pass& pass, std::int64_t index, std::int6
   }
 }
 
-}  // namespace
+/// Processors without AVX2 are too rare to be worth the time that more variants take to compile.
+using HostVariants = std::conditional_t<HostCopy::KLOSS_HOST_COPY == HostCopy::plain,
+                                        GeneralVariants, TunedVariants>;
 
 template <class Student>
-void run_host_rows(const Block& block, const Pass& pass, std::int64_t first, std::int64_t last) {
+void run_rows(const Block& block, const Pass& pass, std::int64_t first, std::int64_t last) {
   [[maybe_unused]] const FlushSubnormals flush;
-  TunedVariants::choose<Student>(block, [&]<class Variant>(Variant) {
+  HostVariants::choose<Student>(block, [&]<class Variant>(Variant) {
     for (std::int64_t row = first; row < last; ++row) {
       const bool more = row + 1 < last && !block.tasks[row + 1].skipped();
       const std::int64_t next = more ? row + 1 : row;
@@ -55,12 +57,13 @@ void run_host_rows(const Block& block, const Pass& pass, std::int64_t first, std
   });
 }
 
-template <class Student>
-const char* host_instructions() {
-  return vector_name;
+}  // namespace
+
+template <HostCopy kCopy, class Student>
+HostRows built_host_rows() {
+  return {vector_name, run_rows<Student>};
 }
 
-template void run_host_rows<KLOSS_STUDENT>(const Block&, const Pass&, std::int64_t, std::int64_t);
-template const char* host_instructions<KLOSS_STUDENT>();
+template HostRows built_host_rows<HostCopy::KLOSS_HOST_COPY, KLOSS_STUDENT>();
 
 }  // namespace kloss::detail

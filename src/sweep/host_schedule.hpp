@@ -12,7 +12,7 @@ class HostSchedule final : public SweepSchedule {
  public:
   explicit HostSchedule(const HostSpace& space) : space_(space) {}
 
-  std::string description() const override { return host_instructions<float>(); }
+  std::string description() const override { return best_host_rows(Type::float32).instructions; }
 
   int slices(const Block& /*block*/) const override { return 1; }
 
@@ -25,8 +25,7 @@ class HostSchedule final : public SweepSchedule {
     constexpr int groups_per_thread = 16;
     const std::int64_t group =
         std::max<std::int64_t>(1, block.rows / (host_threads(space_) * groups_per_thread));
-    const auto run_rows =
-        with_storage(block.student.type, []<class T>(T) { return &run_host_rows<T>; });
+    const auto run_rows = best_host_rows(block.student.type).run;
     const std::int64_t count = divide_up(block.rows, group);
     const auto run_group = [=](std::int64_t index) {
       run_rows(block, pass, index * group, std::min((index + 1) * group, block.rows));

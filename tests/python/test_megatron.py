@@ -13,7 +13,8 @@ if "cuda" not in DEVICES:
 
 
 @pytest.mark.parametrize("size", [1, 2])
-def test_a_model_gets_the_same_loss_and_main_gradients(tmp_path, size):
+def test_a_model_gets_the_same_loss_and_main_gradients(tmp_path, monkeypatch, size):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # Megatron compiles its own small functions
     run_ranks("test_megatron.py", "nccl", size, tmp_path / "store")
 
 

@@ -1,9 +1,11 @@
 from pathlib import Path
 
 from spack.package import (
+    SkipTest,
     cache_extra_test_sources,
     conflicts,
     depends_on,
+    extends,
     run_after,
     variant,
     version,
@@ -29,30 +31,40 @@ class Kloss(CMakePackage, CudaPackage):
     variant("cutlass", default=True, when="+cuda cuda_arch=90", description="Hopper's fused head")
     variant("shared", default=True, description="Build the C++ libraries as shared ones")
     variant("perf", default=False, description="Install the benchmarks")
+    variant("python", default=False, description="Install the package for PyTorch")
+    variant("kernels", default=True, description="Kokkos Kernels, for a linear head on the host")
+    conflicts("~kernels ~cuda", msg="only a build with CUDA can do without Kokkos Kernels")
 
     depends_on("c", type="build")
     depends_on("cxx", type="build")
     depends_on("cmake@3.22:", type="build")
     conflicts("%gcc@:10", msg="kloss needs C++20")
 
-    # The C API is always a shared library, so all that goes into it is position independent.
-    depends_on("kokkos@4.3: +pic cxxstd=20")
-    depends_on("kokkos-kernels@4.3: +blas +shared")
-    depends_on("kokkos-kernels +openmp", when="+openmp")
+    # The versions that kloss has been built with. The C API is always a shared library, so all that
+    # goes into it is position independent.
+    depends_on("kokkos@4.7.01,5.0.2 +pic cxxstd=20")
+    depends_on("kokkos-kernels +blas +shared", when="+kernels")
+    depends_on("kokkos-kernels +openmp", when="+kernels +openmp")
     depends_on("kokkos +openmp", when="+openmp")
     depends_on("kokkos ~openmp +serial", when="~openmp")
     depends_on("kokkos ~cuda", when="~cuda")
 
     depends_on("cuda@12.2:", when="+cuda")
-    depends_on("kokkos@4.7.01:", when="+cuda ^cuda@13:")
     depends_on("kokkos +cuda +wrapper", when="+cuda")
-    depends_on("cutlass@4.2:", when="+cutlass", type="build")
+    depends_on("cutlass-headers@4", when="+cutlass", type="build")
     depends_on("nccl@2.14:", when="+nccl")
     conflicts("cuda_arch=none", when="+cuda", msg="Kokkos needs one cuda_arch, such as 90")
     for arch in CudaPackage.cuda_arch_values:
-        depends_on(f"kokkos cuda_arch={arch}", when=f"+cuda cuda_arch={arch}")
-        depends_on(f"kokkos-kernels +cuda cuda_arch={arch}", when=f"+cuda cuda_arch={arch}")
-        depends_on(f"nccl cuda_arch={arch}", when=f"+nccl cuda_arch={arch}")
+        gpu = f"+cuda cuda_arch={arch}"
+        depends_on(f"kokkos {gpu}", when=gpu)
+        depends_on(f"kokkos-kernels {gpu}", when=f"+kernels {gpu}")
+        depends_on(f"nccl {gpu}", when=f"+nccl {gpu}")
+        depends_on(f"py-torch {gpu}", when=f"+python {gpu}", type="run")
+
+    extends("python@3.10:", when="+python")
+    depends_on("py-nanobind@2.4:", when="+python", type="build")
+    depends_on("py-torch@2.7:", when="+python", type="run")
+    depends_on("py-torch ~cuda", when="+python ~cuda", type="run")
 
     depends_on("mpi", when="+mpi")
     depends_on("benchmark@1.7:", when="+perf")
@@ -60,17 +72,21 @@ class Kloss(CMakePackage, CudaPackage):
     depends_on("googletest@1.12:", type="test")
 
     def cmake_args(self) -> list[str]:
-        return [
-            self.define("Kokkos_ROOT", self.spec["kokkos"].prefix),
-            self.define("KokkosKernels_ROOT", self.spec["kokkos-kernels"].prefix),
+        spec = self.spec
+        arguments = [
+            self.define("Kokkos_ROOT", spec["kokkos"].prefix),
+            self.define("CMAKE_DISABLE_FIND_PACKAGE_KokkosKernels", spec.satisfies("~kernels")),
             self.define("KLOSS_BUILD_TESTS", self.run_tests),
-            self.define("KLOSS_ENABLE_NCCL", self.spec.satisfies("+nccl")),
-            self.define("KLOSS_ENABLE_CUTLASS", self.spec.satisfies("+cutlass")),
-            self.define("KLOSS_HOST_FLAGS", ""),  # Spack's compiler wrapper sets the target
+            self.define("KLOSS_ENABLE_NCCL", spec.satisfies("+nccl")),
+            self.define("KLOSS_ENABLE_CUTLASS", spec.satisfies("+cutlass")),
             self.define_from_variant("KLOSS_ENABLE_MPI", "mpi"),
             self.define_from_variant("KLOSS_BUILD_PERF", "perf"),
+            self.define_from_variant("KLOSS_BUILD_PYTHON", "python"),
             self.define_from_variant("BUILD_SHARED_LIBS", "shared"),
         ]
+        if spec.satisfies("+python"):
+            arguments.append(self.define("KLOSS_INSTALL_PYTHONDIR", spec["python"].package.platlib))
+        return arguments
 
     @run_after("install")
     def keep_examples(self) -> None:
@@ -86,3 +102,9 @@ class Kloss(CMakePackage, CudaPackage):
             cmake(str(source), self.define("CMAKE_PREFIX_PATH", prefixes))
             cmake("--build", ".")
             ctest("--output-on-failure", "--no-tests=error")
+
+    def test_python(self) -> None:
+        """check a loss on each device"""
+        if self.spec.satisfies("~python"):
+            raise SkipTest("it needs +python")
+        self.spec["python"].command("-m", "kloss")

@@ -1,0 +1,18 @@
+#pragma once
+
+namespace kloss::detail {
+
+/// What CMake found. That which the build lacks is empty.
+struct BuildFacts {
+  const char* version;
+  const char* compiler;
+  const char* kokkos;
+  const char* back_ends;
+  const char* architecture;
+  const char* cuda;
+  const char* cutlass;
+};
+
+extern const BuildFacts build_facts;
+
+}  // namespace kloss::detail
