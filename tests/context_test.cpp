@@ -119,14 +119,19 @@ TEST(Context, PlansCallsAtTheLimitsAndRefusesThosePast) {
 
 // older_processors_test.sh runs this too, and says what to expect.
 TEST(HostKernels, FitTheProcessor) {
-  if (const char* expected = std::getenv("KLOSS_EXPECTED_INSTRUCTIONS")) {
+  const char* const expected = std::getenv("KLOSS_EXPECTED_INSTRUCTIONS");
+  const std::string_view emulated = expected == nullptr ? "" : expected;
+  if (!emulated.empty()) {
     const std::string description = make_context(places()[0]).description();
-    EXPECT_NE(description.find(expected), std::string::npos) << description;
+    EXPECT_NE(description.find(emulated), std::string::npos) << description;
   }
   for (int seed = 0; seed < 150 && !HasFailure(); ++seed) {
     Random random(seed);
     const Problem problem = random.problem(2, 1 + random.below(400), seed % 2 == 1);
-    expect_matches_reference(problem, {random.layout()}, {places()[0]});
+    Layout layout = random.layout();
+    // qemu's F16C flushes the subnormals that it stores, which a processor's does not.
+    if (emulated == "AVX2" && layout.type == Type::float16) layout.path = Path::forward_only;
+    expect_matches_reference(problem, {layout}, {places()[0]});
   }
 }
 
