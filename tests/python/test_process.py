@@ -81,6 +81,8 @@ PROGRAMS = {
             sys.exit("accepted")
         except ValueError as error:
             assert "labels has" in str(error)
+        # While anything holds the group, gloo's threads live on, and race with Python's exit.
+        del options
         torch.distributed.destroy_process_group()
     """,
 }
