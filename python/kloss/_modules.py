@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, NoReturn
 
 import torch
@@ -69,10 +70,10 @@ def layer_of(hidden: Tensor, module: nn.Module, within_its_call: bool = False) -
         if hooks or hasattr(weight, "placements"):
             weight, bias = weight.to(hidden.dtype), bias if bias is None else bias.to(hidden.dtype)
         return hidden, weight, bias
-    name = f"{forward.__module__}.{forward.__qualname__}"
-    if name == "peft.tuners.lora.layer.Linear.forward" and not hooks:
+    lora = sys.modules.get("peft.tuners.lora.layer")
+    if lora is not None and forward is lora.Linear.forward and not hooks:
         return _lora(hidden, module)
-    if type(module).__name__ == "ModulesToSaveWrapper" and name.startswith("peft."):
+    if type(module).__name__ == "ModulesToSaveWrapper" and forward.__module__.startswith("peft."):
         return layer_of(hidden, _saved_copy(module))
     _refuse(module, "its forward is neither nn.Linear's nor that of PEFT's LoRA or modules_to_save")
 

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from families import VOCABULARY, assert_same_step, batch, outcome, step, tiny
+from torch._dynamo.testing import CompileCounterWithBackend
 
 FUSED = "llama gpt2 qwen3 gemma2 granite cohere phi mixtral falcon_h1 recurrent_gemma bart mamba"
 
@@ -217,10 +218,12 @@ def test_sixteen_bits(device, autocast):
 def test_compile(device, family):
     model, inputs = tiny(family).to(device), batch(device)
     expected = step(model, inputs)
-    compiled = kloss.patch(torch.compile(model, fullgraph=True, backend="aot_eager"))
-    actual = step(model, inputs, compiled)
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(model, fullgraph=torch.__version__ >= "2.16", backend=counter)
+    actual = step(model, inputs, kloss.patch(compiled))
     assert_same_step(actual, expected)
     assert actual[0].logits is None
+    assert counter.frame_count == 1
 
 
 def test_trainer_with_accumulation_and_evaluation(tmp_path):
