@@ -218,6 +218,7 @@ def test_sixteen_bits(device, autocast):
 def test_compile(device, family):
     model, inputs = tiny(family).to(device), batch(device)
     expected = step(model, inputs)
+    torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(model, fullgraph=torch.__version__ >= "2.16", backend=counter)
     actual = step(model, inputs, kloss.patch(compiled))
