@@ -22,6 +22,7 @@ if(KLOSS_HAS_CUDA)
   target_sources(kloss_plain PRIVATE linear/cublas_gemm.cpp)
   target_link_libraries(kloss_plain PRIVATE CUDA::cublasLt)
 endif()
+# Apart, so that the other parts' flags are the same without them, and a compiler cache serves pip's build.
 if(KLOSS_HAS_MPI)
   kloss_add_part(kloss_mpi comm/mpi.cpp)
   kloss_use_transports(kloss_mpi)

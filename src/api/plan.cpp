@@ -6,7 +6,7 @@ namespace {
 /// A block of logits within this has few enough slices for one launch.
 constexpr std::size_t most_useful_budget = std::size_t{1} << 43;
 
-/// Leaves the blocks as much again as the call must have, but no more than they can use.
+/// Leaves the blocks as much again as the call must have, but at most `default_budget`.
 std::size_t default_budget_for(std::size_t least) {
   return std::max(default_budget, least + std::min(least, default_budget));
 }
