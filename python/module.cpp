@@ -1,14 +1,16 @@
 // kloss._core. It sees tensors as addresses, so it links nothing of PyTorch.
-#include <nanobind/ndarray.h>
+#include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
 #include "api/build_facts.hpp"
 #include "api/engine.hpp"
 #include "api/standalone.hpp"
+#include "group_communicator.hpp"
 #include "request.hpp"
 #include "sweep/host_rows.hpp"
 #include "tensor.hpp"
+#include "terms/transform.hpp"
 
 namespace kloss::python {
 namespace {
@@ -41,43 +43,6 @@ nb::dict build_info() {
   add("host_instructions", detail::best_host_rows(Type::float32).instructions);
   return info;
 }
-
-/// Hands each collective, as a tensor, to a kloss._ranks.Ranks.
-class GroupCommunicator final : public Communicator {
- public:
-  GroupCommunicator(nb::object ranks, int device)
-      : ranks_(std::move(ranks)),
-        device_(device),
-        rank_(nb::cast<int>(ranks_.attr("rank"))),
-        size_(nb::cast<int>(ranks_.attr("size"))) {}
-
-  int rank() const override { return rank_; }
-  int size() const override { return size_; }
-
-  void all_gather(const Queue& /*queue*/, void* parts, std::size_t bytes) override {
-    hand_over("all_gather", static_cast<std::uint8_t*>(parts), bytes * size_);
-  }
-
-  void all_reduce(const Queue& queue, float* values, std::size_t count) override {
-    if (count > 0)
-      hand_over("all_reduce", values, count, reinterpret_cast<std::uintptr_t>(queue.stream()));
-  }
-
- private:
-  template <class T>
-  void hand_over(const char* collective, T* values, std::size_t count, auto... more) const {
-    const nb::gil_scoped_acquire python;
-    nb::ndarray<nb::pytorch, T> tensor(
-        values, {count}, nb::handle(), {}, nb::dtype<T>(),
-        device_ < 0 ? nb::device::cpu::value : nb::device::cuda::value, std::max(device_, 0));
-    ranks_.attr(collective)(tensor.cast(nb::rv_policy::reference), more...);
-  }
-
-  nb::object ranks_;
-  int device_;
-  int rank_;
-  int size_;
-};
 
 class BoundContext {
  public:
@@ -148,9 +113,7 @@ class BoundContext {
     return true;
   }
 
-  std::int64_t blocks_made_again() const { return engine().blocks_made_again(); }
   void check() const { context_->check(); }
-  std::string description() const { return context_->description(); }
 
  private:
   detail::Engine& engine() const { return detail::Engine::of(*context_); }
@@ -173,6 +136,8 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::set_leak_warnings(false);
   module.attr("SAVED_WIDTH") = kloss::saved_width;
   module.attr("MOST_IDS") = kloss::most_ids;
+  module.attr("LEAST_SCALE") = kloss::detail::least_scale;
+  module.attr("MOST_SCALE") = kloss::detail::most_scale;
   module.attr("DEFAULT_BUDGET") = kloss::detail::default_budget;
   module.attr("MOST_ROUNDINGS") = kloss::detail::most_roundings;
   module.def("build_info", kloss::python::build_info);
@@ -191,7 +156,5 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
       .def("start_blas", &BoundContext::start_blas)
       .def("share_error", &BoundContext::share_error)
       .def("rescale", &BoundContext::rescale, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
-      .def("blocks_made_again", &BoundContext::blocks_made_again)
-      .def("check", &BoundContext::check, Unlocked())
-      .def("description", &BoundContext::description);
+      .def("check", &BoundContext::check, Unlocked());
 }

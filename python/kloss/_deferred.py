@@ -18,10 +18,10 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from ._arguments import Linear
+from ._call import LEAST_SCALE, MOST_SCALE
 from ._losses import cross_entropy
 
 LOGIT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
-_LEAST_SCALE, _MOST_SCALE = 1e-6, 1e6
 
 Step = Callable[[Tensor], Tensor]
 
@@ -156,8 +156,7 @@ class Deferred:
         cap = self.cap if self.cap is None else self.cap * factor
         if (
             not all(
-                _LEAST_SCALE <= each <= _MOST_SCALE
-                for each in (scale, cap or 1, scale * (cap or 1))
+                LEAST_SCALE <= each <= MOST_SCALE for each in (scale, cap or 1, scale * (cap or 1))
             )
             or cap == 0
         ):
