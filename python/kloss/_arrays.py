@@ -95,6 +95,11 @@ def flattened(name: str, tensor: Tensor) -> Tensor:
     )
 
 
+def aligned_inputs(kept: torch.dtype) -> tuple[str, ...]:
+    """Only exponentials, which are kept in bfloat16, need rows on 16-byte boundaries."""
+    return ("hidden", "weight") if kept == torch.bfloat16 else ()
+
+
 def readable(name: str, tensor: Tensor, options: Options, aligned: bool) -> Tensor:
     """An input as it is, or a copy that the library can read. `aligned` asks for 16 bytes."""
     tensor = torch._C._functorch.unwrap_if_dead(tensor)

@@ -19,6 +19,7 @@ LEAST_SCALE = _core.LEAST_SCALE
 MOST_SCALE = _core.MOST_SCALE
 REAL_OPTIONS = frozenset(_core.REAL_OPTIONS)
 NO_REDUCTION = REDUCTIONS.index("none")
+MEAN = REDUCTIONS.index("mean")
 DTYPES: tuple[torch.dtype, ...] = tuple(getattr(torch, name) for name in _core.TYPES)
 
 DIFFERENTIABLE = ("logits", "hidden", "weight", "bias")
@@ -52,6 +53,16 @@ def width_of(tensors: Tensors, prefix: str = "") -> int:
     if prefix + "weight" in tensors:
         return tensors[prefix + "weight"].shape[0]
     return tensors["teacher" if prefix else "logits"].shape[-1]
+
+
+def has_placements(tensor: Tensor) -> bool:
+    """Tells a DTensor without its module, which takes a second to import."""
+    return hasattr(tensor, "placements")
+
+
+def has_dense_teacher(options: Options) -> bool:
+    """One with a value for each column, unlike a top-k."""
+    return "divergence" in options and "tail" not in options
 
 
 def cast_dtype(tensor: Tensor, options: Options) -> torch.dtype:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Extra = Literal["entropy", "argmax", "mean_logit", "log_sum_squares"]
-_EXTRAS = ("entropy", "argmax", "mean_logit", "log_sum_squares")
+_EXTRAS = get_args(Extra)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

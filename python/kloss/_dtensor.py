@@ -15,9 +15,10 @@ from torch import Tensor
 
 from ._arrays import MATRICES, VECTORS
 from ._call import (
-    REDUCTIONS,
+    MEAN,
     Options,
     Tensors,
+    has_dense_teacher,
     is_per_row,
     kept_rows,
     leading,
@@ -222,8 +223,7 @@ class Layout:
             raise ValueError("kloss: a DTensor that is split by vocabulary takes no shard")
         vocab_size = options.get("vocab_size", self.width)
         # Here, because the library would find it on some ranks only.
-        dense = "divergence" in options and "tail" not in options
-        if dense and width_of(self.tensors, "teacher_") < vocab_size:
+        if has_dense_teacher(options) and width_of(self.tensors, "teacher_") < vocab_size:
             raise ValueError(
                 f"kloss: teacher has {width_of(self.tensors, 'teacher_')} columns; it must have "
                 f"at least the vocabulary's {vocab_size}. If the logits are padded, set vocab_size"
@@ -254,7 +254,7 @@ class Layout:
         options = options | self.shard_options(options) | {"shared": 1}
         parts = {name: self.local(name, tensor) for name, tensor in self.tensors.items()}
         factor = None
-        mean = options["reduction"] == REDUCTIONS.index("mean")
+        mean = options["reduction"] == MEAN
         if self.splits_rows and mean and "divisor" not in parts and "divisor" not in options:
             factor = self.share_denominators(parts, options)
         results = []

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import _core
-from ._arrays import expect_storage, flattened, matrix_view, readable
+from ._arrays import aligned_inputs, expect_storage, flattened, matrix_view, readable
 from ._call import HELD_OPTION, Options, Tensors, leading, width_of
 from ._contexts import host_threads, pool_for
 from ._messages import name_of, translated
@@ -47,7 +47,7 @@ def _made_usual(
     device = leading(tensors).device
     # What is kept in 16 bits was promised before any address was known.
     kept = results.get("kept", tensors.get("kept"))
-    aligned = ("hidden", "weight") if kept is not None and kept.dtype == torch.bfloat16 else ()
+    aligned = () if kept is None else aligned_inputs(kept.dtype)
     inputs, options = {}, dict(options)
     for name, tensor in tensors.items():
         usual = readable(name, tensor, options, name in aligned)

@@ -48,6 +48,11 @@ class TokenTerms(NamedTuple):
     argmax: Tensor
 
 
+_ROW_TERMS = TokenTerms._fields[:-1]
+# The outputs that fill a TokenTerms, in its order.
+TOKEN_OUTPUTS = (*["rows." + term for term in _ROW_TERMS], "argmax")
+
+
 class Result(NamedTuple):
     """`loss` and `rows` are differentiable."""
 
@@ -113,12 +118,10 @@ def request_for_rows(function: str, logits: Tensor | Linear, options: Options) -
 
 
 def terms_of(request: Request) -> TokenTerms:
-    request.ask_for(rows=("log_prob", "log_sum_exp", "entropy"))
+    request.ask_for(rows=_ROW_TERMS)
     request.fields.update(label_weight=0.0, argmax=1)
     found = request.evaluate()
-    return TokenTerms(
-        found["rows.log_prob"], found["rows.log_sum_exp"], found["rows.entropy"], found["argmax"]
-    )
+    return TokenTerms(*[found[name] for name in TOKEN_OUTPUTS])
 
 
 @sharing_mistakes

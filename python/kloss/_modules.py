@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ._call import has_placements
+
 Layer = tuple[Tensor, Tensor, Tensor | None]
 
 # The fastest GEMMs need a hidden size that is a multiple of this.
@@ -64,10 +66,10 @@ def layer_of(hidden: Tensor, module: nn.Module, within_its_call: bool = False) -
     if forward is nn.Linear.forward:
         linear: Any = module
         weight, bias = linear.weight, linear.bias
-        if type(weight) not in (Tensor, nn.Parameter) and not hasattr(weight, "placements"):
+        if type(weight) not in (Tensor, nn.Parameter) and not has_placements(weight):
             _expect_no_layer_of_its_own(module, weight)
         # FSDP's mixed precision casts as it gathers.
-        if hooks or hasattr(weight, "placements"):
+        if hooks or has_placements(weight):
             weight, bias = weight.to(hidden.dtype), bias if bias is None else bias.to(hidden.dtype)
         return hidden, weight, bias
     lora = sys.modules.get("peft.tuners.lora.layer")

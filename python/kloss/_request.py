@@ -23,6 +23,7 @@ from ._call import (
     Options,
     Tensors,
     cast_dtype,
+    has_placements,
     leading,
     output_names,
 )
@@ -98,7 +99,7 @@ class Request:
         if self.shape is None:
             self.shape = shape
         # Beside a DTensor, a plain tensor may have this rank's rows alone.
-        elif shape != self.shape and not hasattr(leading(self.tensors), "placements"):
+        elif shape != self.shape and not has_placements(leading(self.tensors)):
             raise ValueError(
                 f"kloss: {name_of(name)} has the leading shape {tuple(shape)}; it must have "
                 f"that of the logits, {tuple(self.shape)}"

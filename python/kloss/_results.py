@@ -3,21 +3,32 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from . import _core
 from ._arrays import matrix_view
-from ._call import DTYPES, HELD_OPTION, Options, Tensors, cast_dtype, is_per_row, leading, width_of
+from ._call import (
+    DTYPES,
+    HELD_OPTION,
+    Options,
+    Tensors,
+    cast_dtype,
+    has_dense_teacher,
+    is_per_row,
+    leading,
+    width_of,
+)
 
 
 def _has_two_softmaxes(tensors: Tensors, options: Options) -> bool:
     """Or may have: a temperature that is held in a tensor could be 1."""
-    if "tail" not in options:
-        return "divergence" in options
+    if has_dense_teacher(options):
+        return True
     keys = ("divergence_temperature", "distillation_temperature")
-    return any(key in options or HELD_OPTION + key in tensors for key in keys)
+    return "tail" in options and any(key in options or HELD_OPTION + key in tensors for key in keys)
 
 
 def kept_dtype(tensors: Tensors, options: Options) -> torch.dtype:
@@ -59,7 +70,7 @@ def empty_result(name: str, tensors: Tensors, options: Options) -> Tensor:
     return first.new_empty(first.shape[:-1] if is_per_row(name, options) else (), dtype=dtype)
 
 
-def empty_results(names: list[str], tensors: Tensors, options: Options) -> Tensors:
+def empty_results(names: Sequence[str], tensors: Tensors, options: Options) -> Tensors:
     return {name: empty_result(name, tensors, options) for name in names}
 
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from . import _core
-from ._arrays import VECTORS, readable
+from ._arrays import VECTORS, aligned_inputs, readable
 from ._call import Options, Tensors, gradient_names, width_of
 from ._engine import run
-from ._losses import TokenTerms
+from ._losses import TOKEN_OUTPUTS, TokenTerms
 from ._ranks import group_named
 from ._results import empty_results, kept_dtype
 
@@ -33,8 +33,8 @@ class RowBlocks:
         self.options = options | {"keep": 1, "label_weight": 0}
         self.rows = math.prod(tensors["hidden"].shape[:-1])
         dtype = kept_dtype(tensors, options)
-        # Once for all blocks. Only exponentials need rows on 16-byte boundaries.
-        aligned = ("hidden", "weight") if dtype == torch.bfloat16 else ()
+        aligned = aligned_inputs(dtype)
+        # Once for all blocks.
         self.inputs = {
             name: readable(name, tensor.detach(), options, name in aligned)
             for name, tensor in tensors.items()
@@ -76,8 +76,7 @@ class RowBlocks:
 
     def forward(self, rows: slice) -> TokenTerms:
         block = self.block(rows)
-        names = ["rows.log_prob", "rows.log_sum_exp", "rows.entropy", "argmax"]
-        terms = empty_results(names, block, self.options)
+        terms = empty_results(TOKEN_OUTPUTS, block, self.options)
         self.run("forward", block, terms | self.held_for(block), self.options)
         return TokenTerms(*terms.values())
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import _checks as checks
-from ._call import NO_REDUCTION, REDUCTIONS, kept_rows, leading
+from ._call import MEAN, NO_REDUCTION, has_placements, kept_rows, leading
 from ._losses import TokenTerms
 from ._ownership import is_transformed
 from ._request import Request
@@ -41,7 +41,7 @@ class RowFunction:
     ) -> None:
         tensors, fields = request.tensors, request.fields
         first = leading(tensors)
-        if hasattr(first, "placements"):
+        if has_placements(first):
             raise TypeError("kloss.token_loss takes no DTensor rows; use token_terms")
         self.function, self.shape = function, first.shape[:-1]
         for index, value in enumerate(per_token):
@@ -63,7 +63,7 @@ class RowFunction:
         ):
             raise ValueError(f"kloss: divisor is {divisor}; it must be finite")
         if divisor is None:
-            divisor = self.kept.sum() if fields["reduction"] == REDUCTIONS.index("mean") else 1
+            divisor = self.kept.sum() if fields["reduction"] == MEAN else 1
         divisor = divisor.reshape(()) if isinstance(divisor, Tensor) else divisor
         exact = first.new_ones((), dtype=torch.float64) * divisor
         self.inverse = torch.where(exact == 0, 0, 1 / exact)

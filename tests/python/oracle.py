@@ -5,19 +5,7 @@ import torch
 import torch.nn.functional as F
 from exact import Term, exact_gradients
 
-
-def _devices():
-    if not torch.cuda.is_available():
-        return ["cpu"]
-    try:
-        kloss.cross_entropy(torch.zeros(1, 1).cuda(), torch.zeros(1).long().cuda())
-    except ValueError as error:
-        assert "this build has no CUDA" in str(error)
-        return ["cpu"]
-    return ["cpu", "cuda"]
-
-
-DEVICES = _devices()
+DEVICES = ["cpu", "cuda"] if kloss.build_info()["cuda"] and torch.cuda.is_available() else ["cpu"]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 KINDS = ["cross_entropy", "forward_kl", "reverse_kl", "jsd", "tvd"]
 

@@ -25,11 +25,13 @@ def vocab_parallel_cross_entropy(
     state = sys.modules.get("megatron.core.parallel_state")
     if tp_group is None and state is not None:
         tp_group = state.get_tensor_model_parallel_group()
-    size = vocab_parallel_logits.shape[-1] * (1 if tp_group is None else tp_group.size())
+    width = vocab_parallel_logits.shape[-1]
+    shards = equal_shards(width, tp_group)
+    size = shards.get("vocab_size") or width
     return cross_entropy(
         vocab_parallel_logits,
         target,
         label_smoothing=over_all_classes(label_smoothing, size),
         reduction="none",
-        **equal_shards(vocab_parallel_logits.shape[-1], tp_group),
+        **shards,
     )

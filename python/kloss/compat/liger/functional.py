@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._arguments import Linear
+from ..._call import NO_REDUCTION, has_placements
 from ..._request import Request
 from .._names import with_names
 from ._distillation import liger_fused_linear_kl_div
@@ -40,7 +41,7 @@ def _cross_entropy(
 ) -> Tensor | CrossEntropyOutput:
     """`dtypes` are those of the loss and the z-loss; `extras` the three `return_` flags."""
     with_z, with_accuracy, with_tokens = extras
-    reduces = request.fields["reduction"] != 0
+    reduces = request.fields["reduction"] != NO_REDUCTION
     terms = ["z_loss"] if with_z else []
     request.ask_for(rows=[] if reduces else terms, reduced=terms if reduces else [])
     request.fields.update(label_smoothing=smoothing, z_weight=z_weight, detached_rows=1)
@@ -56,7 +57,7 @@ def _cross_entropy(
             z_loss = z_loss * request.tensors["row_weights"].view(z_loss.shape)
         output.z_loss = (z_weight * z_loss).to(dtypes[1])
     if with_accuracy:
-        if hasattr(found["argmax"], "placements") and not hasattr(target, "placements"):
+        if has_placements(found["argmax"]) and not has_placements(target):
             raise TypeError(
                 "kloss: with DTensor logits, return_token_accuracy needs DTensor labels"
             )
