@@ -17,10 +17,11 @@ from ._call import (
     gradient_bits,
     gradient_names,
 )
-from ._contexts import ShardIdentity, current_capture
+from ._contexts import current_capture
 from ._engine import rescale, run_backward
 from ._ownership import is_plain, retains_graph
 from ._results import empty_aligned_like, empty_results
+from ._shard import ShardIdentity
 
 NO_WEIGHT_GRAD = "kloss: torch.func returns its gradients, so it takes no weight_grad"
 _NO_SECOND_DERIVATIVES = "kloss has no second derivatives"

@@ -2,38 +2,18 @@
 
 from __future__ import annotations
 
-import atexit
-import itertools
-import os
 import threading
-import time
-import weakref
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
 from . import _core
 from ._call import Options
 from ._messages import translated
+from ._process import host_threads, process
 from ._ranks import Ranks, group_named
-
-# How long a fork or the exit waits for another thread's call, whose collective may never end.
-_SECONDS_FOR_A_CALL = 30
-# And for a thread that is on its way into a call, through operators of PyTorch.
-_SECONDS_TO_REACH_A_LOCK = 0.1
-
-
-class ShardIdentity:
-    """A rank cannot tell from its own columns whether another's have changed. So each new Shard has
-    contexts of its own, which are checked anew, and are kept for as long as this is."""
-
-    numbers = itertools.count(1)
-    alive: ClassVar[weakref.WeakValueDictionary[int, ShardIdentity]] = weakref.WeakValueDictionary()
-
-    def __init__(self) -> None:
-        self.number = next(self.numbers)
-        self.alive[self.number] = self
+from ._shard import ShardIdentity
 
 
 class ContextPool:
@@ -107,7 +87,7 @@ class ContextPool:
                     torch._C._cuda_cudaCachingAllocator_raw_delete(self.address)
                 self.address, self.workspace = 0, None
         # PyTorch aborts the process if Python ends a daemon thread inside an operator.
-        if _process.exiting and threading.current_thread().daemon:
+        if process.exiting and threading.current_thread().daemon:
             threading.Event().wait()
         return None if done is False else capture
 
@@ -120,62 +100,6 @@ class ContextPool:
                 return action(self.spare, *arguments)
         finally:
             stream.wait_stream(self.spare_stream)
-
-
-class _Process:
-    def __init__(self) -> None:
-        self.pools: dict[object, ContextPool] = {}
-        self.lock = threading.RLock()
-        self.lacks_threads = False
-        self.exiting = False
-        self.held = threading.local()
-
-    def hold(self, pools: list[ContextPool]) -> list[threading.RLock]:
-        """Lets other threads' calls end, and no more begin."""
-        locks = [self.lock, *[pool.lock for pool in pools]]
-        return [lock for lock in locks if lock.acquire(timeout=_SECONDS_FOR_A_CALL)]
-
-    def before_fork(self) -> None:
-        """OpenBLAS hangs if a fork finds one of its products running."""
-        self.held.locks = self.hold([pool for pool in list(self.pools.values()) if pool.index < 0])
-
-    def after_fork_in_parent(self) -> None:
-        for lock in self.held.locks:
-            lock.release()
-
-    def after_fork_in_child(self) -> None:
-        """The child has neither OpenMP's threads, nor those that held the locks."""
-        self.lacks_threads |= bool(self.pools)
-        self.pools, self.lock = {}, threading.RLock()
-
-    def before_exit(self) -> None:
-        """Kokkos stops soon after this."""
-        self.exiting = True
-        self.hold(list(self.pools.values()))
-        if self.pools and any(thread.daemon for thread in threading.enumerate()):
-            time.sleep(_SECONDS_TO_REACH_A_LOCK)
-
-
-_process = _Process()
-os.register_at_fork(
-    before=_process.before_fork,
-    after_in_parent=_process.after_fork_in_parent,
-    after_in_child=_process.after_fork_in_child,
-)
-
-
-class _AfterExitHandlers:
-    """Python frees their arguments once all have run. One of them may still wait for a thread."""
-
-    def __del__(self) -> None:
-        _process.before_exit()
-
-
-atexit.register(id, _AfterExitHandlers())
-
-
-def host_threads() -> int:
-    return 1 if _process.lacks_threads else torch.get_num_threads()
 
 
 def current_capture(tensor: torch.Tensor) -> int:
@@ -194,7 +118,7 @@ _SHARD_KEYS = (
 def pool_for(device: torch.device, options: Options, width: int) -> ContextPool:
     name = options.get("group_name")
     key = device if name is None else (device, width, *map(options.get, _SHARD_KEYS))
-    pool = _process.pools.get(key)
+    pool = process.pools.get(key)
     # A new group may have the name of one that was destroyed.
     if pool is not None and (pool.ranks is None or pool.ranks.group() is group_named(str(name))):
         return pool
@@ -202,8 +126,8 @@ def pool_for(device: torch.device, options: Options, width: int) -> ContextPool:
         raise ValueError(f"kloss takes tensors on the CPU or on a CUDA device, not on {device}")
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("kloss: make the same call once before capturing it in a CUDA graph")
-    with _process.lock:
-        pools = _process.pools
+    with process.lock:
+        pools = process.pools
         if pools.get(key) is not pool:
             return pools[key]
         for other, old in list(pools.items()):
@@ -214,13 +138,14 @@ def pool_for(device: torch.device, options: Options, width: int) -> ContextPool:
 
 
 def check() -> None:
-    """Waits for the GPU, and raises ValueError if a call there met a label outside the vocabulary.
+    """Waits for the GPU, and raises ValueError if a call there met a value that it cannot use.
 
-    Such a call gives a NaN loss. This names the first row and label on each stream since the last
-    check.
+    That is a label or an id outside the vocabulary, a teacher's id that repeats, or a row's
+    temperature outside its limits. Such a call gives a NaN loss. This names the first row and value
+    on each stream since the last check.
     """
     found = []
-    for pool in list(_process.pools.values()):
+    for pool in list(process.pools.values()):
         if pool.index < 0:
             continue
         torch.cuda.synchronize(pool.index)

@@ -10,8 +10,9 @@ from torch import Tensor
 from . import _core
 from ._arrays import aligned_inputs, expect_storage, flattened, matrix_view, readable
 from ._call import HELD_OPTION, Options, Tensors, leading, width_of
-from ._contexts import host_threads, pool_for
+from ._contexts import pool_for
 from ._messages import name_of, translated
+from ._process import host_threads
 
 _VERBS = {name: number for number, name in enumerate(_core.VERBS)}
 _HAS_PRECISIONS = hasattr(torch.backends, "fp32_precision")

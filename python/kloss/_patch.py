@@ -11,17 +11,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from . import _checks as checks
-from ._deferred import LOGIT_TYPES, Deferred, Tape, replaced
 from ._messages import warn
-from ._modules import UnknownHead, has_hooks, layer_of
+from ._patch_step import PatchStep, without_stand_ins
 
 Model = TypeVar("Model", bound=nn.Module)
-
-_OWN_CROSS_ENTROPY = F.cross_entropy
 
 
 def patch(
@@ -135,11 +131,11 @@ class _Forward:
         state = self.model.__dict__.get("_kloss_patch")
         if state is None or not trains:
             return self.original(*given, **named)
-        step = _Step(self.model, state.options)
+        step = PatchStep(self.model, state.options)
         # The forward may have been wrapped and patched again.
         self.model.__dict__["_kloss_patch"] = None
         try:
-            outputs = _without_stand_ins(self.original(*given, **named))
+            outputs = without_stand_ins(self.original(*given, **named))
         finally:
             self.model.__dict__["_kloss_patch"] = state
             step.end()
@@ -147,94 +143,3 @@ class _Forward:
             state.warned = True
             warn(f"patch lets {type(self.model).__name__} make its logits, because {reason}")
         return outputs
-
-
-def _settled(logits: Deferred) -> Tensor | None:
-    fused = logits.tape.gave_loss and logits.tape.cause is None
-    return None if fused else logits.made("its outputs")
-
-
-def _without_stand_ins(outputs: Any) -> Any:
-    if isinstance(outputs, dict):
-        for key, value in list(outputs.items()):
-            outputs[key] = replaced(value, _settled)
-    elif dataclasses.is_dataclass(outputs) and not isinstance(outputs, Deferred):
-        vars(outputs).update(replaced(vars(outputs), _settled))
-    else:
-        return replaced(outputs, _settled)
-    return outputs
-
-
-class _Step:
-    """One forward. It stands in for the head's own, within any hooks, and for the loss function."""
-
-    def __init__(self, model: Any, options: dict[str, Any]) -> None:
-        self.model, self.options = model, options
-        self.head = model.get_output_embeddings()
-        self.tapes: list[Tape] = []  # one for each call of the head
-        self.obstacle = "its forward does not call its head"
-        self.has_head = False
-        self.has_own_loss = "_loss_function" in model.__dict__
-        self.loss_function = model.loss_function
-        usual = getattr(self.loss_function, "__module__", "").startswith("transformers.")
-        self.usual_loss = usual and F.cross_entropy is _OWN_CROSS_ENTROPY
-        if not self.usual_loss:
-            self.obstacle = "its loss function has been replaced"
-            return
-        # The compiler cannot replay an attribute that is set and deleted, but for this way.
-        model.__dict__["_loss_function"] = self.loss
-        if not isinstance(self.head, nn.Module):
-            self.obstacle = "it has no single head"
-        elif "forward" in self.head.__dict__:
-            self.obstacle = "its head's forward has been replaced"
-        else:
-            self.has_head = True
-            self.head.__dict__["forward"] = self.defer
-
-    def end(self) -> None:
-        if self.has_head:
-            del self.head.__dict__["forward"]
-        if self.has_own_loss:
-            self.model.__dict__["_loss_function"] = self.loss_function
-        elif self.usual_loss:
-            del self.model.__dict__["_loss_function"]
-
-    def defer(self, hidden: Tensor, *more: Any, **named: Any) -> Any:
-        layer = None
-        if more or named:
-            self.obstacle = "its head takes further arguments"
-        elif not torch.is_grad_enabled():
-            self.obstacle = "it calls its head without gradients, as a checkpoint does"
-        elif hidden.dtype not in LOGIT_TYPES:
-            self.obstacle = f"it is {hidden.dtype}"
-        else:
-            try:
-                layer = layer_of(hidden, self.head, within_its_call=True)
-            except UnknownHead as error:
-                self.obstacle = f"kloss cannot reproduce its head: {error.reason}"
-        if layer is None:
-            return type(self.head).forward(self.head, hidden, *more, **named)
-        rows, weight, bias = layer
-        if has_hooks(self.head):
-            # FSDP may free the parameters when this call ends, and wants no view from it.
-            rows, weight, bias = (
-                rows.clone(),
-                weight.clone(),
-                bias if bias is None else bias.clone(),
-            )
-        logits = Deferred.of_layer(rows, weight, bias, self.options)
-        self.tapes.append(logits.tape)
-        return logits
-
-    def loss(self, logits: Any, *more: Any, **named: Any) -> Any:
-        if isinstance(logits, Deferred) and logits.tape.cause is not None:
-            logits = logits.made("")
-        if type(logits) is Tensor and logits.dtype in LOGIT_TYPES and torch.is_grad_enabled():
-            logits = Deferred.of_stored(logits)
-        return self.loss_function(logits, *more, **named)
-
-    def reason_for_logits(self) -> str | None:
-        for tape in self.tapes:
-            if tape.cause is not None:
-                return f"it uses them for {tape.cause}"
-        return None if self.tapes else self.obstacle

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+import itertools
+import weakref
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 
-from ._contexts import ShardIdentity
 from ._ranks import group_named
 
 
@@ -31,6 +32,18 @@ def _find_again(
             "same groups in the same order before loading it"
         )
     return Shard(start, group, **options)
+
+
+class ShardIdentity:
+    """A rank cannot tell from its own columns whether another's have changed. So each new Shard has
+    contexts of its own, which are checked anew, and are kept for as long as this is."""
+
+    numbers = itertools.count(1)
+    alive: ClassVar[weakref.WeakValueDictionary[int, ShardIdentity]] = weakref.WeakValueDictionary()
+
+    def __init__(self) -> None:
+        self.number = next(self.numbers)
+        self.alive[self.number] = self
 
 
 class Shard:
@@ -73,3 +86,10 @@ class Shard:
         name = None if self.group is dist.group.WORLD else self._group_name
         options = {"partial_hidden": self.partial_hidden, "check_calls": self.check_calls}
         return _find_again, (self.start, name, _members(self.group), options)
+
+
+def shard_at(start: int, group: dist.ProcessGroup, partial_hidden: bool = False) -> Shard:
+    """For ranks that all change their columns together, so that one check serves every call."""
+    shard = Shard(start, group, partial_hidden=partial_hidden)
+    shard._identity = None
+    return shard

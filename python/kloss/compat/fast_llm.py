@@ -18,8 +18,8 @@ from .._engine import run
 from .._ownership import is_plain
 from .._request import Request
 from .._results import empty_results
+from .._shards import equal_shards
 from ._names import with_names
-from ._shards import equal_shards
 
 __all__ = ["triton_entropy_loss_forward_backward", "triton_z_loss_forward_backward"]
 

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._losses import cross_entropy
+from .._shards import equal_shards, over_all_classes
 from ._names import with_names
-from ._shards import equal_shards, over_all_classes
 
 __all__ = ["vocab_parallel_cross_entropy"]
 

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._request import Request
+from .._shards import equal_shards
 from ._names import with_names
-from ._shards import equal_shards
 
 __all__ = ["parallel_cross_entropy"]
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .._arguments import Linear
 from .._losses import cross_entropy
-from ..compat._shards import equal_shards
+from .._shards import equal_shards
 from ._seams import find, with_forward
 
 __all__ = ["output_processor", "patch", "unpatch", "vocab_parallel_cross_entropy"]

@@ -11,7 +11,7 @@ from torchtitan.components.loss import IGNORE_INDEX, ChunkedLossWrapper, CrossEn
 from torchtitan.distributed.spmd_types import current_spmd_mesh, spmd_mesh_size
 
 from .._deferred import Deferred
-from ..compat._shards import shard_at
+from .._shard import shard_at
 from ._seams import find, parameters_of, with_forward
 
 __all__ = ["FusedLoss"]

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._arguments import Transform
 from .._losses import Options
 from .._request import Request
-from ..compat._rows import in_hidden_type, label_terms
+from .._rows import in_hidden_type, label_terms
 from ._seams import find, parameters_of
 
 __all__ = ["patch", "unpatch"]

@@ -12,8 +12,8 @@ from torch import Tensor
 from .. import _checks as checks
 from .._call import REDUCTIONS
 from .._losses import Options
-from ..compat._rows import in_hidden_type, label_terms
-from ..compat._shards import equal_shards
+from .._rows import in_hidden_type, label_terms
+from .._shards import equal_shards
 from ._seams import find, parameters_of
 
 __all__ = ["patch", "unpatch"]

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ... import _checks as checks
 from ..._losses import cross_entropy, token_terms
+from ..._shards import equal_shards, over_all_classes
 from .._names import with_names
-from .._shards import equal_shards, over_all_classes
 from ._shared import ModuleWithOptions
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ..._arguments import Linear
 from ..._losses import Options
+from ..._rows import label_terms
+from ..._shards import equal_shards
 from .._names import with_names
-from .._rows import label_terms
-from .._shards import equal_shards
 
 _NAMES = {
     "Linear.hidden": "_input",

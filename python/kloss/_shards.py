@@ -4,15 +4,8 @@ from __future__ import annotations
 
 import torch.distributed as dist
 
-from .._losses import Options
-from .._shard import Shard
-
-
-def shard_at(start: int, group: dist.ProcessGroup, partial_hidden: bool = False) -> Shard:
-    """For ranks that all change their columns together, so that one check serves every call."""
-    shard = Shard(start, group, partial_hidden=partial_hidden)
-    shard._identity = None
-    return shard
+from ._losses import Options
+from ._shard import shard_at
 
 
 def equal_shards(

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .._arguments import Linear
-from .._call import MOST_IDS, Tensors
-from .._chosen import ask_for_extras, score
-from .._losses import Options, request_for_rows
+from ._arguments import Linear
+from ._call import MOST_IDS, Tensors
+from ._chosen import ask_for_extras, score
+from ._losses import Options, request_for_rows
 
 
 def in_hidden_type(
