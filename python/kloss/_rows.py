@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ._arguments import Linear
 from ._call import MOST_IDS, Tensors
-from ._chosen import ask_for_extras, score
+from ._chosen import ask_for_extras
 from ._losses import Options, request_for_rows
 
 
@@ -22,6 +22,17 @@ def in_hidden_type(
     return Linear(hidden, weight, bias, **options)  # type: ignore[arg-type]
 
 
+def _log_probs(
+    logits: Tensor | Linear, ids: Tensor, options: Options, wide_weight_gradient: bool
+) -> Tensor:
+    """Those of `score`, which has no option for the weight gradient's type."""
+    request = request_for_rows("score", logits, options)
+    request.add_ids(ids)
+    request.fields.update(scores=1, wide_weight_gradient=int(wide_weight_gradient))
+    ask_for_extras(request, "log_sum_exp", ())
+    return request.evaluate()["log_probs"]
+
+
 def label_terms(
     logits: Tensor | Linear,
     labels: Tensor,
@@ -29,11 +40,12 @@ def label_terms(
     options: Options,
     ids: Tensor | None = None,
     ignore_index: int = -100,
+    wide_weight_gradient: bool = False,
 ) -> Tensors:
     """By name: "rows.log_prob", the `extras` of `score`, and "log_probs" at any `ids`."""
     request = request_for_rows("token_terms", logits, options)
     request.add_labels(labels, ignore_index)
-    request.fields["label_weight"] = 0.0
+    request.fields.update(label_weight=0.0, wide_weight_gradient=int(wide_weight_gradient))
     ask_for_extras(request, "log_prob", extras)
     if ids is None or ids.shape[-1] == 0:
         found = request.evaluate()
@@ -48,6 +60,6 @@ def label_terms(
     found = request.evaluate()
     if others:
         kept: Options = {**options, "mask": labels != ignore_index}
-        more = [score(logits, each, **kept).log_probs for each in others]
+        more = [_log_probs(logits, each, kept, wide_weight_gradient) for each in others]
         found["log_probs"] = torch.cat([found["log_probs"], *more], -1)
     return found

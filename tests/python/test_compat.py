@@ -1,5 +1,6 @@
 """Each drop-in follows its peer's conventions, as docs/migration.md lists them."""
 
+import kloss
 import oracle
 import pytest
 import torch
@@ -206,6 +207,30 @@ def test_liger_scaled_cross_entropy(device, entropy, shape):
     expected += [-(log_q.exp() * log_q).sum(-1)] * entropy
     expected += [] if ids is None else [log_q.gather(-1, ids.expand(6, 3))]
     assert_same_terms(found if len(expected) > 1 else [found], expected, inputs)
+
+
+@pytest.mark.parametrize("accum_dtype", [None, torch.bfloat16, torch.float32])
+def test_liger_scaled_cross_entropy_sums_in_accum_dtype(device, monkeypatch, accum_dtype):
+    sums, run = [], kloss._backward.run_backward
+
+    def noted(tensors, results, *more, **named):
+        sums.append(results["gradient.weight"].dtype)
+        run(tensors, results, *more, **named)
+
+    monkeypatch.setattr(kloss._backward, "run_backward", noted)
+    hidden, weight = (leaf(rows, 8, device=device, dtype=torch.bfloat16) for rows in (6, 30))
+    arguments = (hidden, weight, labels_for((6,), 30, device))
+    # So many take a second call.
+    ids = torch.randint(30, (kloss._core.MOST_IDS + 1,), device=device)
+    losses, log_probs = liger.LigerFusedLinearScaledCrossEntropyFunction.apply(
+        *arguments, selected_token_ids=ids, accum_dtype=accum_dtype
+    )
+    parallel = liger.liger_fused_linear_scaled_cross_entropy_tp(
+        *arguments, None, accum_dtype=accum_dtype
+    )
+    (losses.sum() + log_probs.sum() + parallel.sum()).backward()
+    assert sums == [accum_dtype or torch.bfloat16] * 3
+    assert weight.grad.dtype == torch.bfloat16
 
 
 def assert_same_terms(actual, expected, inputs):

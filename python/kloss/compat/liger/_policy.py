@@ -30,11 +30,13 @@ def _scaled(
     options: Options,
     ignore_index: int,
     return_entropy: bool,
+    accum_dtype: torch.dtype | None,
     ids: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, ...]:
     if ids is not None and ids.dim() == 1:
         ids = ids.expand(*target.shape, -1)
-    found = label_terms(layer, target, ["entropy"] * return_entropy, options, ids, ignore_index)
+    extras, wide = ["entropy"] * return_entropy, accum_dtype == torch.float32
+    found = label_terms(layer, target, extras, options, ids, ignore_index, wide)
     more = [found[name] for name in ("rows.entropy", "log_probs") if name in found]
     return (-found["rows.log_prob"], *more) if more else -found["rows.log_prob"]
 
@@ -55,7 +57,9 @@ class LigerFusedLinearScaledCrossEntropyFunction:
         """Each row's negative log-probability; then any entropy, and log q at the ids."""
         options = Options(temperature=temperature)
         layer = Linear(_input, weight)
-        return _scaled(layer, target, options, ignore_index, return_entropy, selected_token_ids)
+        return _scaled(
+            layer, target, options, ignore_index, return_entropy, accum_dtype, selected_token_ids
+        )
 
 
 def liger_fused_linear_scaled_cross_entropy_tp(
@@ -72,7 +76,9 @@ def liger_fused_linear_scaled_cross_entropy_tp(
     """The same for equal shards of the weight. The hidden gradient is summed over the group."""
     options = equal_shards(len(weight), tp_group)
     options["temperature"] = temperature
-    return _scaled(Linear(input, weight), target, options, ignore_index, return_entropy)
+    return _scaled(
+        Linear(input, weight), target, options, ignore_index, return_entropy, accum_dtype
+    )
 
 
 class LigerFusedLinearScaledCrossEntropyTPFunction:
