@@ -19,7 +19,7 @@ if grep -rIF -e "$source/include" -e "$build" -e "$cache" -e "$work/first" "$wor
 fi
 
 # A request for this release or an earlier one is met, but none for a later or another major one.
-for request in 0.1:0 0.0.1:0 0.99:1 1.0:1; do
+for request in 0.2:0 0.1:0 0.0.1:0 0.99:1 1.0:1; do
   mkdir -p "$work/version"
   printf 'cmake_minimum_required(VERSION 3.22)\nproject(p C)\nfind_package(kloss %s REQUIRED COMPONENTS c)\n' \
     "${request%:*}" >"$work/version/CMakeLists.txt"
