@@ -13,10 +13,9 @@ list(JOIN Kokkos_DEVICES " " back_ends)
 configure_file(api/build_facts.cpp.in build_facts.cpp @ONLY)
 
 kloss_add_part(kloss_plain ${CMAKE_CURRENT_BINARY_DIR}/build_facts.cpp
-  api/agreement.cpp api/call.cpp api/checker.cpp api/engine.cpp api/kloss.cpp
-  api/plan.cpp
-  linear/blocked_sweep.cpp linear/blocking.cpp linear/epilogue_sweep.cpp linear/layer_gradient.cpp linear/row_order.cpp
-  linear/source.cpp linear/staged_gemm.cpp
+  api/agreement.cpp api/call.cpp api/check_fields.cpp api/checker.cpp api/engine.cpp api/kloss.cpp api/plan.cpp
+  linear/blocked_sweep.cpp linear/blocking.cpp linear/blocks.cpp linear/epilogue_sweep.cpp linear/layer_gradient.cpp
+  linear/row_order.cpp linear/source.cpp linear/staged_gemm.cpp
   sweep/chooser.cpp sweep/host_choice.cpp sweep/merger.cpp sweep/sweeper.cpp)
 if(KLOSS_HAS_CUDA)
   target_sources(kloss_plain PRIVATE linear/cublas_gemm.cpp)

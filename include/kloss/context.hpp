@@ -46,7 +46,7 @@ class Context {
   ~Context();
 
   /// Waits for the queued calls. Throws std::invalid_argument, naming the first row and label, if
-  /// one of them met a label outside the vocabulary since the last check.
+  /// one of them met a bad label, id or row temperature since the last check.
   void check();
 
   /// The execution space and the schedule, such as "OpenMP, 8 threads, AVX-512".

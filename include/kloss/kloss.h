@@ -217,7 +217,7 @@ typedef struct kloss_context kloss_context;
 kloss_status kloss_context_create(const kloss_context_options* options, kloss_context** context);
 /* Takes NULL too. */
 void kloss_context_destroy(kloss_context* context);
-/* Waits for the queued calls, and fails if one met a label outside the vocabulary. */
+/* Waits for the queued calls, and fails if one met a bad label, id or row temperature. */
 kloss_status kloss_context_check(kloss_context* context);
 /* Lives as long as the context. */
 const char* kloss_context_description(const kloss_context* context);

@@ -1,8 +1,8 @@
 // The last step of training a language model: from logits to loss and gradient.
 //
 // Each call is queued on the context's execution space instance. A wrong shape, type, layout or
-// option throws std::invalid_argument before anything is written. So does a label outside the
-// vocabulary on the host; on a device it makes the loss NaN, and Context::check names it.
+// option throws std::invalid_argument before anything is written. So does a bad label, id or row
+// temperature on the host; on a device it makes the loss NaN, and Context::check names it.
 #pragma once
 
 #include "kloss/arguments.hpp"

@@ -22,7 +22,7 @@ namespace {
 using namespace kloss::detail;
 
 static_assert(KLOSS_BOOL - KLOSS_FLOAT32 == static_cast<int>(kloss::Type::boolean));
-static_assert(KLOSS_JSD == static_cast<int>(kloss::Divergence::jsd));
+static_assert(KLOSS_TVD == static_cast<int>(kloss::Divergence::tvd));
 static_assert(KLOSS_MEAN == static_cast<int>(kloss::Reduction::mean));
 static_assert(KLOSS_TAIL_RENORMALIZE == static_cast<int>(kloss::Tail::renormalize));
 static_assert(KLOSS_SAVED_WIDTH == kloss::saved_width);

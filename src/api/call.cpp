@@ -1,86 +1,9 @@
 #include "api/call.hpp"
 
+#include "api/check_fields.hpp"
+
 namespace kloss::detail {
 namespace {
-
-bool same_array(const Input& a, const Input& b) {
-  return a && a.data == b.data && a.type == b.type && a.rank == b.rank && a.extent == b.extent &&
-         (a.stride[0] == b.stride[0] || a.extent[0] < 2) &&
-         (a.stride[1] == b.stride[1] || a.extent[1] < 2);
-}
-
-/// Sets the block's extents, and returns the vocabulary's size.
-std::int64_t set_shape(const Request& request, const Checker& checker, const Ranks* ranks,
-                       Block& block) {
-  const std::int64_t rows = request.logits.with_rows().extent[0];
-  const std::int64_t width = request.logits.width();
-  if (rows > most_rows) checker.refuse("logits has ", rows, " rows; the most is ", most_rows);
-  if (width > most_columns)
-    checker.refuse("logits has ", width, " columns; the most is ", most_columns);
-  const RankShare own = ranks != nullptr ? ranks->own() : RankShare{0, width};
-  const std::int64_t total = ranks != nullptr ? ranks->total_width : width;
-  if (width != own.width) {
-    checker.refuse("logits has ", width, " columns; it must have ", own.width,
-                   ", which is shard.width");
-  }
-  if (total == 0) checker.refuse("logits has no columns; a vocabulary needs at least one");
-  const std::int64_t vocab_size = request.objective.vocab_size.value_or(total);
-  if (vocab_size < 1 || vocab_size > total) {
-    checker.refuse("objective.vocab_size is ", vocab_size, "; it must lie in [1, ", total,
-                   "], the width of the logits", ranks != nullptr ? " over all ranks" : "");
-  }
-  block.rows = rows;
-  block.width = static_cast<int>(width);
-  block.first_column = static_cast<int>(own.start);
-  block.columns = own.columns(vocab_size);
-  return vocab_size;
-}
-
-/// The table refuses an array of another rank.
-std::int64_t id_count(const Checker& checker, const char* name, const Input& ids) {
-  if (ids.rank != 2) return 0;
-  if (ids.extent[1] < 1 || ids.extent[1] > most_ids)
-    checker.refuse(name, " has ", ids.extent[1], " columns; it must have from 1 to ", most_ids);
-  return ids.extent[1];
-}
-
-/// Walks the table. Returns the vocabulary's size.
-std::int64_t check_fields(const Request& request, Checker& checker, const Ranks* ranks,
-                          Block& block) {
-  const bool in_place = same_array(request.gradient.array, request.logits.values);
-  auto visit = Overloaded{
-      [&](const OptionField& field, const auto& value, const auto&) {
-        checker.check(field, value);
-      },
-      [&](const ArrayField& field, const Input& array, const auto&) {
-        checker.check(field, array, in_place && &array == &request.logits.values);
-      },
-      [&](const ArrayField& field, const Output& array, const auto&) {
-        if (in_place && &array == &request.gradient.array) return;
-        checker.check(field, array, &array != &request.saved || request.verb == Verb::forward);
-      }};
-  const auto size = [&](const Source& source) {
-    return Sizes::Model{request.logits.with_rows().extent[0], source.width(),
-                        source.layer.hidden.extent[1]};
-  };
-  Sizes sizes{.student = size(request.logits),
-              .teacher = size(request.teacher),
-              .ids = id_count(checker, "targets.ids", request.targets.ids),
-              .top = id_count(checker, "outputs.top_ids", request.outputs.top_ids)};
-  FieldTable(request, visit, sizes).student();
-  sizes.classes = set_shape(request, checker, ranks, block);
-  FieldTable(request, visit, sizes).rest();
-
-  if (in_place && request.gradient.accumulate) {
-    checker.refuse("gradient is added to the logits themselves; give it a buffer of its own");
-  }
-  if (request.teacher.with_rows() && request.teacher.width() < block.columns) {
-    checker.refuse("targets.teacher has ", request.teacher.width(),
-                   " columns; it must have at least the vocabulary's ", block.columns,
-                   ". If the logits are padded, set objective.vocab_size");
-  }
-  return sizes.classes;
-}
 
 ChosenCall chosen_call(const Request& request, std::int64_t vocab_size) {
   const auto count = [](const Input& ids) { return ids ? static_cast<int>(ids.extent[1]) : 0; };
@@ -165,9 +88,9 @@ void consider_epilogue(const Checker& checker, bool has_epilogue, Call& call) {
   const bool can = has_epilogue && epilogue_serves(source.weight.type, source.features,
                                                    spec.has_teacher() || spec.softened);
   const bool keeps_exponentials = source.kept && source.kept->type == Type::bfloat16;
-  if (source.kept && call.block.width > 0 && !is_aligned(*source.kept))
+  if (source.kept && call.block.width > 0 && !source.kept->is_aligned())
     checker.refuse("logits.kept must have rows that start on 16-byte boundaries");
-  if (keeps_exponentials && !(can && is_aligned(source.hidden) && is_aligned(source.weight))) {
+  if (keeps_exponentials && !(can && source.is_aligned())) {
     checker.refuse(
         "logits.kept is bfloat16, which needs an epilogue GEMM, no targets.teacher, no temperature "
         "for the divergence alone, and a bfloat16 layer with rows on 16-byte boundaries; make it "
@@ -214,11 +137,6 @@ PrepareJob prepare_job(const Request& request, const LossSpec& spec, std::int64_
 
 bool epilogue_serves(Type type, std::int64_t features, bool two_softmaxes) {
   return !two_softmaxes && type == Type::bfloat16 && features % 8 == 0;
-}
-
-bool is_aligned(const Matrix& matrix) {
-  return reinterpret_cast<std::uintptr_t>(matrix.data) % 16 == 0 &&
-         matrix.pitch * size_of(matrix.type) % 16 == 0;
 }
 
 Call check_request(const Request& request, Checker& checker, const Ranks* ranks,

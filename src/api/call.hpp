@@ -26,9 +26,6 @@ Call check_request(const Request& request, Checker& checker, const Ranks* ranks,
 /// It has `two_softmaxes` with a teacher's logits, or with a temperature for the divergence alone.
 bool epilogue_serves(Type type, std::int64_t features, bool two_softmaxes);
 
-/// Whether rows start on 16-byte boundaries.
-bool is_aligned(const Matrix& matrix);
-
 // An array that has been checked, as kernels read it.
 
 /// A vector is any number of equal rows.

@@ -58,7 +58,7 @@ Plan Planner::plan(const Checker& checker, std::optional<std::size_t> budget) co
     return only;
   }
   const auto& student = call_.linear.student;
-  const bool aligned = student && is_aligned(student->hidden) && is_aligned(student->weight);
+  const bool aligned = student && student->is_aligned();
   const bool suits = call_.linear.suits_epilogue && (aligned || tools_.communicator != nullptr);
   auto [blocking, least] = fit(suits, budget);
   if (!blocking && suits && !student->kept) {
@@ -72,31 +72,30 @@ Plan Planner::plan(const Checker& checker, std::optional<std::size_t> budget) co
   // Only this rank knows that it cannot take the epilogue. If it has the others' groups of rows, it
   // makes the same collectives.
   blocking->epilogue = false;
-  least = with({blocking->rows, std::min(8, shape_.columns), blocking->wide_weight_gradient}).bytes;
+  least = with({blocking->rows, std::min<std::int64_t>(block_granule, shape_.columns),
+                blocking->wide_weight_gradient})
+              .bytes;
   blocking = block_planner(false).widened(*blocking, budget.value_or(default_budget_for(least)));
   if (blocking->columns == 0) expect_budget(least);
   return with(*blocking);
 }
 
 BlockPlanner Planner::block_planner(bool epilogue) const {
-  return {call_.linear, shape_, call_.work, tools_, [this, epilogue](Blocking blocking) {
-            blocking.epilogue = epilogue;
-            return with(blocking).bytes;
-          }};
+  return {call_.linear, shape_,
+          call_.work,   tools_,
+          epilogue,     [this](const Blocking& blocking) { return with(blocking).bytes; }};
 }
 
 std::pair<std::optional<Blocking>, std::size_t> Planner::fit(
     bool epilogue, std::optional<std::size_t> budget) const {
   const BlockPlanner blocks = block_planner(epilogue);
   Blocking blocking = blocks.whole();
-  blocking.epilogue = epilogue;
   if (with(blocking).bytes <= std::min(budget.value_or(default_budget), most_useful_budget))
     return {blocking, 0};
   const std::size_t least = blocks.least_bytes();
   if (budget && *budget < least) return {std::nullopt, least};
   blocking = blocks.choose(
       std::min(budget.value_or(default_budget_for(least)), least + most_useful_budget));
-  blocking.epilogue = epilogue;
   return {blocking, least};
 }
 

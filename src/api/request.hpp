@@ -23,8 +23,9 @@ struct Source {
 struct Request {
   Verb verb;
   Source logits{};
-  Source teacher{};   ///< in place of Targets::teacher
-  double beta = 0.5;  ///< in place of Objective::beta, which cannot come as near to 1 as Python's
+  Source teacher{};  ///< in place of Targets::teacher
+  /// In place of Objective::beta, which cannot come as near to 1 as Python's.
+  double beta = Objective{}.beta;
   Targets targets{};
   Objective objective{};
   Outputs outputs{};

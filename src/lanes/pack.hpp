@@ -59,6 +59,8 @@ struct Pack {
   KLOSS_PARTWISE(operator+(const Pack& a, const Pack& b), a.part[i] + b.part[i])
   KLOSS_PARTWISE(operator-(const Pack& a, const Pack& b), a.part[i] - b.part[i])
   KLOSS_PARTWISE(operator*(const Pack& a, const Pack& b), a.part[i] * b.part[i])
+  KLOSS_PARTWISE(with_sign_of(const Pack& x, const Pack& sign), Ops::with_sign_of(x.part[i], sign.part[i]))
+  KLOSS_PARTWISE(magnitude(const Pack& x), Ops::magnitude(x.part[i]))
   KLOSS_PARTWISE(exp2(const Pack& x), Ops::exp2(x.part[i]))
   KLOSS_PARTWISE(log2(const Pack& x), Ops::log2(x.part[i]))
   KLOSS_PARTWISE(log2_normal(const Pack& x), Ops::log2_normal(x.part[i]))
@@ -72,19 +74,17 @@ struct Pack {
   // clang-format on
 #undef KLOSS_PARTWISE
 
-  /// One reciprocal for each two parts, whose product must be normal.
-  friend KLOSS_INLINE Pack paired_reciprocal(const Pack& x) {
-    if constexpr (kParts % 2 == 1) {
-      return reciprocal(x);
+  /// `numerator` over each part, with one reciprocal for up to `kShared` of them. Its quotient by
+  /// their product must be normal.
+  template <int kShared = 4>
+  KLOSS_INLINE Pack divided_into(float numerator) const {
+    if constexpr (kShared == 1 || kParts % 2 == 1) {
+      return reciprocal(*this) * numerator;
     } else {
-      Pack result;
-      KLOSS_UNROLL
-      for (int i = 0; i < kParts; i += 2) {
-        const Part of_product = Ops::reciprocal(x.part[i] * x.part[i + 1]);
-        result.part[i] = of_product * x.part[i + 1];
-        result.part[i + 1] = of_product * x.part[i];
-      }
-      return result;
+      const auto of_pairs = Pack<Part, kParts / 2>::of([&](int i) KLOSS_LAMBDA_INLINE {
+                              return part[2 * i] * part[2 * i + 1];
+                            }).template divided_into<kShared / 2>(numerator);
+      return of([&](int i) KLOSS_LAMBDA_INLINE { return of_pairs.part[i / 2] * part[i ^ 1]; });
     }
   }
 

@@ -75,8 +75,9 @@ struct Math<float> {
   static KLOSS_INLINE float fill(float x) { return x; }
   static KLOSS_INLINE float load(const float* source) { return *source; }
   static KLOSS_INLINE float lane_numbers() { return 0; }
-  static KLOSS_INLINE float sum(float x) { return x; }
   static KLOSS_INLINE float greatest(float x) { return x; }
+  static KLOSS_INLINE float magnitude(float x) { return fabsf(x); }
+  static KLOSS_INLINE float with_sign_of(float x, float sign) { return copysignf(x, sign); }
 
   /// May flush a subnormal result to 0.
   static KLOSS_INLINE float exp2(float x) {

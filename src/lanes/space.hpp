@@ -8,6 +8,10 @@
 #include <string>
 #include <type_traits>
 
+#ifdef KOKKOS_ENABLE_CUDA
+#include "lanes/cuda_status.hpp"
+#endif
+
 namespace kloss::detail {
 
 using HostSpace = Kokkos::DefaultHostExecutionSpace;
@@ -95,12 +99,6 @@ struct LaunchCheck {
 #ifdef KOKKOS_ENABLE_CUDA
 template <>
 inline constexpr bool is_cuda<Kokkos::Cuda> = true;
-
-inline void check_cuda(cudaError_t status, const char* call) {
-  if (status == cudaSuccess) return;
-  throw std::runtime_error(std::string("kloss: ") + call +
-                           " failed: " + cudaGetErrorString(status));
-}
 
 template <>
 struct LaunchCheck<Kokkos::Cuda> {

@@ -129,6 +129,11 @@ struct Matrix {
     return {data == nullptr ? nullptr : at(index), 1, type};
   }
 
+  /// Whether rows start on 16-byte boundaries.
+  bool is_aligned() const {
+    return reinterpret_cast<std::uintptr_t>(data) % 16 == 0 && pitch * size_of(type) % 16 == 0;
+  }
+
   /// The part that starts at an element.
   Matrix from(std::int64_t row, std::int64_t column = 0) const {
     return {data == nullptr ? nullptr : at(row, column), pitch, type};

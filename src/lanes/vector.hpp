@@ -20,7 +20,7 @@
 
 namespace kloss::detail {
 
-#if defined(__AVX512F__) && defined(__AVX512DQ__)
+#if defined(__AVX512BW__) && defined(__AVX512DQ__)
 #define KLOSS_AVX512 1
 inline constexpr int vector_width = 16;
 inline constexpr const char* vector_name = "AVX-512";
@@ -61,6 +61,15 @@ struct Math<Floats> {
 
   static KLOSS_INLINE float sum(Floats x) { return across<width>(x, Plus{}); }
   static KLOSS_INLINE float greatest(Floats x) { return across<width>(x, Greatest{}); }
+
+  static KLOSS_INLINE Floats magnitude(Floats x) {
+    return bit_cast<Floats>(bit_cast<Words>(x) & 0x7fffffffU);
+  }
+
+  /// For x that is not negative.
+  static KLOSS_INLINE Floats with_sign_of(Floats x, Floats sign) {
+    return bit_cast<Floats>(bit_cast<Words>(x) | (bit_cast<Words>(sign) & 0x80000000U));
+  }
 
   static KLOSS_INLINE Floats at_least(Floats x, Floats bound) {
 #if defined(KLOSS_AVX512)

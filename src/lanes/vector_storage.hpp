@@ -14,10 +14,12 @@ template <class T>
 KLOSS_INLINE Floats widen(Halves halves) {
   if constexpr (std::is_same_v<T, bfloat16>) {
 #if defined(KLOSS_AVX512)
-    return bit_cast<Floats>(bit_cast<Words>(_mm512_cvtepu16_epi32(bit_cast<__m256i>(halves)))
-                            << 16);
+    // One shuffle, where widening and shifting would be two instructions.
+    const Words places = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;
+    return bit_cast<Floats>(_mm512_maskz_permutexvar_epi16(
+        0xaaaaaaaa, bit_cast<__m512i>(places), _mm512_castsi256_si512(bit_cast<__m256i>(halves))));
 #elif defined(__AVX2__)
-    // One shuffle, where widening and shifting would be two instructions. -1 gives a zero byte.
+    // Likewise. -1 gives a zero byte.
     const __m256i places =
         _mm256_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7, -1, -1, 8, 9, -1,
                          -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15);
@@ -44,18 +46,39 @@ KLOSS_INLINE Floats widen(Halves halves) {
   }
 }
 
-/// Each word's lower half is the nearest bfloat16, ties to even.
+/// Each word's upper half is the nearest bfloat16, ties to even. A NaN, which must be quiet, is not
+/// rounded: that could carry it over into a number.
 KLOSS_INLINE Words round_to_bfloat16(Floats x) {
   const auto bits = bit_cast<Words>(x);
-  // NOLINTNEXTLINE(misc-redundant-expression): rounding could carry a NaN over into a number
-  return ((bits + 0x7fff + ((bits >> 16) & 1)) | bit_cast<Words>(x != x)) >> 16;
+#ifdef KLOSS_AVX512
+  const Words half = (bits & 0x10000) != 0 ? Words{} + 0x8000 : Words{} + 0x7fff;
+  return x == x ? bits + half : bits;  // NOLINT(misc-redundant-expression)
+#else
+  // NOLINTNEXTLINE(misc-redundant-expression)
+  return (bits + 0x7fff + ((bits >> 16) & 1)) | bit_cast<Words>(x != x);
+#endif
 }
+
+#ifdef __AVX2__
+/// Those of `first`'s words, and then of `second`'s.
+KLOSS_INLINE Words upper_halves(Words first, Words second) {
+#ifdef KLOSS_AVX512
+  const Words odd = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x40004 + 0x30001;
+  return bit_cast<Words>(_mm512_permutex2var_epi16(bit_cast<__m512i>(first), bit_cast<__m512i>(odd),
+                                                   bit_cast<__m512i>(second)));
+#else
+  const __m256i mixed =
+      _mm256_packus_epi32(bit_cast<__m256i>(first >> 16), bit_cast<__m256i>(second >> 16));
+  return bit_cast<Words>(_mm256_permute4x64_epi64(mixed, 0xd8));
+#endif
+}
+#endif
 
 /// Rounds to nearest even.
 template <class T>
 KLOSS_INLINE Halves narrow(Floats x) {
   if constexpr (std::is_same_v<T, bfloat16>) {
-    return __builtin_convertvector(round_to_bfloat16(x), Halves);
+    return __builtin_convertvector(round_to_bfloat16(x) >> 16, Halves);
   } else {
 #if defined(KLOSS_AVX512)
     return bit_cast<Halves>(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
@@ -86,16 +109,14 @@ KLOSS_INLINE HostLanes load_lanes(const char* source) {
 
 template <class T>
 KLOSS_INLINE void store_lanes(char* target, const HostLanes& values) {
-#if defined(__AVX2__) && !defined(KLOSS_AVX512)
-  // AVX2 narrows two registers at once far faster than one.
+#ifdef __AVX2__
+  // Two registers narrow at once far faster than one.
   if constexpr (std::is_same_v<T, bfloat16>) {
     KLOSS_UNROLL
     for (int i = 0; i < HostLanes::parts; i += 2) {
-      const __m256i mixed =
-          _mm256_packus_epi32(bit_cast<__m256i>(round_to_bfloat16(values.part[i])),
-                              bit_cast<__m256i>(round_to_bfloat16(values.part[i + 1])));
-      const __m256i ordered = _mm256_permute4x64_epi64(mixed, 0xd8);
-      std::memcpy(target + sizeof(T) * vector_width * i, &ordered, sizeof ordered);
+      const Words both =
+          upper_halves(round_to_bfloat16(values.part[i]), round_to_bfloat16(values.part[i + 1]));
+      std::memcpy(target + sizeof(T) * vector_width * i, &both, sizeof both);
     }
     return;
   }

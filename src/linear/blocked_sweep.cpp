@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "linear/blocking.hpp"
-
 namespace kloss::detail {
 
 namespace {

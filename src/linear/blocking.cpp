@@ -6,16 +6,6 @@
 namespace kloss::detail {
 namespace {
 
-/// Blocks are multiples of this, so that each starts on a 16-byte boundary as the first does.
-constexpr std::int64_t granule = 8;
-/// And of these, a GEMM kernel's tile and its cluster of tiles, once they are a few of them.
-constexpr std::int64_t gemm_tile = 128;
-constexpr std::int64_t gemm_cluster = 256;
-/// And columns of this, with which the tiles of a usual hidden size fill whole waves of an H100.
-constexpr std::int64_t gemm_wave = 1024;
-/// Rows of the whole wave would gain no more, and leave more of the budget unused.
-constexpr std::int64_t gemm_half_wave = gemm_wave / 2;
-
 // The model counts one GEMM over the whole call as 1. These are the rows, or columns, of a block at
 // which another cost comes to as much, from GEMMs timed alone on an H100.
 constexpr double operand_reread = 100;
@@ -26,44 +16,29 @@ constexpr double direct_gradient = 0.3;
 /// A CPU does about a tenth of the arithmetic in the time that it moves a byte.
 constexpr double host_share = 0.1;
 
-std::int64_t multiple_for(std::int64_t extent) {
-  if (extent >= 4 * gemm_half_wave) return gemm_half_wave;
-  return extent < 4 * gemm_tile ? granule : extent < 4 * gemm_cluster ? gemm_tile : gemm_cluster;
-}
-
 }  // namespace
 
-std::int64_t rows_per_group(std::int64_t rows, std::int64_t groups) {
-  const std::int64_t share = divide_up(rows, groups);
-  const std::int64_t rounded = round_up(share, multiple_for(share));
-  return std::max<std::int64_t>(1, std::min(rounded, rows));
-}
-
-std::int64_t rows_per_block(std::int64_t rows, std::int64_t most) {
-  for (std::int64_t groups = std::max<std::int64_t>(1, divide_up(rows, most));; ++groups) {
-    const std::int64_t step = rows_per_group(rows, groups);
-    if (step <= std::max(most, granule)) return std::min(step, most);
-  }
-}
-
 BlockPlanner::BlockPlanner(const LinearCall& call, const Block& shape, Work work,
-                           const Tools& tools, Bytes bytes)
+                           const Tools& tools, bool epilogue, Bytes bytes)
     : call_(call),
       shape_(shape),
       work_(work),
       sharded_(tools.communicator != nullptr),
       on_host_(tools.backend.memory() == Memory::host),
+      epilogue_(epilogue),
       bytes_(std::move(bytes)) {}
 
-Blocking BlockPlanner::whole() const { return {rows_per_group(shape_.rows, 1), shape_.columns}; }
+Blocking BlockPlanner::whole() const {
+  return {rows_per_group(shape_.rows, 1), shape_.columns, false, epilogue_};
+}
 
 void BlockPlanner::for_each_height(const std::function<void(const Blocking&)>& use) const {
   const bool rounds = call_.weight_gradient && call_.weight_gradient->matrix.type != Type::float32;
   for (std::int64_t groups = 1;; groups += 1 + groups / 16) {
     const std::int64_t rows = rows_per_group(shape_.rows, groups);
-    use({rows, std::min<std::int64_t>(granule, shape_.columns),
-         rounds && divide_up(shape_.rows, rows) > most_roundings});
-    if (rows <= granule) return;
+    use({rows, std::min<std::int64_t>(block_granule, shape_.columns),
+         rounds && divide_up(shape_.rows, rows) > most_roundings, epilogue_});
+    if (rows <= block_granule) return;
   }
 }
 
@@ -85,13 +60,12 @@ Blocking BlockPlanner::widened(Blocking blocking, std::size_t budget) const {
   };
   if (fits(shape_.columns)) return blocking;
   std::int64_t low = 0;
-  for (auto high = divide_up<std::int64_t>(shape_.columns, granule); high - low > 1;) {
+  for (auto high = divide_up<std::int64_t>(shape_.columns, block_granule); high - low > 1;) {
     const std::int64_t middle = (low + high) / 2;
-    (fits(middle * granule) ? low : high) = middle;
+    (fits(middle * block_granule) ? low : high) = middle;
   }
-  const std::int64_t multiple =
-      low * granule < 4 * gemm_wave ? multiple_for(low * granule) : gemm_wave;
-  blocking.columns = low * granule / multiple * multiple;
+  const std::int64_t multiple = column_multiple(low * block_granule);
+  blocking.columns = low * block_granule / multiple * multiple;
   if (low == 0) return blocking;
   const auto blocks = divide_up<std::int64_t>(shape_.columns, blocking.columns);
   blocking.columns = divide_up<std::int64_t>(shape_.columns, blocks * multiple) * multiple;
@@ -111,7 +85,7 @@ double BlockPlanner::cost(const Blocking& blocking) const {
       operand_reread + (call_.hidden_gradient ? per_byte_of_sums * sizeof(float) : 0);
   const double traffic = per_group / static_cast<double>(blocking.rows) +
                          per_block / static_cast<double>(blocking.columns);
-  const bool direct = call_.suits_epilogue && work_.gradient && blocking.columns < shape_.columns;
+  const bool direct = epilogue_ && work_.gradient && blocking.columns < shape_.columns;
   return passes * sources + (direct ? direct_gradient : 0) + traffic * (on_host_ ? host_share : 1);
 }
 

@@ -9,6 +9,7 @@
 #include <stdexcept>
 #include <vector>
 
+#include "lanes/cuda_status.hpp"
 #include "linear/gemm.hpp"
 
 namespace kloss::detail {
@@ -126,10 +127,7 @@ class CublasGemm final : public Gemm {
           "kloss: cuBLAS cannot start during graph capture. Make the same call once before "
           "capturing");
     }
-    if (const cudaError_t status = cudaSetDevice(device_); status != cudaSuccess) {
-      throw std::runtime_error(std::string("kloss: cudaSetDevice failed: ") +
-                               cudaGetErrorString(status));
-    }
+    check_cuda(cudaSetDevice(device_), "cudaSetDevice");
     cublasLtHandle_t made = nullptr;
     check(cublasLtCreate(&made), "cublasLtCreate");
     handle_ = Handle(made, cublasLtDestroy);

@@ -1,7 +1,6 @@
 #include "linear/epilogue_sweep.hpp"
 
-#include "linear/blocking.hpp"
-#include "linear/source.hpp"
+#include "linear/blocks.hpp"
 
 namespace kloss::detail {
 namespace {

@@ -1,4 +1,4 @@
-// The one place where matrices are multiplied. All are row-major.
+// Plain products of matrices, which are all row-major.
 #pragma once
 
 #include <any>

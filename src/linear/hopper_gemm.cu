@@ -12,8 +12,8 @@
 #include <cutlass/epilogue/collective/collective_builder.hpp>
 #include <cutlass/gemm/collective/collective_builder.hpp>
 #include <cutlass/gemm/kernel/gemm_universal.hpp>
-#include <stdexcept>
-#include <string>
+
+#include "lanes/cuda_status.hpp"
 
 namespace kloss::detail {
 namespace {
@@ -170,7 +170,7 @@ class Epilogue : public Store {
     constexpr int kUnroll = Variant::is_lean ? Share::rows : 1;
     Block block = Variant::narrow(product_.block);
     // Each of these spares every chunk a branch.
-    block.spec.student.pairs = false;
+    block.spec.student.shares_reciprocals = false;
     if constexpr (std::is_same_v<Variant, WithEntropy>) block.spec.entropy = true;
     const int first = tile * epilogue_tile_columns;
     // A cluster may reach past the last tile.
@@ -284,13 +284,6 @@ __global__ __launch_bounds__(Gemm::MaxThreadsPerBlock,
   if (state == nullptr || state->out_of_range) Gemm()(params, shared);
 }
 
-void check(cudaError_t status, const char* call) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();
-  throw std::runtime_error(std::string("kloss: ") + call +
-                           " failed: " + cudaGetErrorString(status));
-}
-
 class HopperGemm final : public EpilogueGemm {
  public:
   HopperGemm(int device, cudaStream_t stream, int multiprocessors)
@@ -334,9 +327,10 @@ class HopperGemm final : public EpilogueGemm {
     arguments.scheduler.raster_order = decltype(arguments.scheduler.raster_order)::AlongM;
     const typename Gemm::Params params = Gemm::to_underlying_arguments(arguments, nullptr);
 
-    check(cudaFuncSetAttribute(epilogue_gemm<Gemm>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               Gemm::SharedStorageSize),
-          "cudaFuncSetAttribute");
+    check_cuda(
+        cudaFuncSetAttribute(epilogue_gemm<Gemm>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             Gemm::SharedStorageSize),
+        "cudaFuncSetAttribute");
     cudaLaunchAttribute cluster{};
     cluster.id = cudaLaunchAttributeClusterDimension;
     cluster.val.clusterDim = {cluster_size, 1, 1};
@@ -346,8 +340,8 @@ class HopperGemm final : public EpilogueGemm {
                                     stream_,
                                     &cluster,
                                     1};
-    check(cudaLaunchKernelEx(&config, epilogue_gemm<Gemm>, params),
-          "the launch of the epilogue GEMM");
+    check_cuda(cudaLaunchKernelEx(&config, epilogue_gemm<Gemm>, params),
+               "the launch of the epilogue GEMM");
   }
 
   cutlass::KernelHardwareInfo hardware_;
@@ -358,8 +352,8 @@ class HopperGemm final : public EpilogueGemm {
 
 std::unique_ptr<EpilogueGemm> make_hopper_gemm(int device, void* stream, int multiprocessors) {
   int major = 0;
-  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device),
-        "cudaDeviceGetAttribute");
+  check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device),
+             "cudaDeviceGetAttribute");
   if (major != 9 || multiprocessors < cluster_size) return nullptr;
   return std::make_unique<HopperGemm>(device, static_cast<cudaStream_t>(stream), multiprocessors);
 }

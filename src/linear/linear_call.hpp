@@ -17,6 +17,8 @@ struct LinearSource {
   bool allow_tf32;
   /// From `forward` to `backward`: float32 logits, or bfloat16 exponentials.
   std::optional<Matrix> kept;
+
+  bool is_aligned() const { return hidden.is_aligned() && weight.is_aligned(); }
 };
 
 /// Where one gradient goes.

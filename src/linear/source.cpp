@@ -2,18 +2,6 @@
 
 namespace kloss::detail {
 
-Matrix take_tile(Arena& arena, const Blocking& blocking, Type type) {
-  // Whole cache lines, unless that would waste much of a narrow block.
-  const std::int64_t multiple = blocking.columns < 1024 ? 8 : 64;
-  const std::int64_t pitch = round_up(blocking.columns, multiple);
-  return {arena.take<char>(blocking.rows * pitch * size_of(type)), pitch, type};
-}
-
-std::span<char> take_scratch(Arena& arena, const Gemm& gemm, const Blocking& blocking, Type type) {
-  const std::size_t bytes = gemm.scratch_bytes(blocking.rows * blocking.columns * size_of(type));
-  return {arena.take<char>(static_cast<std::int64_t>(bytes)), bytes};
-}
-
 BlockSource::BlockSource(const Tools& tools, const std::optional<LinearSource>& linear,
                          const Matrix& stored, bool reordered, bool weight_gradient,
                          bool finds_kept, const Blocking& blocking, Arena& arena)

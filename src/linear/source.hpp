@@ -1,14 +1,8 @@
 #pragma once
 
-#include "linear/linear_call.hpp"
-#include "linear/row_order.hpp"
+#include "linear/blocks.hpp"
 
 namespace kloss::detail {
-
-/// Memory for `blocking`'s logits, with rows that start on the boundaries that GEMMs like.
-Matrix take_tile(Arena& arena, const Blocking& blocking, Type type);
-/// What the GEMMs on such a tile work in.
-std::span<char> take_scratch(Arena& arena, const Gemm& gemm, const Blocking& blocking, Type type);
 
 /// The student's or the teacher's logits, block by block: made from a linear layer, or stored.
 class BlockSource {

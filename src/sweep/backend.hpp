@@ -10,6 +10,7 @@
 #include "kloss/context.hpp"
 #include "sweep/chosen_jobs.hpp"
 #include "sweep/exponential_jobs.hpp"
+#include "sweep/merge_jobs.hpp"
 #include "sweep/schedule.hpp"
 
 namespace kloss::detail {

@@ -43,6 +43,9 @@ struct RowTask {
   ChosenResults chosen{};
 
   KLOSS_INLINE bool skipped() const { return label.column < 0; }
+  KLOSS_INLINE bool has_gradient(const Denominators& denominators) const {
+    return !skipped() && !denominators.no_gradient;
+  }
   KLOSS_INLINE double value_if_skipped() const {
     return label.column == bad_row ? not_a_number : 0;
   }
@@ -117,6 +120,9 @@ struct Block {
 
   KLOSS_INLINE RowFactors factors(const RowTask& task) const {
     return task.factors(*denominators, denominators->gradient_scale);
+  }
+  KLOSS_INLINE RowGradient gradient_of(const RowTask& task, const Statistics<float>& row) const {
+    return Row(spec, task.label, row).gradient(factors(task));
   }
 };
 

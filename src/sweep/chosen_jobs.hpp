@@ -2,7 +2,7 @@
 #pragma once
 
 #include "lanes/team_sort.hpp"
-#include "sweep/row_jobs.hpp"
+#include "sweep/merge_jobs.hpp"
 #include "terms/top_k_teacher.hpp"
 
 namespace kloss::detail {

@@ -27,8 +27,7 @@ struct CopyKernel {
       const std::int64_t row = index / pieces_per_row();
       const std::int64_t column = index % pieces_per_row() * piece;
       const auto count = static_cast<int>(Least{}(std::int64_t{piece}, job.columns - column));
-      const bool zeros =
-          job.tasks != nullptr && (job.tasks[row].skipped() || job.denominators->no_gradient);
+      const bool zeros = job.tasks != nullptr && !job.tasks[row].has_gradient(*job.denominators);
       const char* source =
           zeros || job.source.matrix.data == nullptr ? nullptr : job.source.at(row, column);
       with_storage(job.source.matrix.type, [&](auto from) {

@@ -64,8 +64,7 @@ struct RewriteKernel {
     const RowTask task = block.tasks[row];
     if (task.skipped()) return;
     const Statistics<float> statistics = job.memory.statistics[row].load(block.spec);
-    const RowGradient gradient =
-        Row(block.spec, task.label, statistics).gradient(block.factors(task));
+    const RowGradient gradient = block.gradient_of(task, statistics);
     const StoredRow stored(block.spec, gradient, statistics, job.references[row]);
     Columns(block, tiling, row, team.league_rank() % tiling.slices)
         .template transform<gradient_batch<Narrowed>>(
@@ -91,8 +90,8 @@ struct ClearKernel {
     const Block block = job.block.for_row(row);
     const RowTask task = block.tasks[row];
     if (task.skipped()) return;
-    const Row finished(block.spec, task.label, job.memory.statistics[row].load(block.spec));
-    if (!is_only_chosen(task, finished.gradient(block.factors(task)))) return;
+    const Statistics<float> statistics = job.memory.statistics[row].load(block.spec);
+    if (!is_only_chosen(task, block.gradient_of(task, statistics))) return;
     for (int i = team.team_rank() * width; i < block.columns; i += team.team_size() * width)
       store_wide(block.gradient.at(row, i), Stored<bfloat16, width>{});
   }
@@ -107,7 +106,7 @@ struct FactorKernel {
     const RowTask task = block.tasks[row];
     job.factors[row] = 0;
     if (task.label.column == dropped_row) return;
-    if (task.skipped() || block.denominators->no_gradient || !finish(row, task)) {
+    if (!task.has_gradient(*block.denominators) || !finish(row, task)) {
       job.memory.state->out_of_range = true;
     }
   }
@@ -115,8 +114,7 @@ struct FactorKernel {
   KLOSS_INLINE bool finish(std::int64_t row, const RowTask& task) const {
     const Block block = job.block.for_row(row);
     const Statistics<float> statistics = job.memory.statistics[row].load(block.spec);
-    const RowGradient gradient =
-        Row(block.spec, task.label, statistics).gradient(block.factors(task));
+    const RowGradient gradient = block.gradient_of(task, statistics);
     const StoredRow stored(block.spec, gradient, statistics, job.references[row]);
     const float factor = job.factors[row] =
         job.rewrites || is_only_chosen(task, gradient) ? 1 : stored.factor();

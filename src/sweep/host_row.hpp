@@ -137,8 +137,7 @@ struct HostRow {
     const Readers readers(block, row);
     const Readers next(block, cached ? next_row : row);
     const RowReader former(block.gradient, row, block.columns);
-    const RowGradient gradient =
-        Row(block.spec, task.label, statistics).gradient(block.factors(task));
+    const RowGradient gradient = block.gradient_of(task, statistics);
     const int label = block.label_column(task);
     char* const target = block.gradient.at(row);
     for (int column = 0; column < block.columns; column += width) {

@@ -29,7 +29,7 @@ void run_row(const Block& block, const Pass& pass, std::int64_t index, std::int6
     for (int entry = 0; entry < block.chosen.count; ++entry) pick_logit(block, index, entry);
     pass.rows[index].store(spec, spec.second_round ? row.second_round(statistics) : statistics);
   }
-  const bool zero = task.skipped() || block.denominators->no_gradient;
+  const bool zero = !task.has_gradient(*block.denominators);
   if (!zero) row.write_gradient(task, pass.rows[index].load(spec), pass.kind == Pass::single_read);
   if (!block.accumulate) {
     const int first = zero ? 0 : block.columns;

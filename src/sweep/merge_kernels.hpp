@@ -1,7 +1,7 @@
 // Merging the parts of each row: its slices, its blocks of columns, and its ranks.
 #pragma once
 
-#include "sweep/row_jobs.hpp"
+#include "sweep/merge_jobs.hpp"
 #include "terms/row.hpp"
 
 namespace kloss::detail {

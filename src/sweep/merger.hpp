@@ -7,7 +7,7 @@
 
 namespace kloss::detail {
 
-/// Thrown on the host, before anything is written, if any rank has a label outside the vocabulary.
+/// Thrown on the host, before anything is written, if any rank has a BadLabel.
 struct BadLabelFound : std::exception {
   explicit BadLabelFound(const BadLabel& first) : label(first) {}
   BadLabel label;

@@ -29,7 +29,7 @@ struct PatchKernel {
     const Block& block = job.block;
     const std::int64_t row = index / block.chosen.count;
     const RowTask& task = block.tasks[row];
-    if (task.skipped() || block.denominators->no_gradient) return;
+    if (!task.has_gradient(*block.denominators)) return;
     const std::int64_t entry = index % block.chosen.count;
     const int* const columns = block.chosen.of(task);
     const int column = block.place_of(columns[entry]);

@@ -100,7 +100,7 @@ struct GradientKernel {
     const RowTask task = block.tasks[row];
     const Statistics<float> statistics = pass.rows[row].load(block.spec);
     const RowFactors factors = block.factors(task);
-    if (task.skipped() || block.denominators->no_gradient) {
+    if (!task.has_gradient(*block.denominators)) {
       if (block.accumulate) return;
       const int chunks = Greatest{}(0, slice.length() / Columns::width);
       return Kokkos::parallel_for(Kokkos::TeamThreadRange(team, chunks),

@@ -3,46 +3,9 @@
 
 #include <algorithm>
 
-#include "sweep/block.hpp"
+#include "sweep/shared_state.hpp"
 
 namespace kloss::detail {
-
-/// Or a bad id or temperature.
-struct BadLabel {
-  enum Cause : char {
-    of_label,
-    of_student_temperature,
-    of_teacher_temperature,
-    of_id,
-    of_repeated_id
-  };
-
-  bool found;
-  Cause cause;
-  float temperature;
-  std::int64_t row;
-  std::int64_t label;
-  std::int64_t vocab_size;
-};
-
-/// The inverse of the gradient's scale, beside the other scalars that a GEMM then reads from
-/// memory.
-struct Unscale {
-  float factor;
-  float zero;
-  float one;
-};
-
-/// What a context keeps where its kernels run. It starts as zeros.
-struct SharedState {
-  Denominators denominators;
-  Unscale unscale;
-  BadLabel bad_label;              ///< the first since the last check
-  BadLabel latest_bad_label;       ///< this rank's first in the latest call
-  unsigned arrivals;               ///< teams that have finished their rows; 0 between kernels
-  bool out_of_range;               ///< of the latest block's stored exponentials
-  std::int64_t blocks_made_again;  ///< for that reason, since the context was made
-};
 
 /// A team takes this many rows, whatever the thread count, so sums over rows keep their order.
 inline constexpr int rows_per_team = 128;
@@ -124,73 +87,6 @@ struct PrepareJob {
   bool ranks_report = false;  ///< a bad label is reported once the ranks have exchanged theirs
   Mailbox mailbox;            ///< blanked on the way, which saves a launch
   const ChosenRow* chosen = nullptr;
-};
-
-/// One round's encoded statistics, as [part][row][word]. The parts are slices, or ranks.
-struct Parts {
-  LossSpec spec;
-  Fields round;
-  const std::uint32_t* words;
-  int count;
-  std::int64_t stride;
-};
-
-/// What the ranks exchange in one round. Each message is a BadLabel, then each row's words.
-struct Messages {
-  char* first;
-  std::int64_t bytes;  ///< of one
-  int count;
-
-  static std::int64_t bytes_for(std::int64_t words) {
-    return std::int64_t{sizeof(BadLabel)} + round_up(words * 4, 16);
-  }
-  static KLOSS_INLINE std::uint32_t* words_of(BadLabel* header) {
-    return reinterpret_cast<std::uint32_t*>(header + 1);
-  }
-  KLOSS_INLINE BadLabel* header(int rank) const {
-    return reinterpret_cast<BadLabel*>(first + rank * bytes);
-  }
-
-  KLOSS_INLINE BadLabel first_bad_label() const {
-    BadLabel result{};
-    for (int rank = 0; rank < count; ++rank) {
-      const BadLabel& bad = *header(rank);
-      if (bad.found && (!result.found || bad.row < result.row)) result = bad;
-    }
-    return result;
-  }
-};
-
-/// Where a block stands among the blocks that make up this rank's columns.
-struct BlockPlace {
-  bool first = true;
-  bool last = true;
-};
-
-/// Merges each row's slices. The result goes to `carry` until the last block, and then to the row's
-/// statistics or, if there is one, to this rank's message.
-struct MergeJob {
-  Parts parts;
-  RowMemory memory;
-  BlockPlace place;
-  Statistics<double>* carry;
-  BadLabel* message = nullptr;
-};
-
-/// Merges each run of `group` parts into one, so that many threads share a row of many parts.
-struct FoldJob {
-  Parts parts;
-  const RowTask* tasks;
-  std::int64_t rows;
-  int group;
-  std::uint32_t* words;
-};
-
-/// Merges all ranks' messages into each row's statistics.
-struct CollectJob {
-  Parts parts;
-  RowMemory memory;
-  Messages messages;
 };
 
 /// Turns each row's statistics into the outputs.

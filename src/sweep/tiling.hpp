@@ -48,8 +48,7 @@ struct Tiling {
     const int student_size = size_of(block.student.type);
     const int teacher_size = block.spec.has_teacher() ? size_of(block.teacher.type) : 0;
     // A row that starts between 16-byte boundaries is covered from the boundary before it.
-    const bool aligned = reinterpret_cast<std::uintptr_t>(block.student.data) % 16 == 0 &&
-                         block.student.pitch * student_size % 16 == 0;
+    const bool aligned = block.student.is_aligned();
     const int granules =
         std::max(1, divide_up(block.width + (aligned ? 0 : 16 / student_size - 1), slice_granule));
     slices = divide_up(granules, slice_bytes / (slice_granule * (student_size + teacher_size)));

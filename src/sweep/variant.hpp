@@ -94,6 +94,8 @@ struct Variant {
     }
     if (!serves(feature::smoothing)) spec.smoothed = false;
     if (!serves(feature::entropy)) spec.entropy = false;
+    // Such a variant comes after the same without softening, and so gets no other block.
+    if (serves(feature::softening | feature::per_divergence)) spec.softened = true;
     if (!serves(feature::softening)) {
       spec.softened = false;
       spec.soft_bits = spec.student.bits;
@@ -106,7 +108,7 @@ struct Variant {
       spec.sums_tail = false;
     }
     if (!serves(feature::moments)) spec.moments = false;
-    spec.student.pairs = !serves(feature::rare);
+    spec.student.shares_reciprocals = !serves(feature::rare);
     if (!serves(feature::rare)) {
       spec.teacher.curve = Curve::linear;
       block.teacher.type = storage_type<Student>;
@@ -152,6 +154,7 @@ using CommonVariants = Variants<
 using TunedVariants =
     Variants<feature::linear | feature::no_teacher, feature::capped | feature::no_teacher,
              feature::linear | feature::teacher | feature::per_divergence,
+             feature::linear | feature::teacher | feature::softening | feature::per_divergence,
              feature::linear | feature::no_teacher | feature::smoothing, feature::common_labels,
              feature::common_chosen, feature::common_teacher | feature::one_round,
              feature::common_teacher | feature::two_rounds, feature::any_labels,

@@ -30,7 +30,7 @@ struct LogitMap {
   /// The cap is so high that the rounding of two nearby exponentials would show in u.
   bool high_cap = false;
   /// Set by the kernels that have registers for a second, faster form of the cap.
-  bool pairs = false;
+  bool shares_reciprocals = false;
   float bits = 1;         ///< log2 of the probability ratio per unit of shifted logit
   float floor = FLT_MIN;  ///< no maximum is lower, so that an empty slice has finite statistics
   float rate = 0;         ///< tanh is (E - 1) / (E + 1), with E = exp2(rate * x)
@@ -84,6 +84,7 @@ class MaxShift {
       max_ = Ops::at_most(max, map.limit);
       origin_ = Ops::exp2(max_ * map.rate);
       damping_ = Ops::reciprocal(origin_ + 1);
+      slope_factor_ = 4 * (origin_ + 1) * (origin_ + 1);
     }
   }
 
@@ -103,10 +104,12 @@ class MaxShift {
 
     // tanh(a) - tanh(b) = 2 (Ea - Eb) / ((Ea + 1) (Eb + 1)). Unlike the difference of two rounded
     // tanh, this keeps its accuracy where both are near 1, and so does the slope.
-    if (map_.pairs && !careful && max_ < map_.limit / 2) {
-      // The usual case. No two E can overflow together, so they share one reciprocal.
+    if (map_.shares_reciprocals && !careful && max_ < map_.limit / 5) {
+      // The usual case: no five E can overflow together. A GPU has few units for reciprocals and
+      // exponentials, and they limit a cap's speed.
       const Lanes growth = exp2(x * map_.rate);
-      return point(growth - origin_, growth, paired_reciprocal(growth + 1));
+      const Lanes both = (growth + 1).divided_into(damping_);
+      return {(growth - origin_) * both, growth * both * (both * slope_factor_)};
     }
     const Lanes limited = at_most(x, map_.limit);
     const Lanes growth = exp2(limited * map_.rate);
@@ -115,16 +118,10 @@ class MaxShift {
       const Lanes step = (limited - max_) * map_.rate;
       difference = if_less(-1.5F, step, exp2_minus_one(step) * origin_, difference);
     }
-    Point<Lanes> result = point(difference, growth, reciprocal(growth + 1));
+    const Lanes damping = reciprocal(growth + 1);
     // At the limit the slope would be 2^-118 for ever; past it, it is 0.
-    result.slope = at_least(result.slope - 0x1p-117F, 0);
-    return result;
-  }
-
-  template <class Lanes>
-  KLOSS_INLINE Point<Lanes> point(const Lanes& difference, const Lanes& growth,
-                                  const Lanes& damping) const {
-    return {difference * damping * damping_, growth * damping * (damping * 4)};
+    return {difference * damping * damping_,
+            at_least(growth * damping * (damping * 4) - 0x1p-117F, 0)};
   }
 
   /// The minimax polynomial for 2^x - 1 on [-1.5, 0]: relative error 3e-9.
@@ -140,6 +137,7 @@ class MaxShift {
   float max_;
   float origin_ = 0;
   float damping_ = 0;
+  float slope_factor_ = 0;
 };
 
 }  // namespace kloss::detail

@@ -18,7 +18,7 @@ class Tvd {
   static KLOSS_INLINE void add(const LossSpec& spec, const DivergenceCoefficients& row,
                                const Shifted<Lanes>& shifted, Statistics<Sum>& sums) {
     const Lanes excess = difference(spec, row, shifted);
-    sums.divergence[distance] += at_least(excess, 0 - excess).fold();
+    sums.divergence[distance] += magnitude(excess).fold();
     sums.divergence[signs] += with_sign(shifted.soft_exp, excess).fold();
   }
 
@@ -70,8 +70,7 @@ class Tvd {
 
   template <class Lanes>
   static KLOSS_INLINE Lanes with_sign(const Lanes& q, const Lanes& excess) {
-    const Lanes margin = q * tie;
-    return if_less(margin, excess, q, if_less(excess, 0 - margin, 0 - q, 0));
+    return if_less(q * tie, magnitude(excess), with_sign_of(q, excess), 0);
   }
 };
 

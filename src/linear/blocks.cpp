@@ -1,0 +1,52 @@
+#include "linear/blocks.hpp"
+
+namespace kloss::detail {
+namespace {
+
+/// Blocks are multiples of a GEMM kernel's tile, or its cluster of tiles, once they are a few.
+constexpr std::int64_t gemm_tile = 128;
+constexpr std::int64_t gemm_cluster = 256;
+/// And columns of this, with which the tiles of a usual hidden size fill whole waves of an H100.
+constexpr std::int64_t gemm_wave = 1024;
+/// Rows of the whole wave would gain no more, and leave more of the budget unused.
+constexpr std::int64_t gemm_half_wave = gemm_wave / 2;
+
+std::int64_t multiple_for(std::int64_t extent) {
+  if (extent >= 4 * gemm_half_wave) return gemm_half_wave;
+  return extent < 4 * gemm_tile      ? block_granule
+         : extent < 4 * gemm_cluster ? gemm_tile
+                                     : gemm_cluster;
+}
+
+}  // namespace
+
+std::int64_t column_multiple(std::int64_t columns) {
+  return columns < 4 * gemm_wave ? multiple_for(columns) : gemm_wave;
+}
+
+std::int64_t rows_per_group(std::int64_t rows, std::int64_t groups) {
+  const std::int64_t share = divide_up(rows, groups);
+  const std::int64_t rounded = round_up(share, multiple_for(share));
+  return std::max<std::int64_t>(1, std::min(rounded, rows));
+}
+
+std::int64_t rows_per_block(std::int64_t rows, std::int64_t most) {
+  for (std::int64_t groups = std::max<std::int64_t>(1, divide_up(rows, most));; ++groups) {
+    const std::int64_t step = rows_per_group(rows, groups);
+    if (step <= std::max(most, block_granule)) return std::min(step, most);
+  }
+}
+
+Matrix take_tile(Arena& arena, const Blocking& blocking, Type type) {
+  // Whole cache lines, unless that would waste much of a narrow block.
+  const std::int64_t multiple = blocking.columns < 1024 ? 8 : 64;
+  const std::int64_t pitch = round_up(blocking.columns, multiple);
+  return {arena.take<char>(blocking.rows * pitch * size_of(type)), pitch, type};
+}
+
+std::span<char> take_scratch(Arena& arena, const Gemm& gemm, const Blocking& blocking, Type type) {
+  const std::size_t bytes = gemm.scratch_bytes(blocking.rows * blocking.columns * size_of(type));
+  return {arena.take<char>(static_cast<std::int64_t>(bytes)), bytes};
+}
+
+}  // namespace kloss::detail
