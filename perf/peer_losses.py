@@ -1,193 +1,203 @@
-"""Each library's way to the loss and gradients of a case, for those that can be imported."""
+"""Each library's ways to the loss and gradients of a problem, by the name of their setting."""
 
 from __future__ import annotations
 
 import importlib
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import kloss
 import torch
-import torch.nn.functional as F
+from peer_problem import Problem, Result, clipped
 from torch import Tensor
 
-
-@dataclass
-class Data:
-    """With a `weight`, `student` and `teacher` are hidden states; without, they are logits."""
-
-    kind: Any  # "labels", "policy", or a divergence
-    student: Tensor
-    labels: Tensor
-    teacher: Any = None
-    weight: Any = None
-    teacher_weight: Any = None
-    advantages: Any = None
-
-    def differentiate(self, loss: Tensor) -> Result:
-        inputs = [self.student] if self.weight is None else [self.student, self.weight]
-        return loss.detach(), list(torch.autograd.grad(loss, inputs))
-
-
-Result = tuple[Tensor, list[Tensor]]
 Step = Callable[[], Result]
+Settings = dict[str, Step]
 
 
-def _module(name: str) -> Any:
-    return importlib.import_module(name)
+def _find(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
 
 
-def _clipped(log_prob: Tensor, advantages: Tensor) -> Tensor:
-    """The old policy gave each token a log-probability of -16."""
-    ratio = (log_prob + 16).exp()
-    return -torch.min(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
+def _differentiating(problem: Problem, losses: dict[str, Callable[[], Tensor]]) -> Settings:
+    def step(loss: Callable[[], Tensor]) -> Result:
+        return problem.differentiate(loss())
+
+    return {setting: partial(step, loss) for setting, loss in losses.items()}
 
 
-def _kloss(data: Data, inplace: bool) -> Step:
-    options: Any = {"inplace": inplace}
-
+def _kloss(problem: Problem, **options: Any) -> Settings:
     def source(values: Tensor, weight: Tensor | None) -> Tensor | kloss.Linear:
         return values if weight is None else kloss.Linear(values, weight)
 
-    def step() -> Result:
-        student = source(data.student, data.weight)
-        if data.kind == "labels":
-            return data.differentiate(kloss.cross_entropy(student, data.labels, **options))
-        if data.kind == "policy":
-            result = kloss.token_loss(
-                student,
-                data.labels,
-                lambda terms, own: _clipped(terms.log_prob, own),
-                data.advantages,
-                **options,
-            )
-            return data.differentiate(result.loss)
-        teacher = source(data.teacher, data.teacher_weight)
-        return data.differentiate(kloss.divergence(student, teacher, data.kind, **options))
+    def of_tokens(terms: kloss.TokenTerms, *policy: Tensor) -> Tensor:
+        return clipped(terms.log_prob, *policy)
 
-    return step
+    def loss() -> Tensor:
+        student = source(problem.student, problem.weight)
+        if problem.kind == "labels":
+            return kloss.cross_entropy(student, problem.labels, **options)
+        if problem.kind == "policy":
+            return kloss.token_loss(student, problem.labels, of_tokens, *problem.policy).loss
+        teacher = source(problem.teacher, problem.teacher_weight)
+        return kloss.divergence(student, teacher, problem.kind, **options)
+
+    return _differentiating(problem, {"": loss})
 
 
-def _plain_loss(data: Data) -> Tensor:
-    def logits(values: Tensor, weight: Tensor | None) -> Tensor:
-        return (values if weight is None else F.linear(values, weight)).float()
-
-    if data.kind == "labels":
-        return F.cross_entropy(logits(data.student, data.weight), data.labels)
-    if data.kind == "policy":
-        losses = F.cross_entropy(logits(data.student, data.weight), data.labels, reduction="none")
-        return _clipped(-losses, data.advantages).mean()
-    log_q = logits(data.student, data.weight).log_softmax(-1)
-    log_p = logits(data.teacher, data.teacher_weight).log_softmax(-1)
-
-    def kl(first: Tensor, second: Tensor) -> Tensor:
-        return F.kl_div(second, first, reduction="batchmean", log_target=True)
-
-    if data.kind == "jsd":
-        log_m = torch.logaddexp(log_p, log_q) - math.log(2)
-        return (kl(log_p, log_m) + kl(log_q, log_m)) / 2
-    return kl(log_p, log_q) if data.kind == "forward_kl" else kl(log_q, log_p)
+def _kloss_in_place(problem: Problem) -> Settings:
+    return _kloss(problem, inplace=True) if problem.weight is None else {}
 
 
-def _eager(data: Data) -> Step | None:
-    """On a GPU, torch.compile stands for PyTorch."""
-    return None if data.student.is_cuda else lambda: data.differentiate(_plain_loss(data))
-
-
-def _compiled(data: Data) -> Step:
+def _pytorch(problem: Problem) -> Settings:
     torch.compiler.reset()
-    loss = torch.compile(_plain_loss, dynamic=False)
-    return lambda: data.differentiate(loss(data))
+    losses = {"compiled": partial(torch.compile(Problem.plain_loss, dynamic=False), problem)}
+    eager = {} if problem.student.is_cuda else {"eager": problem.plain_loss}
+    return _differentiating(problem, {**losses, **eager})
 
 
-def _liger(data: Data) -> Step | None:
-    liger = _module("liger_kernel.transformers.functional")
-    linear = data.weight is not None
-
-    def loss() -> Any:
-        if data.kind == "labels" and linear:
-            return liger.liger_fused_linear_cross_entropy(data.student, data.weight, data.labels)
-        if data.kind == "labels":
-            return liger.liger_cross_entropy(data.student, data.labels)
-        if linear:
-            layers = (data.student, data.weight, data.teacher, data.teacher_weight)
-            return liger.liger_fused_linear_jsd(*layers)
-        return liger.liger_jsd(data.student.log_softmax(-1), data.teacher.log_softmax(-1))
-
-    return (lambda: data.differentiate(loss())) if data.kind in ("labels", "jsd") else None
-
-
-def _liger_cute(data: Data) -> Step | None:
-    if data.kind == "policy":
-        ops = _module("liger_kernel.ops.fused_linear_scaled_cross_entropy")
-        losses = ops.LigerFusedLinearScaledCrossEntropyFunction.apply
-        return lambda: data.differentiate(
-            _clipped(-losses(data.student, data.weight, data.labels), data.advantages).mean()
+def _liger_stored(problem: Problem) -> Settings:
+    logits, labels = problem.student, problem.labels
+    functional = partial(_find, "liger_kernel.transformers.functional")
+    if problem.kind == "jsd":
+        jsd = functional("liger_jsd")
+        return _differentiating(
+            problem,
+            {"Triton": lambda: jsd(logits.log_softmax(-1), problem.teacher.log_softmax(-1))},
         )
-    if data.weight is None or data.kind != "labels":
-        return None
-    module = _module("liger_kernel.ops.cutedsl.ops.fused_linear_cross_entropy_sm90")
-    function = module.liger_fused_linear_cross_entropy_sm90
-    return lambda: data.differentiate(function(data.student, data.weight, data.labels))
+    if problem.kind != "labels":
+        return {}
+
+    def operator(module: str) -> Result:
+        """It leaves the gradient in the logits. Its backward would only wait for the GPU."""
+        forward = _find(f"liger_kernel.ops.{module}", "cross_entropy_forward")
+        loss, *_, gradient = forward(logits, labels, None, -100, 0.0, 0.0, "mean", None, False)
+        return loss, [gradient]
+
+    return {
+        "Triton": partial(operator, "cross_entropy"),
+        "CuTe": partial(operator, "cutedsl.ops.cross_entropy"),
+    }
 
 
-def _quack(data: Data, chunk: int) -> Step | None:
-    if data.weight is None or data.kind != "labels":
-        return None
-    function = _module("quack.linear_cross_entropy").chunked_linear_cross_entropy
-    return lambda: data.differentiate(
-        function(data.student, data.weight, data.labels, chunk, tuned=False)
+def _liger_linear(problem: Problem) -> Settings:
+    hidden, weight, labels = problem.student, problem.weight, problem.labels
+    functional = partial(_find, "liger_kernel.transformers.functional")
+    losses: dict[str, Callable[[], Tensor]] = {}
+    if problem.kind == "labels":
+        fused = partial(functional("liger_fused_linear_cross_entropy"), hidden, weight, labels)
+        # Its chunk is the power of two above rows / ceil(V / (chunk_mem_const * hidden size)).
+        for_4096_rows = -(-len(weight) * 3072 // hidden.numel())
+        losses = {
+            "Triton": fused,
+            "Triton, chunks of 4096": partial(fused, chunk_mem_const=for_4096_rows),
+            "Triton, one chunk": partial(fused, chunk_mem_const=len(weight)),
+            "CuTe": lambda: _find(
+                "liger_kernel.ops.cutedsl.ops.fused_linear_cross_entropy_sm90",
+                "liger_fused_linear_cross_entropy_sm90",
+            )(hidden, weight, labels),
+        }
+    elif problem.kind == "policy":
+        module = "liger_kernel.ops.fused_linear_scaled_cross_entropy"
+        of_tokens = _find(module, "LigerFusedLinearScaledCrossEntropyFunction").apply
+        losses = {
+            "CuTe": lambda: clipped(-of_tokens(hidden, weight, labels), *problem.policy).mean()
+        }
+    elif problem.kind == "jsd":
+        layers = (hidden, weight, problem.teacher, problem.teacher_weight)
+        chunked = _find("liger_kernel.chunked_loss", "LigerFusedLinearJSDLoss")(0.0, 1.0)
+        losses = {
+            "Triton": partial(functional("liger_fused_linear_jsd"), *layers),
+            "compiled chunks": partial(chunked, *layers, labels),
+        }
+    return _differentiating(problem, losses)
+
+
+def _liger(problem: Problem) -> Settings:
+    return _liger_stored(problem) if problem.weight is None else _liger_linear(problem)
+
+
+def _quack(problem: Problem) -> Settings:
+    if problem.kind != "labels":
+        return {}
+    if problem.weight is None:
+        stored = _find("quack.cross_entropy", "cross_entropy")
+        loss = partial(stored, problem.student, problem.labels, inplace_backward=True)
+        return _differentiating(problem, {"in place": loss})
+    chunked = _find("quack.linear_cross_entropy", "chunked_linear_cross_entropy")
+    loss = partial(chunked, problem.student, problem.weight, problem.labels, tuned=False)
+    # It fails on a chunk that is as long as the hidden size, so 4096 rows will not do.
+    return _differentiating(
+        problem, {f"chunks of {rows}": partial(loss, chunk_size=rows) for rows in (4224, 8192)}
     )
 
 
-def _fast_llm(data: Data) -> Step | None:
-    function = _module(
-        "fast_llm.functional.triton.entropy_loss"
-    ).triton_entropy_loss_forward_backward
-    labels = data.kind == "labels"
-    options = {} if labels else {"target_format": "logits", "entropy_loss_type": data.kind}
+def _quack_kernel(problem: Problem) -> Settings:
+    """It gives each row's loss, and the gradient of their sum."""
 
     def step() -> Result:
-        target = data.labels if labels else data.teacher
+        losses, gradient = _find("quack.cross_entropy", "cross_entropy_fwd")(
+            problem.student.detach(), problem.labels, return_dx=True, inplace_backward=True
+        )
+        return losses, [gradient]
+
+    return {"": step} if problem.kind == "labels" and problem.weight is None else {}
+
+
+def _fast_llm(problem: Problem) -> Settings:
+    if problem.weight is not None or problem.kind == "jsd":
+        return {}
+    module = "fast_llm.functional.triton.entropy_loss"
+    function = _find(module, "triton_entropy_loss_forward_backward")
+
+    def step(target: Tensor, **options: Any) -> Result:
         loss, _, gradient = function(
-            data.student.detach(), target, None, grad_output=1.0, **options
+            problem.student.detach(), target, None, grad_output=1.0, **options
         )
         return loss, [gradient]
 
-    return step if data.weight is None and data.kind != "jsd" else None
+    if problem.kind == "labels":
+        usual = partial(step, problem.labels)
+    else:
+        usual = partial(
+            step, problem.teacher, target_format="logits", entropy_loss_type=problem.kind
+        )
+    return {f"blocks of {size}": partial(usual, block_size=size) for size in (8192, 16384, 32768)}
 
 
-def _transformer_engine(data: Data) -> Step | None:
-    function = _module("transformer_engine.pytorch").parallel_cross_entropy
-    if data.weight is not None or data.kind != "labels":
-        return None
-    return lambda: data.differentiate(function(data.student[None], data.labels[None], 0.0, True))
+def _transformer_engine(problem: Problem) -> Settings:
+    if problem.weight is not None or problem.kind != "labels":
+        return {}
+    function = _find("transformer_engine.pytorch", "parallel_cross_entropy")
+
+    def loss(overwrite: bool) -> Any:
+        logits, labels = problem.student[None], problem.labels[None]
+        return function(logits, labels, reduce_loss=True, overwrite_input=overwrite)
+
+    return _differentiating(
+        problem, {"default": partial(loss, False), "in place": partial(loss, True)}
+    )
 
 
-def _cut_cross_entropy(data: Data) -> Step | None:
-    function = _module("cut_cross_entropy").linear_cross_entropy
-    if data.weight is None or data.kind != "labels":
-        return None
-    return lambda: data.differentiate(function(data.student, data.weight, data.labels))
+def _cut_cross_entropy(problem: Problem) -> Settings:
+    if problem.weight is None or problem.kind != "labels":
+        return {}
+    function = _find("cut_cross_entropy", "linear_cross_entropy")
+    loss = partial(function, problem.student, problem.weight, problem.labels)
+    return _differentiating(problem, {"default": loss})
 
 
-ANYWHERE: dict[str, Callable[[Data], Step | None]] = {
-    "kloss": lambda data: _kloss(data, inplace=data.weight is None),
-    "kloss, default mode": lambda data: (
-        _kloss(data, inplace=False) if data.weight is None else None
-    ),
-    "PyTorch": _eager,
-    "torch.compile": _compiled,
+ANYWHERE: dict[str, Callable[[Problem], Settings]] = {
+    "kloss": _kloss,
+    "kloss, inplace=True": _kloss_in_place,
+    "PyTorch": _pytorch,
 }
-ON_A_GPU: dict[str, Callable[[Data], Step | None]] = {
+ON_A_GPU: dict[str, Callable[[Problem], Settings]] = {
     "Liger": _liger,
-    "Liger CuTe": _liger_cute,
-    # quack fails on a chunk of rows that is as long as the hidden size.
-    "quack, 4224 rows": lambda data: _quack(data, 4224),
-    "quack, 8192 rows": lambda data: _quack(data, 8192),
+    "quack": _quack,
     "Fast-LLM": _fast_llm,
     "TransformerEngine": _transformer_engine,
     "Cut Cross-Entropy": _cut_cross_entropy,
+    "quack's bare kernel": _quack_kernel,
 }

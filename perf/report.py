@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,15 +13,16 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-COLOURS = ["#d1495b", "#edae49", "#30638e", "#8d6a9f", "#7a7a7a"]
-OWN_COLOUR = "#0b6e4f"
-# A bar this many floors long fills the chart; a longer one is cut, and keeps its number.
-LONGEST_BAR = 5.0
+COLOURS = ["#d1495b", "#edae49", "#9a9a9a", "#8d6a9f", "#30638e"]
+OWN_COLOURS = ["#0b6e4f", "#4cb944"]
+CHART_WIDTH = 360
+# A bar of more floors than this is cut, and keeps its number.
+LONGEST_BAR = 5
 
 
 @dataclass
 class Run:
-    """One file's results. A case has one entry for each implementation that ran it."""
+    """One file's results. A case has one entry for each implementation: its fastest setting."""
 
     facts: dict[str, Any]
     cases: dict[str, dict[str, dict[str, Any]]]
@@ -33,7 +35,9 @@ class Run:
             for entry in data["benchmarks"]:
                 if "ratio" in entry and entry.get("run_type") != "aggregate":
                     name = entry["name"].split("/iterations:")[0]
-                    cases.setdefault(name, {})[entry.get("implementation", "kloss")] = entry
+                    case, who = cases.setdefault(name, {}), entry.get("implementation", "kloss")
+                    if "setting" not in entry or entry["ratio"] <= case.get(who, entry)["ratio"]:
+                        case[who] = entry
             run = Run(data["context"], cases)
         except (OSError, ValueError, KeyError, TypeError) as error:
             sys.exit(f"{path} cannot be read as a benchmark's JSON: {error!r}")
@@ -45,6 +49,20 @@ class Run:
     def implementations(self) -> list[str]:
         names = dict.fromkeys(name for case in self.cases.values() for name in case)
         return sorted(names, key=lambda name: not name.startswith("kloss"))
+
+    def headline(self) -> Run:
+        """The cases that are marked so, each with kloss and the fastest whole call of a peer."""
+        cases = {}
+        for name, case in self.cases.items():
+            if not any(entry.get("headline") for entry in case.values()):
+                continue
+            cases[name] = {who: entry for who, entry in case.items() if who.startswith("kloss")}
+            peers = [e for who, e in case.items() if who not in cases[name] and not e["partial"]]
+            if peers:
+                best = min(peers, key=lambda entry: entry["ratio"])
+                setting = f"{best['implementation']}, {best['setting']}"
+                cases[name]["fastest peer"] = best | {"setting": setting}
+        return Run(self.facts, cases) if cases else self
 
     def caption(self) -> str:
         keys = ["backend", "processor", "kokkos", "compiler", "versions"]
@@ -94,9 +112,12 @@ def peer_table(run: Run) -> str:
             return ""
         ratio = f"{entry['ratio']:.2f}"
         memory = entry.get("extra_MiB", 0) / 1024
-        return (f"**{ratio}**" if entry["ratio"] == best else ratio) + (
-            f" ({memory:.1f} GiB)" if memory >= 0.05 else ""
-        )
+        parts = [
+            f"**{ratio}**" if ratio == f"{best:.2f}" else ratio,
+            f"({memory:.1f} GiB)" if memory >= 0.05 else "",
+            entry.get("setting", ""),
+        ]
+        return " ".join(filter(None, parts))
 
     return by_implementation(run, cell)
 
@@ -121,18 +142,25 @@ def table(run: Run) -> str:
     return f"{body}\n\n{run.caption()}"
 
 
+def summary(run: Run) -> str:
+    return table(run.headline())
+
+
 def chart(run: Run) -> str:
-    left, unit, bar = 340, 90, 13
+    run = run.headline()
+    longest = max(entry["ratio"] for case in run.cases.values() for entry in case.values())
+    left, bar, unit = 340, 13, CHART_WIDTH // min(math.ceil(longest), LONGEST_BAR)
     parts = ['<text x="10" y="20" font-weight="bold">Time over its floor; shorter is faster</text>']
     y = 36
     for name, case in run.cases.items():
         parts.append(f'<text x="{left - 8}" y="{y + 10}" text-anchor="end">{escape(name)}</text>')
         for implementation in filter(case.__contains__, run.implementations):
             entry = case[implementation]
-            colour = COLOURS[run.implementations.index(implementation) % len(COLOURS)]
-            colour = OWN_COLOUR if implementation.startswith("kloss") else colour
+            colours = OWN_COLOURS if implementation.startswith("kloss") else COLOURS
+            colour = colours[run.implementations.index(implementation) % len(colours)]
             width = unit * min(entry["ratio"], LONGEST_BAR)
-            label = f"{entry['ratio']:.2f} {escape(implementation)}"
+            who = entry["setting"] if implementation == "fastest peer" else implementation
+            label = f"{entry['ratio']:.2f} {escape(who)}"
             parts += [
                 f'<rect x="{left}" y="{y}" width="{width:.0f}" height="11" fill="{colour}"/>',
                 f'<text x="{left + width + 4:.0f}" y="{y + 10}">{label}</text>',
@@ -140,7 +168,7 @@ def chart(run: Run) -> str:
             y += bar
         y += 8
     parts.append(f'<path d="M{left + unit} 30V{y}" stroke="black" stroke-dasharray="3"/>')
-    size = f'width="{left + unit * LONGEST_BAR + 170:.0f}" height="{y + 6}"'
+    size = f'width="{left + CHART_WIDTH + 170}" height="{y + 6}"'
     start = (
         f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="11">'
     )
@@ -166,12 +194,13 @@ def compare(old: Run, new: Run) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="command")
-    for function, files, summary in [
+    for function, files, purpose in [
         (table, 1, "print a Markdown table"),
-        (chart, 1, "print an SVG chart"),
+        (summary, 1, "the same for the headline cases, with kloss and the fastest peer alone"),
+        (chart, 1, "print that as an SVG chart"),
         (compare, 2, "print an old and a new run side by side"),
     ]:
-        command = commands.add_parser(function.__name__, help=summary)
+        command = commands.add_parser(function.__name__, help=purpose)
         command.add_argument("files", type=Path, nargs=files, metavar="JSON")
         command.set_defaults(function=function)
     arguments = parser.parse_args()

@@ -1,0 +1,153 @@
+"""One case of the comparison: its tensors, its floor, and its loss in plain PyTorch."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# The loss, and the gradient of each trained tensor.
+Result = tuple[Tensor, list[Tensor]]
+
+SPREAD = 3
+ROWS_AT_ONCE = 1024
+
+
+class Case(NamedTuple):
+    kind: str  # "labels", "policy", or a divergence
+    rows: int
+    vocab: int
+    hidden: int = 0
+    headline: bool = False
+
+    @property
+    def name(self) -> str:
+        names = {"labels": "cross-entropy", "jsd": "JSD", "policy": "clipped policy loss"}
+        loss = names.get(self.kind, self.kind.replace("_kl", " KL"))
+        if self.hidden:
+            return f"linear + {loss}, {self.rows} x {self.hidden} x {self.vocab}"
+        return f"{loss}, V = {self.vocab}" + ("" if self.rows == 8192 else f", {self.rows} rows")
+
+
+def clipped(log_prob: Tensor, old_log_prob: Tensor, advantages: Tensor) -> Tensor:
+    ratio = (log_prob - old_log_prob).exp()
+    return -torch.min(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
+
+
+def _logits(values: Tensor, weight: Tensor | None) -> Tensor:
+    return (values if weight is None else F.linear(values, weight)).float()
+
+
+@dataclass
+class Problem:
+    """With a `weight`, `student` and `teacher` are hidden states; without, they are logits."""
+
+    kind: Any
+    student: Tensor
+    labels: Tensor
+    weight: Any = None
+    teacher: Any = None
+    teacher_weight: Any = None
+    policy: tuple[Tensor, ...] = ()  # what `clipped` takes after the log-probabilities
+
+    @property
+    def trained(self) -> list[Tensor]:
+        return [self.student] if self.weight is None else [self.student, self.weight]
+
+    def differentiate(self, loss: Tensor) -> Result:
+        return loss.detach(), list(torch.autograd.grad(loss, self.trained))
+
+    def log_prob(self) -> Tensor:
+        return -F.cross_entropy(_logits(self.student, self.weight), self.labels, reduction="none")
+
+    def plain_loss(self) -> Tensor:
+        if self.kind == "labels":
+            return F.cross_entropy(_logits(self.student, self.weight), self.labels)
+        if self.kind == "policy":
+            return clipped(self.log_prob(), *self.policy).mean()
+        log_q = _logits(self.student, self.weight).log_softmax(-1)
+        log_p = _logits(self.teacher, self.teacher_weight).log_softmax(-1)
+
+        def kl(first: Tensor, second: Tensor) -> Tensor:
+            return F.kl_div(second, first, reduction="batchmean", log_target=True)
+
+        if self.kind == "jsd":
+            log_m = torch.logaddexp(log_p, log_q) - math.log(2)
+            return (kl(log_p, log_m) + kl(log_q, log_m)) / 2
+        return kl(log_p, log_q) if self.kind == "forward_kl" else kl(log_q, log_p)
+
+    def expected(self) -> Result:
+        """By plain PyTorch in float32, a few rows at a time."""
+
+        def wide(tensor: Any, rows: slice = slice(None)) -> Any:
+            return None if tensor is None else tensor.detach()[rows].float()
+
+        whole = replace(self, weight=wide(self.weight), teacher_weight=wide(self.teacher_weight))
+        loss = self.student.new_zeros((), dtype=torch.float32)
+        gradients = [torch.zeros_like(each, dtype=torch.float32) for each in self.trained]
+        for first in range(0, len(self.labels), ROWS_AT_ONCE):
+            rows = slice(first, first + ROWS_AT_ONCE)
+            part = replace(
+                whole,
+                student=wide(self.student, rows),
+                labels=self.labels[rows],
+                teacher=wide(self.teacher, rows),
+                policy=tuple(each[rows] for each in self.policy),
+            )
+            for each in part.trained:
+                each.requires_grad_()
+            share = len(part.labels) / len(self.labels)
+            value, (of_rows, *of_weight) = part.differentiate(part.plain_loss() * share)
+            loss += value
+            gradients[0][rows] = of_rows
+            if of_weight:
+                gradients[1] += of_weight[0]
+        return loss, gradients
+
+
+class Inputs:
+    """A case's random problem, and its floor: a copy of the logits, or the bare GEMMs."""
+
+    def __init__(self, case: Case, device: str) -> None:
+        dtype = torch.bfloat16 if device == "cuda" else torch.float32
+
+        def normal(rows: int, columns: int, spread: float) -> Tensor:
+            return torch.randn(rows, columns, device=device, dtype=dtype).mul_(spread)
+
+        def model() -> tuple[Tensor, Any]:
+            if not case.hidden:
+                return normal(case.rows, case.vocab, SPREAD), None
+            weight = normal(case.vocab, case.hidden, SPREAD / case.hidden**0.5)
+            return normal(case.rows, case.hidden, 1), weight
+
+        self.original, weight = model()
+        labels = torch.randint(case.vocab, (case.rows,), device=device)
+        self.problem = problem = Problem(case.kind, self.original.clone(), labels, weight)
+        if case.kind == "policy":
+            # A tenth of the tokens are clipped, and none is so near the edge that rounding decides.
+            drift = 0.5 * (torch.rand(case.rows, device=device) < 0.1)
+            problem.policy = (problem.log_prob() - drift, torch.rand(case.rows, device=device))
+        elif case.kind != "labels":
+            problem.teacher, problem.teacher_weight = model()
+        for each in problem.trained:
+            each.requires_grad_()
+        self.floor_factor = 1.5 if problem.teacher is not None and weight is None else 1.0
+        self.products = [normal(case.rows, case.vocab, 1), *model()] if case.hidden else []
+
+    @torch.no_grad()
+    def floor(self) -> None:
+        """This also restores stored logits, which a contender may have overwritten."""
+        problem = self.problem
+        if problem.weight is None:
+            problem.student.copy_(self.original)
+            return
+        logits, d_hidden, d_weight = self.products
+        if problem.teacher is not None:
+            torch.mm(problem.teacher, problem.teacher_weight.T, out=logits)
+        torch.mm(problem.student, problem.weight.T, out=logits)
+        torch.mm(logits, problem.weight, out=d_hidden)
+        torch.mm(logits.T, problem.student, out=d_weight)
