@@ -120,15 +120,10 @@ void Engine::queue(std::string_view verb, Call& call, Planner::Parts parts) cons
   parts.chooser.start(call.block, call.prepare);
   backend_->run(call.prepare, rows);
   if (backend_->memory() == Memory::host) report_bad_label(verb);
-  if (sweeper != nullptr && ranks_ && call.work.both()) {
-    // A shard's statistics come first, so its outputs need not wait for its gradient.
-    sweeper->statistics(call.block, rows);
-    backend_->fork().run(call.finish, rows);
-    sweeper->gradient(call.block, rows);
-    return backend_->join();
-  }
   if (sweeper != nullptr) {
     sweeper->run(call.block, rows, call.work);
+    // The outputs need not wait for the last of the gradient.
+    if (call.work.both() && rows.rows > 0) call.finish.order = Order::beside;
   } else if (const auto* blocked = std::get_if<BlockedSweep>(&parts.sweep)) {
     blocked->run(call.block, rows);
   } else {

@@ -9,9 +9,7 @@ namespace kloss::detail {
 
 class CudaTeam {
  public:
-  using Member = Kokkos::TeamPolicy<Kokkos::Cuda>::member_type;
-
-  KLOSS_DEVICE_INLINE explicit CudaTeam(const Member& member) : member_(member) {}
+  KLOSS_DEVICE_INLINE explicit CudaTeam(const CudaMember& member) : member_(member) {}
 
   KLOSS_DEVICE_INLINE int rank() const { return member_.team_rank(); }
   KLOSS_DEVICE_INLINE int size() const { return member_.team_size(); }
@@ -82,7 +80,7 @@ class CudaTeam {
     return reinterpret_cast<Value*>(&slot);
   }
 
-  const Member& member_;
+  const CudaMember& member_;
   int bank_ = 0;
 };
 

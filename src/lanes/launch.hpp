@@ -5,12 +5,14 @@
 
 #include "lanes/host_threads.hpp"
 #include "lanes/scalar.hpp"
+#include "lanes/storage.hpp"
+#include "lanes/team_shape.hpp"
+
+#ifdef KOKKOS_ENABLE_CUDA
+#include "lanes/cuda_chain.hpp"
+#endif
 
 namespace kloss::detail {
-
-/// A device's teams have from `least_team_size` to `most_team_size` threads.
-inline constexpr int least_team_size = 32;
-inline constexpr int most_team_size = 128;
 
 /// Throws std::runtime_error if the kernel could not be queued. It does not wait for the device.
 template <class Policy, class Kernel>
@@ -27,12 +29,22 @@ void launch(const std::string& label, const Policy& policy, const Kernel& kernel
 /// `kTeamsPerUnit` teams should fit on a multiprocessor, which limits their registers.
 template <int kTeamsPerUnit = 1, class Space, class Kernel>
 void launch_teams(const std::string& label, const Space& space, std::int64_t teams, int team_size,
-                  const Kernel& kernel, int scratch_bytes = 0) {
+                  const Kernel& kernel, int scratch_bytes = 0,
+                  [[maybe_unused]] Order order = Order::after) {
   if (teams == 0) return;
-  Kokkos::TeamPolicy<Space, Kokkos::LaunchBounds<most_team_size, kTeamsPerUnit>> policy(
-      space, static_cast<int>(teams), team_size);
-  if (scratch_bytes > 0) policy.set_scratch_size(0, Kokkos::PerTeam(scratch_bytes + 16));
-  launch(label, policy, kernel);
+  const int with_alignment = scratch_bytes > 0 ? scratch_bytes + 16 : 0;
+#ifdef KOKKOS_ENABLE_CUDA
+  if constexpr (is_cuda<Space> && chains_launches) {
+    launch_chained(label, space, teams, team_size, team_operation_bytes + with_alignment,
+                   chained_teams<kTeamsPerUnit, Kernel>, kernel, with_alignment, order);
+  } else
+#endif
+  {
+    Kokkos::TeamPolicy<Space, Kokkos::LaunchBounds<most_team_size, kTeamsPerUnit>> policy(
+        space, static_cast<int>(teams), team_size);
+    if (scratch_bytes > 0) policy.set_scratch_size(0, Kokkos::PerTeam(with_alignment));
+    launch(label, policy, kernel);
+  }
 }
 
 /// Runs `kernel(index)` for each index below `count`.
@@ -43,8 +55,16 @@ void launch_range(const std::string& label, const Space& space, std::int64_t cou
   if constexpr (std::is_same_v<Space, HostSpace>) {
     if (run_on_wanted_threads(space, count, 1 + count / host_threads(space), kernel)) return;
   }
-  launch(label, Kokkos::RangePolicy<Space, Kokkos::IndexType<std::int64_t>>(space, 0, count),
-         kernel);
+#ifdef KOKKOS_ENABLE_CUDA
+  if constexpr (is_cuda<Space> && chains_launches) {
+    launch_chained(label, space, divide_up(count, most_team_size), most_team_size, 0,
+                   chained_range<Kernel>, kernel, count);
+  } else
+#endif
+  {
+    launch(label, Kokkos::RangePolicy<Space, Kokkos::IndexType<std::int64_t>>(space, 0, count),
+           kernel);
+  }
 }
 
 }  // namespace kloss::detail

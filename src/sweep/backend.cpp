@@ -96,7 +96,7 @@ class KokkosBackend final : public Backend {
 
   void run(const FinishJob& job, const RowMemory& memory) const override {
     launch_small_teams("kloss::finish", space_, RowMemory::teams(memory.rows),
-                       FinishKernel{job, memory});
+                       FinishKernel{job, memory}, most_team_size, 0, job.order);
   }
 
   void run(const MergeJob& job) const override {

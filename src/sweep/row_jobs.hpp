@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "lanes/team_shape.hpp"
 #include "sweep/shared_state.hpp"
 
 namespace kloss::detail {
@@ -59,6 +60,7 @@ struct RowMemory {
 struct Mailbox {
   std::uint32_t* words = nullptr;
   std::int64_t count = 0;
+  int row_words = 0;  ///< of each row's own statistics, which `finish` waits for
 };
 
 /// What a row's ids, and the values given at them, add to its task.
@@ -101,6 +103,7 @@ struct FinishJob {
   Vector mean_logit;
   Vector log_sum_squares;
   std::int64_t vocab_size;
+  Order order = Order::after;
 };
 
 /// Sets the gradient's scale to the power of two that brings these rows' largest element near the

@@ -54,6 +54,7 @@ struct PrepareKernel {
     RowCounts sums;
     const auto add = [&](std::int64_t row, RowCounts& part) {
       memory.tasks[row] = read(row, part);
+      for (int i = 0; i < job.mailbox.row_words; ++i) memory.statistics[row].words[i] = blank_word;
     };
     if (!sum_over_rows(team, memory, sums, add)) return;
 
@@ -174,7 +175,7 @@ struct FinishKernel {
       ++sums.bad_rows;
     } else if (!task.skipped()) {
       const LossSpec spec = spec_of_row(job.spec, task.temperatures);
-      const Statistics<float> statistics = memory.statistics[row].load(job.spec);
+      const Statistics<float> statistics = memory.statistics[row].await(job.spec);
       const Row finished(spec, task.label, statistics);
       values = finished.values();
       if (spec.has_top_k()) values.divergence = task.chosen.divergence;

@@ -15,7 +15,14 @@ struct SingleReadKernel {
   Tiling tiling;
   Pass pass;
 
-  KLOSS_DEVICE_INLINE void operator()(const CudaTeam::Member& member) const {
+  /// No team is ahead of the first rows, so these fetch their own while `prepare` runs.
+  KLOSS_DEVICE_INLINE void warm_up(const CudaMember& member) const {
+    const int number = member.league_rank();
+    if (member.team_rank() == 0 && number < tiling.rows_ahead * tiling.slices)
+      prefetch(Variant::narrow(general), number / tiling.slices, number % tiling.slices);
+  }
+
+  KLOSS_DEVICE_INLINE void operator()(const CudaMember& member) const {
     CudaTeam team(member);
     // A team that waits for its siblings needs them to run. Teams may start in any order, but with
     // tickets every earlier slice belongs to a running team, so only the last row can be short of
@@ -49,13 +56,15 @@ struct SingleReadKernel {
       mailbox += tiling.slices * word_count(spec, Fields::first_round);
     }
     // The last thread has nothing to fetch in the exchange.
-    if (team.rank() == team.size() - 1) prefetch(block, row + tiling.rows_ahead, index);
+    const int later = row + tiling.rows_ahead;
+    if (team.rank() == team.size() - 1 && later < block.rows && !block.tasks[later].skipped())
+      prefetch(block, later, index);
     if (spec.second_round) {
       exchange(team, spec, slice, Fields::second_round, mailbox, index, statistics);
     } else {
       exchange(team, spec, slice, Fields::first_round, mailbox, index, statistics);
     }
-    if (index == 0 && team.rank() == 0) pass.rows[row].store(spec, statistics);
+    if (index == 0 && team.rank() == 0) pass.rows[row].post(spec, statistics);
 
     // Every sibling has read its slice by now, so the gradient may overwrite any part of the row.
     if (no_gradient) return slice.write_zeros();
@@ -65,7 +74,6 @@ struct SingleReadKernel {
 
   /// Brings a later team's slice into the cache, so that team's scratch waits less for it.
   KLOSS_DEVICE_INLINE void prefetch(const Block& block, int row, int index) const {
-    if (row >= block.rows || block.tasks[row].skipped()) return;
     const int first = index * tiling.columns;
     const int count = Least{}(tiling.columns, block.columns - first);
     prefetch_range(block.student.at(row, first), count * size_of(block.student.type));

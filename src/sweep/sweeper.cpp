@@ -15,7 +15,8 @@ bool Sweeper::reads_once(const Block& block) const {
 }
 
 Mailbox Sweeper::mailbox(const Block& block, Work work) const {
-  return {words_, work.both() && reads_once(block) ? schedule_.mailbox_words(block) : 0};
+  if (!work.both() || !reads_once(block)) return {};
+  return {words_, schedule_.mailbox_words(block), word_count(block.spec, Fields::all)};
 }
 
 void Sweeper::run(const Block& block, const RowMemory& rows, Work work) const {

@@ -156,6 +156,19 @@ struct PackedStatistics {
   KLOSS_INLINE void store(const LossSpec& spec, const Statistics<float>& statistics) {
     encode(spec, Fields::all, statistics, words);
   }
+
+  // The same between kernels that run together, for words that were blank.
+
+  KLOSS_INLINE Statistics<float> await(const LossSpec& spec) const {
+    Statistics<float> statistics;
+    while (!decode<const volatile std::uint32_t>(spec, Fields::all, words, statistics)) {
+    }
+    return statistics;
+  }
+
+  KLOSS_INLINE void post(const LossSpec& spec, const Statistics<float>& statistics) {
+    encode<volatile std::uint32_t>(spec, Fields::all, statistics, words);
+  }
 };
 
 }  // namespace kloss::detail

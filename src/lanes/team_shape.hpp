@@ -1,0 +1,16 @@
+// What a launch says about its teams.
+#pragma once
+
+namespace kloss::detail {
+
+/// A device's teams have from `least_team_size` to `most_team_size` threads.
+inline constexpr int least_team_size = 32;
+inline constexpr int most_team_size = 128;
+
+/// What a kernel needs of the one just before it. It follows all earlier ones either way.
+enum class Order {
+  after,
+  beside,  ///< nothing, or words that show by themselves that they have arrived
+};
+
+}  // namespace kloss::detail
