@@ -1,4 +1,5 @@
 // A CUDA team that combines its threads' values with one barrier, where Kokkos takes several.
+// It uses CUDA's own indices, barrier and scratch, since Kokkos's cost instructions at every use.
 #pragma once
 
 #include "lanes/launch.hpp"
@@ -7,80 +8,96 @@
 
 namespace kloss::detail {
 
+/// `fields(visit)` calls `visit(join, value)` for each of a thread's
+/// values, and every join takes an order that only the team's size decides.
 class CudaTeam {
  public:
-  KLOSS_DEVICE_INLINE explicit CudaTeam(const CudaMember& member) : member_(member) {}
+  static constexpr int warp_size = 32;
 
-  KLOSS_DEVICE_INLINE int rank() const { return member_.team_rank(); }
-  KLOSS_DEVICE_INLINE int size() const { return member_.team_size(); }
-  KLOSS_DEVICE_INLINE void barrier() const { member_.team_barrier(); }
+  static KLOSS_DEVICE_INLINE int rank() { return static_cast<int>(threadIdx.y); }
+  static KLOSS_DEVICE_INLINE int size() { return static_cast<int>(blockDim.y); }
+  static KLOSS_DEVICE_INLINE void barrier() { __syncthreads(); }
 
-  /// The next `bytes` of the team's scratch, aligned to 16.
-  KLOSS_DEVICE_INLINE char* scratch(int bytes) const {
-    void* memory = member_.team_shmem().get_shmem_aligned(bytes, 16);
-    __builtin_assume(__isShared(memory));
-    return static_cast<char*>(memory);
+  /// All that the launch asked for, and so not for a kernel that uses Kokkos's team operations.
+  static KLOSS_DEVICE_INLINE char* scratch() {
+    extern __shared__ uint4 team_memory[];
+    return reinterpret_cast<char*>(team_memory);
   }
 
   /// Increments `counter` once for the team, and gives every thread its former value.
   KLOSS_DEVICE_INLINE unsigned draw(unsigned* counter) {
-    unsigned ticket = rank() == 0 ? Kokkos::atomic_fetch_add(counter, 1U) : 0;
-    unsigned* const shared = slot_of(banks()[bank_ ^= 1][0], ticket);
-    if (rank() == 0) *shared = ticket;
-    barrier();
-    return *shared;
+    unsigned ticket = 0;
+    if (rank() == 0) ticket = atomicInc(counter, ~0U);
+    broadcast([&](auto visit) { visit(Plus{}, ticket); });
+    return ticket;
   }
 
-  /// `fields(combine)` calls `combine(join, value)` for each of the thread's values. Each is
-  /// replaced by its join over the team, in an order that only the team's size decides.
-  /// This is also a barrier.
+  /// Replaces each value by its join over the thread's warp.
   template <class Fields>
-  KLOSS_DEVICE_INLINE void fold(Fields fields) {
-    // Successive folds use alternate banks, so a fast warp cannot overwrite what a slow one has yet
-    // to read.
-    auto& slots = banks()[bank_ ^= 1];
-    int slot = 0;
-    fields([&](auto join, auto& value) {
+  static KLOSS_DEVICE_INLINE void fold_warp(Fields fields) {
+    fields([](auto join, auto& value) {
       KLOSS_UNROLL
       for (int distance = warp_size / 2; distance > 0; distance /= 2) {
         value = join(value, __shfl_xor_sync(~0U, value, distance));
       }
-      if (rank() % warp_size == 0) slot_of(slots[slot], value)[rank() / warp_size] = value;
-      ++slot;
     });
-    barrier();
-    slot = 0;
-    fields([&](auto join, auto& value) {
-      const auto* warps = slot_of(slots[slot++], value);
+  }
+
+  /// The same over the team. This is also a barrier.
+  template <class Fields>
+  KLOSS_DEVICE_INLINE void fold(Fields fields) {
+    fold_warp(fields);
+    share(fields, rank() % warp_size == 0, [](auto join, auto& value, const auto* warps) {
       value = warps[0];
       KLOSS_UNROLL
       for (int warp = 1; warp < most_warps; ++warp) {
-        if (warp * warp_size < size()) value = join(value, warps[warp]);
+        const auto next = warps[warp];
+        if (warp * warp_size < size()) value = join(value, next);
       }
     });
   }
 
+  /// Replaces each value by the first thread's. This is also a barrier.
+  template <class Fields>
+  KLOSS_DEVICE_INLINE void broadcast(Fields fields) {
+    share(fields, rank() == 0,
+          [](auto /*join*/, auto& value, const auto* warps) { value = *warps; });
+  }
+
  private:
-  static constexpr int warp_size = 32;
   static constexpr int most_warps = most_team_size / warp_size;
   static constexpr int most_fields = 16;
   struct alignas(16) Slot {
     std::uint32_t room[most_warps];
   };
-  using Bank = Slot[most_fields];
 
-  static KLOSS_DEVICE_INLINE Bank* banks() {
-    __shared__ Bank memory[2];
+  /// A thread that `speaks` does so for its warp. Then all call `read` with each field's slot.
+  template <class Fields, class Read>
+  KLOSS_DEVICE_INLINE void share(Fields fields, bool speaks, Read read) {
+    // Successive calls use alternate banks, so a fast warp cannot overwrite what a slow one has yet
+    // to read.
+    Slot* const bank = banks() + (bank_ ^= most_fields);
+    if (speaks) {
+      Slot* slot = bank;
+      fields(
+          [&](auto /*join*/, auto& value) { typed(*slot++, value)[rank() / warp_size] = value; });
+    }
+    barrier();
+    Slot* slot = bank;
+    fields([&](auto join, auto& value) { read(join, value, typed(*slot++, value)); });
+  }
+
+  static KLOSS_DEVICE_INLINE Slot* banks() {
+    __shared__ Slot memory[2 * most_fields];
     return memory;
   }
 
   template <class Value>
-  static KLOSS_DEVICE_INLINE Value* slot_of(Slot& slot, const Value& /*of_type*/) {
+  static KLOSS_DEVICE_INLINE Value* typed(Slot& slot, const Value& /*as*/) {
     static_assert(sizeof(Value) == sizeof(std::uint32_t));
     return reinterpret_cast<Value*>(&slot);
   }
 
-  const CudaMember& member_;
   int bank_ = 0;
 };
 

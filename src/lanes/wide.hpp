@@ -183,34 +183,4 @@ KLOSS_INLINE Stored<T, kWidth> greater(const Stored<T, kWidth>& next, Stored<T, 
   return pack<T>(at_least(unpack(next), unpack(best)));
 }
 
-/// Starts copying 16 aligned bytes from global memory to team scratch. On a device the bytes pass
-/// through no register, so a thread can have any number of copies in flight.
-KLOSS_INLINE void start_copy(void* scratch, const void* source) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(
-                   static_cast<unsigned>(__cvta_generic_to_shared(scratch))),
-               "l"(source)
-               : "memory");
-#else
-  *static_cast<Stored<float, 4>*>(scratch) = load_wide<float, 4>(source);
-#endif
-}
-
-/// Asks for the whole 16-byte units of a range to be brought into the device's shared cache.
-KLOSS_INLINE void prefetch_range([[maybe_unused]] const char* first, [[maybe_unused]] int bytes) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-  const int skipped = static_cast<int>(-reinterpret_cast<std::uintptr_t>(first) % wide_bytes);
-  const int whole = (bytes - skipped) & -wide_bytes;
-  if (whole <= 0) return;
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first + skipped), "r"(whole));
-#endif
-}
-
-/// Waits for this thread's copies.
-KLOSS_INLINE void finish_copies() {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
-}
-
 }  // namespace kloss::detail

@@ -23,7 +23,8 @@ struct SingleReadKernel {
   }
 
   KLOSS_DEVICE_INLINE void operator()(const CudaMember& member) const {
-    CudaTeam team(member);
+    CudaTeam team;
+    const TeamCopies copies;
     // A team that waits for its siblings needs them to run. Teams may start in any order, but with
     // tickets every earlier slice belongs to a running team, so only the last row can be short of
     // teams, and the teams of the rows before it will make room. The counter starts blank, at -1.
@@ -32,39 +33,40 @@ struct SingleReadKernel {
     const int row = number / tiling.slices;
     const int index = number % tiling.slices;
     const Block block = Variant::narrow(general).for_row(row);
-    read_once(team, block, Columns(team, block, tiling, row, index), row, index);
+    read_once(team, copies, block, Columns(team, block, tiling, row, index), row, index);
   }
 
-  KLOSS_DEVICE_INLINE void read_once(CudaTeam& team, const Block& block, const Columns& slice,
-                                     int row, int index) const {
+  KLOSS_DEVICE_INLINE void read_once(CudaTeam& team, const TeamCopies& copies, const Block& block,
+                                     const Columns& slice, int row, int index) const {
     const LossSpec& spec = block.spec;
     const RowTask task = block.tasks[row];
     if (task.skipped()) return slice.write_zeros();
-    slice.start_loading();
+    slice.start_loading(copies);
     const RowFactors factors = block.factors(task);
     const bool no_gradient = block.denominators->no_gradient;
     const auto chosen = slice.template chosen<Variant::lifts>(task);
-    slice.finish_loading();
+    copies.finish();
 
     Statistics<float> statistics =
         slice.template first_round<Variant::lifts>(block.label_column(task), chosen);
     std::uint32_t* mailbox =
         pass.words + 1 + std::int64_t{row} * tiling.slices * word_count(spec, Fields::all);
     if (spec.second_round) {
-      exchange(team, spec, slice, Fields::first_round, mailbox, index, statistics);
+      exchange(team, spec, Fields::first_round, mailbox, index, statistics);
       slice.second_round(statistics);
       mailbox += tiling.slices * word_count(spec, Fields::first_round);
     }
-    // The last thread has nothing to fetch in the exchange.
+    // The last warp has nothing to do in the exchange.
     const int later = row + tiling.rows_ahead;
-    if (team.rank() == team.size() - 1 && later < block.rows && !block.tasks[later].skipped())
+    if (CudaTeam::rank() == CudaTeam::size() - 1 && later < block.rows &&
+        !block.tasks[later].skipped())
       prefetch(block, later, index);
     if (spec.second_round) {
-      exchange(team, spec, slice, Fields::second_round, mailbox, index, statistics);
+      exchange(team, spec, Fields::second_round, mailbox, index, statistics);
     } else {
-      exchange(team, spec, slice, Fields::first_round, mailbox, index, statistics);
+      exchange(team, spec, Fields::first_round, mailbox, index, statistics);
     }
-    if (index == 0 && team.rank() == 0) pass.rows[row].post(spec, statistics);
+    if (index == 0 && CudaTeam::rank() == 0) pass.rows[row].post(spec, statistics);
 
     // Every sibling has read its slice by now, so the gradient may overwrite any part of the row.
     if (no_gradient) return slice.write_zeros();
@@ -81,27 +83,35 @@ struct SingleReadKernel {
     prefetch_range(block.teacher.at(row, first), count * size_of(block.teacher.type));
   }
 
-  /// Turns one round of the slice's statistics into the row's. Thread i fetches slice i's, and all
-  /// of a row's teams merge them in the same order. Each word shows by itself that it has arrived,
-  /// so no fence is needed.
-  KLOSS_DEVICE_INLINE void exchange(CudaTeam& team, const LossSpec& spec, const Columns& slice,
-                                    Fields round, volatile std::uint32_t* mailbox, int index,
+  /// Turns one round of the slice's statistics into the row's. One warp fetches every slice's, and
+  /// all of a row's teams merge them in the same order. Each word shows by itself that it has
+  /// arrived, so no fence is needed.
+  KLOSS_DEVICE_INLINE void exchange(CudaTeam& team, const LossSpec& spec, Fields round,
+                                    volatile std::uint32_t* mailbox, int index,
                                     Statistics<float>& statistics) const {
     if (tiling.slices == 1) return;
-    const int words = word_count(spec, round);
-    Statistics<float> part = empty_statistics<float>(spec);
-    if (team.rank() == 0) encode(spec, round, statistics, mailbox + index * words);
-    if (team.rank() < tiling.slices) {
-      while (!decode(spec, round, mailbox + team.rank() * words, part)) {
+    if (CudaTeam::rank() < CudaTeam::warp_size) {
+      const int words = word_count(spec, round);
+      if (CudaTeam::rank() == 0) encode(spec, round, statistics, mailbox + index * words);
+      Statistics<float> part = empty_statistics<float>(spec);
+      KLOSS_DO_NOT_UNROLL
+      for (int sibling = CudaTeam::rank(); sibling < tiling.slices;
+           sibling += CudaTeam::warp_size) {
+        Statistics<float> next = part;
+        while (!decode(spec, round, mailbox + sibling * words, next)) {
+        }
+        if (sibling != CudaTeam::rank()) Merge<float>{spec, round}.join(next, part);
+        part = next;
       }
+      if (round == Fields::first_round) {
+        copy_fields(spec, Fields::maxima, statistics, part);
+        CudaTeam::fold_warp(fields_of(spec, Fields::maxima, statistics));
+        rescale_sums(spec, statistics, part);
+      }
+      CudaTeam::fold_warp(fields_of(spec, sums_of(round), part));
+      copy_fields(spec, sums_of(round), statistics, part);
     }
-    if (round == Fields::first_round) {
-      copy_fields(spec, Fields::maxima, statistics, part);
-      slice.fold(Fields::maxima, statistics);
-      rescale_sums(spec, statistics, part);
-    }
-    slice.fold(sums_of(round), part);
-    copy_fields(spec, sums_of(round), statistics, part);
+    team.broadcast(fields_of(spec, round, statistics));
   }
 };
 

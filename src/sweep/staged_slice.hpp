@@ -1,11 +1,17 @@
 // A CUDA team's slice of a row. It is copied to shared memory once, and every step reads it there.
 #pragma once
 
-#include "lanes/cuda_team.hpp"
+#include "lanes/cuda_copies.hpp"
 #include "sweep/slice.hpp"
 #include "terms/row.hpp"
 
 namespace kloss::detail {
+
+/// As a CudaTeam takes them.
+KLOSS_DEVICE_INLINE auto fields_of(const LossSpec& spec, Fields fields,
+                                   Statistics<float>& statistics) {
+  return [&, fields](auto visit) { for_each_field(spec, fields, visit, statistics); };
+}
 
 template <class Student>
 class StagedSlice : Slice<Student> {
@@ -19,19 +25,14 @@ class StagedSlice : Slice<Student> {
       : Base(block, tiling, row, index),
         team_(team),
         spec_(block.spec),
-        student_(team.scratch(tiling.bytes())),
+        student_(CudaTeam::scratch()),
         teacher_(student_ + tiling.student_bytes) {}
 
-  KLOSS_DEVICE_INLINE void start_loading() const {
-    stage<Student>(block_.student, student_);
+  KLOSS_DEVICE_INLINE void start_loading(const TeamCopies& copies) const {
+    stage<Student>(copies, block_.student, student_);
     if (!spec_.has_teacher()) return;
     with_storage(block_.teacher.type,
-                 [&](auto type) { stage<decltype(type)>(block_.teacher, teacher_); });
-  }
-
-  KLOSS_DEVICE_INLINE void finish_loading() const {
-    finish_copies();
-    team_.barrier();
+                 [&](auto type) { stage<decltype(type)>(copies, block_.teacher, teacher_); });
   }
 
   /// What the first round needs of the row's chosen columns, which is read while the slice loads.
@@ -45,7 +46,7 @@ class StagedSlice : Slice<Student> {
   KLOSS_DEVICE_INLINE Chosen chosen(const RowTask& task) const {
     if (block_.chosen.count == 0) return {};
     const int* const columns = block_.chosen.of(task);
-    return {columns, columns[Least{}(team_.rank(), block_.chosen.count)],
+    return {columns, columns[Least{}(CudaTeam::rank(), block_.chosen.count)],
             kLifts ? ChosenCursor{} : Base::tail_cursor(task)};
   }
 
@@ -60,12 +61,12 @@ class StagedSlice : Slice<Student> {
       });
     }
     const float label_logit = Base::holds(label) ? widen(logit(label)) : 0;
-    fold(Fields::maxima, result);
+    team_.fold(fields_of(spec_, Fields::maxima, result));
     Statistics<float> sums;
     Accumulator accumulator(spec_, Fields::first_round, result, chosen.cursor);
     const bool lifts = kLifts && spec_.sums_tail;
-    for (int entry = team_.rank(); entry < block_.chosen.count; entry += team_.size()) {
-      const int column = entry == team_.rank() ? chosen.own : chosen.columns[entry];
+    for (int entry = CudaTeam::rank(); entry < block_.chosen.count; entry += CudaTeam::size()) {
+      const int column = entry == CudaTeam::rank() ? chosen.own : chosen.columns[entry];
       const int place = block_.place_of(column);
       if (!Base::holds(place)) continue;
       const float x = widen(logit(place));
@@ -74,7 +75,7 @@ class StagedSlice : Slice<Student> {
       accumulator.add_lifted(x, column, sums);
       logit(place) = Student(-infinity);
     }
-    if (lifts) team_.barrier();
+    if (lifts) CudaTeam::barrier();
     accumulate(Fields::first_round, accumulator, sums, result);
     result.label_logit = label_logit;
     return result;
@@ -85,12 +86,8 @@ class StagedSlice : Slice<Student> {
     accumulate(Fields::second_round, {spec_, Fields::second_round, statistics, {}}, {}, statistics);
   }
 
-  KLOSS_DEVICE_INLINE void fold(Fields fields, Statistics<float>& statistics) const {
-    team_.fold([&](auto combine) { for_each_field(spec_, fields, combine, statistics); });
-  }
-
   KLOSS_DEVICE_INLINE void write_gradient(const RowGradient& gradient, int label) const {
-    const auto inner = [&](int offset) {
+    const auto plain = [&](int offset) {
       Chunk<Lanes> chunk = load(offset);
       chunk.first = 0;
       chunk.last = width;
@@ -101,7 +98,7 @@ class StagedSlice : Slice<Student> {
       chunk.label_lane = label - begin_ - offset;
       return gradient.at(chunk);
     };
-    write((label - begin_) & -width, inner, any);
+    write((label - begin_) & -width, plain, any);
   }
 
   KLOSS_DEVICE_INLINE void write_zeros() const {
@@ -117,64 +114,70 @@ class StagedSlice : Slice<Student> {
   /// Adds the slice to `sums`, and replaces those of `round` in `statistics` by the team's.
   KLOSS_DEVICE_INLINE void accumulate(Fields round, Accumulator accumulator, Statistics<float> sums,
                                       Statistics<float>& statistics) const {
-    for_each_chunk<width, chunks_unrolled>(
-        0, length_, [&](int offset) { accumulator.add(load(offset), sums); });
+    for_each_chunk<width>(0, length_, [&](int offset) { accumulator.add(load(offset), sums); });
     copy_fields(spec_, sums_of(round), statistics, sums);
-    fold(sums_of(round), statistics);
+    team_.fold(fields_of(spec_, sums_of(round), statistics));
   }
 
-  template <int kStep, int kUnroll, class Visit>
+  /// Only the shortest bodies gain from being unrolled: longer code is slower to fetch.
+  template <int kStep, int kUnroll = 1, class Visit>
   KLOSS_DEVICE_INLINE void for_each_chunk(int first, int end, Visit visit) const {
     KLOSS_UNROLL_BY_TEMPLATE_ARGUMENT
-    for (int offset = first + team_.rank() * kStep; offset < end; offset += team_.size() * kStep) {
+    for (int offset = first + CudaTeam::rank() * kStep; offset < end;
+         offset += CudaTeam::size() * kStep) {
       visit(offset);
     }
   }
 
-  /// Calls `inner` for each chunk that is all columns, if memory is `aligned` for wide accesses,
-  /// and `odd` for the others. The one at `marked` gets both. So the hot loop has no special cases.
-  template <int kStep, int kUnroll, class Inner, class Odd>
-  KLOSS_DEVICE_INLINE void split_chunks(bool aligned, int marked, Inner inner, Odd odd) const {
+  /// The offsets of the chunks that are all columns, if memory is `aligned` for wide accesses.
+  struct Inner {
+    int first;
+    int end;
+  };
+
+  template <int kStep>
+  KLOSS_DEVICE_INLINE Inner inner_chunks(bool aligned) const {
     const int first = begin_ < 0 ? kStep : 0;
     const int whole = Least{}(length_, (block_.columns - begin_) & -kStep);
-    const int end = aligned ? Greatest{}(first, whole) : first;
-    for_each_chunk<kStep, kUnroll>(first, end, inner);
+    return {first, aligned ? Greatest{}(first, whole) : first};
+  }
+
+  /// Visits the other chunks, and the one at `marked`. So the hot loop has no special cases.
+  template <int kStep, class Visit>
+  KLOSS_DEVICE_INLINE void for_each_odd_chunk(const Inner& inner, int marked, Visit visit) const {
+    const int end = inner.end;
     // The two places before `end` stand for the first chunk and the marked one.
-    for_each_chunk<kStep, 1>(end - 2 * kStep, Greatest{}(end, length_), [&](int offset) {
+    for_each_chunk<kStep>(end - 2 * kStep, Greatest{}(end, length_), [&](int offset) {
       if (offset == end - kStep) {
-        if (marked < first || marked >= end) return;
+        if (marked < inner.first || marked >= end) return;
         offset = marked;
       } else if (offset < end) {
-        if (first == 0) return;
+        if (inner.first == 0) return;
         offset = 0;
       }
-      odd(offset);
+      visit(offset);
     });
   }
 
   /// Copies the slice of `matrix`, with -inf wherever there is no column of the vocabulary.
   template <class T>
-  KLOSS_DEVICE_INLINE void stage(const Matrix& matrix, char* scratch) const {
-    constexpr int step = wide_bytes / sizeof(T);
+  KLOSS_DEVICE_INLINE void stage(const TeamCopies& copies, const Matrix& matrix,
+                                 char* scratch) const {
     const T* source = static_cast<const T*>(matrix.data) + row_ * matrix.pitch + begin_;
     T* target = reinterpret_cast<T*>(scratch);
-    const auto singly = [&](int offset) {
+    const Inner inner = inner_chunks<slice_granule>(is_wide_aligned(source));
+    copies.start(reinterpret_cast<char*>(target + inner.first),
+                 reinterpret_cast<const char*>(source + inner.first),
+                 (inner.end - inner.first) * sizeof(T));
+    if (inner.first == 0 && inner.end == length_) return;
+    for_each_odd_chunk<slice_granule>(inner, no_column, [&](int offset) {
       KLOSS_UNROLL
-      for (int i = 0; i < step; ++i) {
+      for (int i = 0; i < slice_granule; ++i) {
         const int column = begin_ + offset + i;
         target[offset + i] =
             column >= 0 && column < block_.columns ? source[offset + i] : T(-infinity);
       }
-    };
-    // A float32 teacher's chunks are half as long as a 16-bit student's, whose first may start two
-    // of them early.
-    split_chunks<step, 4>(
-        is_wide_aligned(source), no_column,
-        [&](int offset) {
-          if (step < width && offset + begin_ < 0) return singly(offset);
-          start_copy(target + offset, source + offset);
-        },
-        singly);
+    });
   }
 
   template <class T>
@@ -199,17 +202,17 @@ class StagedSlice : Slice<Student> {
     return chunk;
   }
 
-  /// `inner` gives the values of any whole chunk but the `marked` one, and `any` those of any
+  /// `plain` gives the values of any whole chunk but the `marked` one, and `any` those of any
   /// chunk.
-  template <class Inner, class Any>
-  KLOSS_DEVICE_INLINE void write(int marked, Inner inner, Any any) const {
-    split_chunks<width, chunks_unrolled>(
-        Base::is_gradient_aligned(), marked,
-        [&](int offset) {
-          const Lanes gradient = inner(offset);
-          if (offset != marked) Base::store_whole(offset, gradient);
-        },
-        [&](int offset) { Base::store_singly(offset, any(offset)); });
+  template <class Plain, class Any>
+  KLOSS_DEVICE_INLINE void write(int marked, Plain plain, Any any) const {
+    const Inner inner = inner_chunks<width>(Base::is_gradient_aligned());
+    for_each_chunk<width>(inner.first, inner.end, [&](int offset) {
+      const Lanes gradient = plain(offset);
+      if (offset != marked) Base::store_whole(offset, gradient);
+    });
+    for_each_odd_chunk<width>(inner, marked,
+                              [&](int offset) { Base::store_singly(offset, any(offset)); });
   }
 
   CudaTeam& team_;

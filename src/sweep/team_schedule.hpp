@@ -1,8 +1,6 @@
 // The portable schedule, and on CUDA the single-read one: Kokkos teams over slices of rows.
 #pragma once
 
-#include <algorithm>
-
 #include "lanes/launch.hpp"
 #include "sweep/schedule.hpp"
 #include "sweep/tiling.hpp"
@@ -23,12 +21,9 @@ class TeamSchedule final : public SweepSchedule {
   TeamSchedule(const Space& space, [[maybe_unused]] bool portable) : space_(space) {
 #ifdef KOKKOS_ENABLE_CUDA
     // A row's teams wait for one another, so they must fit on the stream's part of the device
-    // together: one for each multiprocessor leaves room for other streams. And each sibling needs a
-    // thread to fetch it.
+    // together: one for each multiprocessor leaves room for other streams.
     if constexpr (is_cuda<Space>) {
-      if (!portable) {
-        most_siblings_ = std::min(usable_multiprocessors(space), most_team_size);
-      }
+      if (!portable) most_siblings_ = usable_multiprocessors(space);
     }
 #endif
   }

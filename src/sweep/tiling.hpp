@@ -9,7 +9,7 @@ namespace kloss::detail {
 
 /// A slice of the student and the teacher together. Six such teams fit in an H100 multiprocessor's
 /// shared memory, enough to keep its loads in flight while some of them compute or wait.
-inline constexpr int slice_bytes = 32 * 1024;
+inline constexpr int slice_bytes = 35 * 1024;
 inline constexpr int teams_per_multiprocessor = 6;
 /// Halfway through its work, a team requests the slice that lies this far ahead. An H100 runs 25
 /// MiB of slices at once, so a nearer one's team has already started, and a much farther one is
@@ -18,8 +18,6 @@ inline constexpr int bytes_ahead = 16 << 20;
 /// The best distance grows with the arithmetic per byte: float32 has less, and a 16-bit JSD more.
 inline constexpr int bytes_ahead_of_floats = 14 << 20;
 inline constexpr int bytes_ahead_of_two_rounds = 20 << 20;
-/// Two chunks in flight per thread hide the latency of scratch; four gain nothing more.
-inline constexpr int chunks_unrolled = 2;
 /// The portable schedule keeps its loads in registers: 64 bytes for each thread, or for a lean
 /// gradient 128, since memory turns from reading to writing less often then.
 template <class Variant>
@@ -35,6 +33,8 @@ inline constexpr int columns_per_reducing_thread = 160;
 inline constexpr int least_bytes_per_thread = 128;
 /// Slices start at multiples of this, so each starts as its row does, relative to 16 bytes.
 inline constexpr int slice_granule = 8;
+/// Those of a split row hold multiples of this, so that no warp works on a part of its chunks.
+inline constexpr int split_granule = 256;
 
 /// Depends on the width, the types and the alignment alone, so a row's bits ignore the batch.
 struct Tiling {
@@ -49,10 +49,10 @@ struct Tiling {
     const int teacher_size = block.spec.has_teacher() ? size_of(block.teacher.type) : 0;
     // A row that starts between 16-byte boundaries is covered from the boundary before it.
     const bool aligned = block.student.is_aligned();
-    const int granules =
-        std::max(1, divide_up(block.width + (aligned ? 0 : 16 / student_size - 1), slice_granule));
-    slices = divide_up(granules, slice_bytes / (slice_granule * (student_size + teacher_size)));
-    columns = divide_up(granules, slices) * slice_granule;
+    const int covered = std::max(1, block.width + (aligned ? 0 : 16 / student_size - 1));
+    const int most = slice_bytes / (student_size + teacher_size) / split_granule * split_granule;
+    slices = divide_up(covered, most);
+    columns = round_up(divide_up(covered, slices), slices > 1 ? split_granule : slice_granule);
     student_bytes = columns * student_size;
     teacher_bytes = columns * teacher_size;
     const int ahead = student_size == 4         ? bytes_ahead_of_floats

@@ -77,10 +77,10 @@ class Jsd {
   static KLOSS_INLINE Mixture<Lanes> mix(const LossSpec& spec, const DivergenceCoefficients& row,
                                          const Shifted<Lanes>& shifted) {
     const Lanes log_q = at_least(shifted.student * spec.soft_bits, log_of_zero);
-    const Lanes log_p = at_least(shifted.teacher * spec.teacher.bits + row.teacher, log_of_zero);
+    const Lanes log_p = shifted.teacher * spec.teacher.bits + row.teacher;
     const Lanes p = exp2(log_p);
     const Lanes m = p * spec.teacher_share + (shifted.soft_exp * spec.student_share + FLT_MIN);
-    return {p, log_p, log_q, log2_normal(m)};
+    return {p, at_least(log_p, log_of_zero), log_q, log2_normal(m)};
   }
 };
 
