@@ -15,6 +15,8 @@ endif()
 
 # objcopy can make neither a "unique" symbol local, nor one that is left for link-time optimisation.
 set(flags -ffp-contract=fast -Wno-psabi -fno-lto $<$<CXX_COMPILER_ID:GNU>:-fno-gnu-unique>)
+# With its usual limit g++ loses track of a variant's constants, and tests every option in the loops.
+list(APPEND flags $<$<CXX_COMPILER_ID:GNU>:--param=sccvn-max-alias-queries-per-access=20000>)
 if(CMAKE_CXX_COMPILER MATCHES "nvcc_wrapper")
   list(APPEND flags --host-only)
 endif()

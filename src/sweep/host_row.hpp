@@ -2,9 +2,11 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 
 #include "lanes/vector_storage.hpp"
-#include "sweep/block.hpp"
+#include "lanes/wide.hpp"
+#include "sweep/patch_kernels.hpp"
 #include "terms/row.hpp"
 
 namespace kloss::detail {
@@ -88,10 +90,36 @@ struct HostRow {
     }
   };
 
-  [[gnu::noinline]] Statistics<float> first_round(const RowTask& task) const {
+  /// Each span's maximum, to which its kept exponentials are relative.
+  using SpanMaxima = std::array<float, 2048>;
+
+  KLOSS_INLINE Statistics<float> read_once(const RowTask& task, bool has_gradient) const {
+    if constexpr (Variant::is_plain && std::is_same_v<typename Variant::Student, float>) {
+      // The gradient is a multiple of the exponentials. If it is float32 it can hold them
+      // meanwhile, so that they are made once.
+      SpanMaxima kept;
+      if (has_gradient && general.gradient.type == Type::float32 &&
+          general.columns <= span * std::ssize(kept)) {
+        const Statistics<float> statistics = first_round(task, &kept);
+        scale_kept(task, statistics, kept);
+        return statistics;
+      }
+    }
+    Statistics<float> statistics = first_round(task);
+    for (int entry = 0; entry < general.chosen.count; ++entry) pick_logit(general, row, entry);
+    if (general.spec.second_round) statistics = second_round(statistics);
+    if (has_gradient) write_gradient(task, statistics, true);
+    return statistics;
+  }
+
+  /// If given `kept`, it writes over the gradient, which may be the logits.
+  template <class Kept = std::nullptr_t>
+  [[gnu::noinline]] Statistics<float> first_round(const RowTask& task, Kept kept = nullptr) const {
     const Block block = Variant::narrow(general);
     const LossSpec& spec = block.spec;
     const Readers readers(block, row);
+    const int label = block.label_column(task);
+    const float label_logit = label == no_column ? 0 : element(block.student, row, label);
     const Merge<double> merge{spec, Fields::first_round};
     Statistics<double> total = merge.identity();
     for (int begin = 0; begin < block.columns; begin += span) {
@@ -102,16 +130,19 @@ struct HostRow {
       if (spec.has_teacher()) {
         part.teacher_max = maximum(readers.teacher, begin, end, total.teacher_max);
       }
-      accumulate(readers, Fields::first_round, begin, end, part, block.tail_cursor(task, begin));
+      const auto keep = [&](int column, const Shifted<HostLanes>& shifted) KLOSS_LAMBDA_INLINE {
+        if constexpr (!std::is_null_pointer_v<Kept>) {
+          (*kept)[begin / span] = part.student_max;
+          store(block, column, shifted.exp * shifted.slope);
+        }
+      };
+      accumulate(readers, Fields::first_round, begin, end, part, block.tail_cursor(task, begin),
+                 keep);
       merge.join(total, part);
     }
     Statistics<float> result;
     copy_fields(spec, Fields::first_round, result, total);
-    if (const int label = block.label_column(task); label != no_column) {
-      const auto* logit =
-          reinterpret_cast<typename Variant::Student*>(block.student.at(row, label));
-      result.label_logit = static_cast<float>(*logit);
-    }
+    result.label_logit = label_logit;
     return result;
   }
 
@@ -123,7 +154,7 @@ struct HostRow {
     Statistics<double> total = merge.identity();
     for (int begin = 0; begin < block.columns; begin += span) {
       const int end = std::min(begin + span, block.columns);
-      accumulate(readers, Fields::second_round, begin, end, statistics);
+      accumulate(readers, Fields::second_round, begin, end, statistics, {}, [](auto&&...) {});
       merge.join(total, statistics);
     }
     copy_fields(block.spec, Fields::second_round, statistics, total);
@@ -139,7 +170,6 @@ struct HostRow {
     const RowReader former(block.gradient, row, block.columns);
     const RowGradient gradient = block.gradient_of(task, statistics);
     const int label = block.label_column(task);
-    char* const target = block.gradient.at(row);
     for (int column = 0; column < block.columns; column += width) {
       next.template prefetch<2>(column, cached ? 0 : prefetch_bytes);
       former.prefetch<3>(column, 2048);
@@ -147,17 +177,42 @@ struct HostRow {
       chunk.label_lane = label - column;
       HostLanes values = gradient.at(chunk);
       if (block.accumulate) values = values + former.load(column);
-      with_storage(block.gradient.type, [&]<class T>(T) KLOSS_LAMBDA_INLINE {
-        char* const first = target + column * sizeof(T);
-        if (column + width <= block.columns) [[likely]] {
-          store_lanes<T>(first, values);
-        } else {
-          char rest[width * sizeof(T)];
-          store_lanes<T>(rest, values);
-          std::memcpy(first, rest, (block.columns - column) * sizeof(T));
-        }
-      });
+      store(block, column, values);
     }
+  }
+
+  [[gnu::noinline]] void scale_kept(const RowTask& task, const Statistics<float>& statistics,
+                                    const SpanMaxima& kept) const {
+    Block block = Variant::narrow(general);
+    block.gradient.type = Type::float32;
+    const RowReader exponentials(block.gradient, row, block.columns);
+    const RowGradient gradient = block.gradient_of(task, statistics);
+    const Shifter shifter(block.spec, statistics);
+    for (int begin = 0; begin < block.columns; begin += span) {
+      const float factor =
+          gradient.exp_factor() * shifter.rescaling(Statistics<float>{kept[begin / span]}).exp;
+      for (int column = begin; column < std::min(begin + span, block.columns); column += width) {
+        store(block, column, exponentials.load(column) * factor);
+      }
+    }
+    if (const int label = block.label_column(task); label != no_column) {
+      *reinterpret_cast<float*>(block.gradient.at(row, label)) =
+          gradient.at_column(statistics.label_logit, task.label.column, task.label);
+    }
+  }
+
+  /// One chunk of the gradient.
+  KLOSS_INLINE void store(const Block& block, int column, const HostLanes& values) const {
+    with_storage(block.gradient.type, [&]<class T>(T) KLOSS_LAMBDA_INLINE {
+      char* const first = block.gradient.at(row, column);
+      if (column + width <= block.columns) [[likely]] {
+        store_lanes<T>(first, values);
+      } else {
+        char rest[width * sizeof(T)];
+        store_lanes<T>(rest, values);
+        std::memcpy(first, rest, (block.columns - column) * sizeof(T));
+      }
+    });
   }
 
   static KLOSS_INLINE float maximum(const RowReader& reader, int begin, int end, float floor) {
@@ -169,15 +224,16 @@ struct HostRow {
   }
 
   /// Replaces the sums of `round` in `statistics` by those of the columns [begin, end).
+  template <class Use>
   static KLOSS_INLINE void accumulate(const Readers& readers, Fields round, int begin, int end,
-                                      Statistics<float>& statistics,
-                                      const ChosenCursor& chosen = {}) {
+                                      Statistics<float>& statistics, const ChosenCursor& chosen,
+                                      Use use) {
     const LossSpec& spec = readers.block.spec;
     Accumulator accumulator(spec, round, statistics, chosen);
     Statistics<Floats> sums;
     for (int column = begin; column < end; column += width) {
       readers.template prefetch<3>(column, prefetch_bytes);
-      accumulator.add(readers.load(column), sums);
+      use(column, accumulator.add(readers.load(column), sums));
     }
     for_each_field(
         spec, sums_of(round),

@@ -2,7 +2,6 @@
 #include "sweep/host_rows.hpp"
 
 #include "sweep/host_row.hpp"
-#include "sweep/patch_kernels.hpp"
 #include "sweep/variant.hpp"
 
 namespace kloss::detail {
@@ -24,13 +23,12 @@ void run_row(const Block& block, const Pass& pass, std::int64_t index, std::int6
     return;
   }
 
-  if (pass.kind == Pass::single_read && !task.skipped()) {
-    const Statistics<float> statistics = row.first_round(task);
-    for (int entry = 0; entry < block.chosen.count; ++entry) pick_logit(block, index, entry);
-    pass.rows[index].store(spec, spec.second_round ? row.second_round(statistics) : statistics);
-  }
   const bool zero = !task.has_gradient(*block.denominators);
-  if (!zero) row.write_gradient(task, pass.rows[index].load(spec), pass.kind == Pass::single_read);
+  if (pass.kind == Pass::gradient) {
+    if (!zero) row.write_gradient(task, pass.rows[index].load(spec), false);
+  } else if (!task.skipped()) {
+    pass.rows[index].store(spec, row.read_once(task, !zero));
+  }
   if (!block.accumulate) {
     const int first = zero ? 0 : block.columns;
     std::fill(block.gradient.at(index, first), block.gradient.at(index, block.width), 0);

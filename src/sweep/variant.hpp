@@ -67,6 +67,9 @@ struct Variant {
       (kServed & ~(feature::linear | feature::no_teacher | feature::entropy | feature::storing)) ==
       0;
 
+  static constexpr bool is_plain =
+      (kServed & ~(feature::linear | feature::capped | feature::no_teacher)) == 0;
+
   /// A column that holds -inf adds to none of its sums, so chosen ones can be lifted out.
   static constexpr bool lifts = (kServed & ~feature::common_chosen) == 0;
 

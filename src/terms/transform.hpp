@@ -104,9 +104,10 @@ class MaxShift {
 
     // tanh(a) - tanh(b) = 2 (Ea - Eb) / ((Ea + 1) (Eb + 1)). Unlike the difference of two rounded
     // tanh, this keeps its accuracy where both are near 1, and so does the slope.
-    if (map_.shares_reciprocals && !careful && max_ < map_.limit / 5) {
+    constexpr bool scalars = Lanes::width == Lanes::parts;
+    if (scalars && map_.shares_reciprocals && !careful && max_ < map_.limit / 5) {
       // The usual case: no five E can overflow together. A GPU has few units for reciprocals and
-      // exponentials, and they limit a cap's speed.
+      // exponentials, and they limit a cap's speed. Vector registers would only wait longer.
       const Lanes growth = exp2(x * map_.rate);
       const Lanes both = (growth + 1).divided_into(damping_);
       return {(growth - origin_) * both, growth * both * (both * slope_factor_)};
