@@ -14,6 +14,11 @@ foreach(example cross_entropy fused_distillation policy_gradient)
   add_test(NAME Example.${example} COMMAND ${example})
 endforeach()
 
+if(KLOSS_HAS_MPI)
+  add_executable(sharded_head sharded_head.cpp)
+  target_link_libraries(sharded_head PRIVATE kloss::kloss)
+endif()
+
 add_executable(next_word next_word/main.cpp next_word/text.cpp)
 target_link_libraries(next_word PRIVATE kloss::kloss kloss::reference)
 # Every Debian system has the licences; any other has this project's manual.

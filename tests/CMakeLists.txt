@@ -90,6 +90,12 @@ if(KLOSS_BUILD_EXAMPLES)
   add_test(NAME Example.next_word COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/demo_test.sh $<TARGET_FILE:next_word> ${launcher})
   set_tests_properties(Example.next_word PROPERTIES TIMEOUT 300 ENVIRONMENT "${KLOSS_MPI_TEST_ENVIRONMENT}")
 
+  if(KLOSS_HAS_NCCL AND KLOSS_HAS_MPI)
+    kloss_add_mpi_test(Example.sharded_head 1 sharded_head)
+  elseif(KLOSS_HAS_MPI)
+    kloss_add_mpi_test(Example.sharded_head 3 sharded_head)
+  endif()
+
   add_test(NAME Package.ServesTheExamplesAfterAMove
            COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package_test.sh ${PROJECT_BINARY_DIR} -G ${CMAKE_GENERATOR})
   set_tests_properties(Package.ServesTheExamplesAfterAMove PROPERTIES ENVIRONMENT CXX=${CMAKE_CXX_COMPILER})
