@@ -7,15 +7,13 @@ import argparse
 import json
 import random
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Callable
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
+from facts import facts
 from peer_losses import ANYWHERE, ON_A_GPU, Step
 from peer_problem import Case, Inputs, Result
 
@@ -132,34 +130,6 @@ def run_case(case: Case, device: str, samples: int) -> list[dict[str, Any]]:
         outcome = entry.get("failure") or f"{entry['time_ms']:9.3f} ms {entry['ratio']:6.2f}"
         print(f"{case.name:52}{entry['implementation']:20}{entry['setting']:23}{outcome}")
     return entries
-
-
-def facts(device: str, commit: str | None) -> dict[str, str]:
-    versions = []
-    for package in (
-        "torch",
-        "triton",
-        "transformers",
-        "liger_kernel",
-        "quack",
-        "fast_llm",
-        "transformer_engine",
-        "cut_cross_entropy",
-    ):
-        if package in sys.modules:
-            name = "quack-kernels" if package == "quack" else package
-            versions += [f"{package} {each.version}" for each in metadata.distributions(name=name)][
-                :1
-            ]
-    if commit is None:
-        arguments = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
-        commit = subprocess.run(arguments, capture_output=True, text=True).stdout.strip()
-    threads = f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
-    return {
-        "backend": torch.cuda.get_device_name() if device == "cuda" else threads,
-        "versions": ", ".join(versions),
-        "commit": commit or "unknown",
-    }
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ from typing import Any
 import kloss
 import torch
 import transformers
-from peers import facts
+from facts import facts
 
 # Each family's name, and the published sizes.
 MODELS = {

@@ -91,7 +91,9 @@ TEST(LinearCases, MatchTheReferenceForManyRows) {
 
 TEST(LinearCases, MatchTheReferenceForRowsOfSeveralSlices) {
   for (int seed = 2000; seed < 2030 && !HasFailure(); ++seed) {
-    expect_random_case(seed, 1 + seed % 19, seed % 3 == 0 ? 50257 : 8190 + seed % 5, {0.1, 0.6, 1});
+    expect_random_case(seed, 1 + seed % 19,
+                       seed % 3 == 0 ? 50257 : slice_width(sizeof(float)) - 2 + seed % 5,
+                       {0.1, 0.6, 1});
   }
 }
 

@@ -49,10 +49,39 @@ TEST_P(RandomCases, RealVocabularies) {
 }
 
 // More slices than can wait for one another on a device.
-TEST_P(RandomCases, MillionsOfColumns) { expect_random_case(7, 1, 2'200'003, GetParam()); }
+TEST_P(RandomCases, MillionsOfColumns) { expect_random_case(7, 1, 3'000'003, GetParam()); }
 
 INSTANTIATE_TEST_SUITE_P(All, RandomCases, testing::Bool(),
                          [](const auto& each) { return each.param ? "Teacher" : "Labels"; });
+
+// More slices than a warp has threads, but few enough to wait for one another.
+TEST(ManySlices, MergeForEachDivergence) {
+  const std::size_t width = 70 * slice_width(2 * sizeof(float)) - 3;
+  Random random(3);
+  Problem problem{random.matrix(2, width), random.labels(2, width), random.matrix(2, width)};
+  for (const reference::Divergence kind : divergences) {
+    problem.divergence = kind;
+    expect_matches_reference(problem, {{.all_outputs = false}});
+  }
+}
+
+// The host keeps these rows' exponentials in the gradient, each span's relative to the maximum so
+// far, up to a width of 2^20 or 2^21.
+TEST(PlainRows, MayRiseFromSpanToSpan) {
+  Random random(4);
+  for (const std::size_t width : {33, 5000, (1 << 20) - 1, (1 << 21) + 1}) {
+    Problem problem{random.matrix(2, width), random.labels(2, width)};
+    for (std::size_t column = 0; column < width; ++column) {
+      problem.logits(0, column) += 120 * static_cast<double>(column) / static_cast<double>(width);
+      if (column < width / 2) problem.logits(1, column) = -inf;
+    }
+    problem.labels->back() = static_cast<std::int64_t>(width) - 1;
+    for (const std::optional<double> cap : {std::optional<double>(), {30.0}}) {
+      problem.transform.softcap = cap;
+      expect_matches_reference(problem, {{.write = Write::in_place, .all_outputs = false}});
+    }
+  }
+}
 
 }  // namespace
 }  // namespace kloss::test

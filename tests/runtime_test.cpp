@@ -88,7 +88,7 @@ TEST(WarmCalls, ReadTheLogitsInOneKernelForAnyMixOfTerms) {
     const ToolEvents events = record_events([&] { stored.call(context); });
     const char* sweep = place.memory == Memory::host ? "kloss::host_rows" : "kloss::single_read";
     EXPECT_EQ(events.kernels, (std::vector<std::string>{"kloss::prepare", sweep, "kloss::finish"}));
-    // A few floats for each row and each of its 16 slices.
+    // A few floats for each row and each of up to 16 slices.
     EXPECT_LT(context.allocated_bytes(), 8 * 17 * 16 * sizeof(float) + 2048);
   }
 }

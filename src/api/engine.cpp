@@ -123,7 +123,7 @@ void Engine::queue(std::string_view verb, Call& call, Planner::Parts parts) cons
   if (sweeper != nullptr) {
     sweeper->run(call.block, rows, call.work);
     // The outputs need not wait for the last of the gradient.
-    if (call.work.both() && rows.rows > 0) call.finish.order = Order::beside;
+    call.finish.beside_gradient = call.work.both() && rows.rows > 0;
   } else if (const auto* blocked = std::get_if<BlockedSweep>(&parts.sweep)) {
     blocked->run(call.block, rows);
   } else {

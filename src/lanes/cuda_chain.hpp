@@ -34,18 +34,21 @@ __device__ inline void take_turn() {
 inline constexpr int team_operation_bytes = sizeof(double) * (most_team_size + 2);
 
 /// A kernel may have a `warm_up(team)`, which runs before its turn, and so reads and writes
-/// nothing.
+/// nothing. It may also say that it `runs_beside()` the kernel before it: then it needs nothing of
+/// that one but words that show by themselves that they have arrived.
 template <int kTeamsPerUnit, class Kernel>
 __global__ void __launch_bounds__(most_team_size, kTeamsPerUnit)
-    chained_teams(const __grid_constant__ Kernel kernel, int scratch_bytes, Order order) {
+    chained_teams(const __grid_constant__ Kernel kernel, int scratch_bytes) {
   extern __shared__ uint4 team_memory[];
   const CudaMember team(team_memory, team_operation_bytes, scratch_bytes, nullptr, 0,
                         static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
   if constexpr (requires { kernel.warm_up(team); }) kernel.warm_up(team);
-  order == Order::after ? take_turn() : __threadfence();
+  bool beside = false;
+  if constexpr (requires { kernel.runs_beside(); }) beside = kernel.runs_beside();
+  beside ? __threadfence() : take_turn();
   kernel(team);
   // What follows this kernel must follow the one before it too.
-  if (order == Order::beside && blockIdx.x == gridDim.x - 1) take_turn();
+  if (beside && blockIdx.x == gridDim.x - 1) take_turn();
 }
 
 template <class Kernel>
@@ -69,13 +72,12 @@ void launch_chained(const std::string& label, const Kokkos::Cuda& space, std::in
                                  space.cuda_stream(),
                                  &early,
                                  1};
-  const LaunchCheck check(space);
   std::uint64_t event = 0;
   Kokkos::Tools::beginParallelFor(label, Kokkos::Tools::Experimental::device_id(space), &event);
   check_cuda(cudaSetDevice(space.cuda_device()), "cudaSetDevice");
-  cudaLaunchKernelEx(&shape, kernel, arguments...);
+  const cudaError_t status = cudaLaunchKernelEx(&shape, kernel, arguments...);
   Kokkos::Tools::endParallelFor(event);
-  check.expect_queued(label);
+  if (status != cudaSuccess) check_cuda(status, ("the launch of " + label).c_str());
 }
 
 }  // namespace kloss::detail

@@ -29,14 +29,13 @@ void launch(const std::string& label, const Policy& policy, const Kernel& kernel
 /// `kTeamsPerUnit` teams should fit on a multiprocessor, which limits their registers.
 template <int kTeamsPerUnit = 1, class Space, class Kernel>
 void launch_teams(const std::string& label, const Space& space, std::int64_t teams, int team_size,
-                  const Kernel& kernel, int scratch_bytes = 0,
-                  [[maybe_unused]] Order order = Order::after) {
+                  const Kernel& kernel, int scratch_bytes = 0) {
   if (teams == 0) return;
   const int with_alignment = scratch_bytes > 0 ? scratch_bytes + 16 : 0;
 #ifdef KOKKOS_ENABLE_CUDA
   if constexpr (is_cuda<Space> && chains_launches) {
     launch_chained(label, space, teams, team_size, team_operation_bytes + with_alignment,
-                   chained_teams<kTeamsPerUnit, Kernel>, kernel, with_alignment, order);
+                   chained_teams<kTeamsPerUnit, Kernel>, kernel, with_alignment);
   } else
 #endif
   {

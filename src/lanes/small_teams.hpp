@@ -59,12 +59,11 @@ struct SoloLeague {
 template <int kTeamsPerUnit = 1, class Space, class Kernel>
 void launch_small_teams(const std::string& label, const Space& space, std::int64_t teams,
                         const Kernel& kernel, [[maybe_unused]] int team_size = most_team_size,
-                        [[maybe_unused]] int scratch_bytes = 0,
-                        [[maybe_unused]] Order order = Order::after) {
+                        [[maybe_unused]] int scratch_bytes = 0) {
   if constexpr (is_host<Space>) {
     launch_range(label, space, teams, SoloLeague<Kernel>{kernel, static_cast<int>(teams)});
   } else {
-    launch_teams<kTeamsPerUnit>(label, space, teams, team_size, kernel, scratch_bytes, order);
+    launch_teams<kTeamsPerUnit>(label, space, teams, team_size, kernel, scratch_bytes);
   }
 }
 

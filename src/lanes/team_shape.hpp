@@ -7,10 +7,4 @@ namespace kloss::detail {
 inline constexpr int least_team_size = 32;
 inline constexpr int most_team_size = 128;
 
-/// What a kernel needs of the one just before it. It follows all earlier ones either way.
-enum class Order {
-  after,
-  beside,  ///< nothing, or words that show by themselves that they have arrived
-};
-
 }  // namespace kloss::detail

@@ -1,7 +1,5 @@
 #include "linear/blocked_sweep.hpp"
 
-#include <algorithm>
-
 namespace kloss::detail {
 
 namespace {

@@ -64,7 +64,7 @@ class KokkosBackend final : public Backend {
         std::make_unique<KokkosBackend>(side_.emplace(space_).space(), Schedule::portable);
   }
 
-  const Backend& fork() const override {
+  const Queue& fork() const override {
     side_->fork();
     return *side_queue_;
   }
@@ -96,7 +96,7 @@ class KokkosBackend final : public Backend {
 
   void run(const FinishJob& job, const RowMemory& memory) const override {
     launch_small_teams("kloss::finish", space_, RowMemory::teams(memory.rows),
-                       FinishKernel{job, memory}, most_team_size, 0, job.order);
+                       FinishKernel{job, memory});
   }
 
   void run(const MergeJob& job) const override {

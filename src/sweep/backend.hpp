@@ -28,7 +28,7 @@ class Backend : public Queue {
   /// Makes the queue that `fork` needs, which cannot be done during graph capture.
   virtual void start_side_queue() = 0;
   /// A queue whose work follows all that is on this one so far, and may overlap what comes later.
-  virtual const Backend& fork() const = 0;
+  virtual const Queue& fork() const = 0;
   /// Later work follows that queue's.
   virtual void join() const = 0;
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "lanes/storage.hpp"
+#include "sweep/packed_statistics.hpp"
 #include "terms/row.hpp"
 
 namespace kloss::detail {

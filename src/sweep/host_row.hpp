@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <array>
 
-#include "lanes/vector_storage.hpp"
+#include "lanes/vector_row.hpp"
 #include "lanes/wide.hpp"
 #include "sweep/patch_kernels.hpp"
 #include "terms/row.hpp"
@@ -18,48 +18,6 @@ inline constexpr int chunks_per_span = 16;
 /// How far ahead memory is requested. The hardware's own prefetcher stops at every page.
 inline constexpr int prefetch_bytes = 8192;
 
-/// Reads a row of a matrix, chunk by chunk.
-class RowReader {
- public:
-  KLOSS_INLINE RowReader(const Matrix& matrix, std::int64_t row, int columns)
-      : first_(matrix.at(row)), type_(matrix.type), columns_(columns) {}
-
-  /// Lanes past the row's end hold -inf.
-  KLOSS_INLINE HostLanes load(int column) const {
-    return with_storage(type_, [&]<class T>(T) KLOSS_LAMBDA_INLINE {
-      const char* source = first_ + column * sizeof(T);
-      T rest[HostLanes::width];
-      if (column + HostLanes::width > columns_) [[unlikely]] {
-        source = pad(source, columns_ - column, rest);
-      }
-      return load_lanes<T>(source);
-    });
-  }
-
-  /// Requests the chunk that lies `ahead` bytes past `column`.
-  template <int kLocality>
-  KLOSS_INLINE void prefetch(int column, int ahead) const {
-    const int size = size_of(type_);
-    const auto address = reinterpret_cast<std::uintptr_t>(first_) + std::int64_t{column} * size;
-    KLOSS_UNROLL
-    for (int byte = 0; byte < HostLanes::width * size; byte += cache_line_bytes) {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie outside the array
-      __builtin_prefetch(reinterpret_cast<const void*>(address + ahead + byte), 0, kLocality);
-    }
-  }
-
- private:
-  template <class T>
-  [[gnu::noinline]] static const char* pad(const char* source, int count, T* rest) {
-    std::fill_n(rest, HostLanes::width, T(-infinity));
-    return static_cast<const char*>(std::memcpy(rest, source, count * sizeof(T)));
-  }
-
-  const char* first_;
-  Type type_;
-  int columns_;
-};
-
 template <class Variant>
 struct HostRow {
   static constexpr int width = HostLanes::width;
@@ -72,8 +30,8 @@ struct HostRow {
   /// The student and the teacher of one row.
   struct Readers {
     const Block& block;
-    RowReader student;
-    RowReader teacher;
+    VectorRow student;
+    VectorRow teacher;
 
     KLOSS_INLINE Readers(const Block& of, std::int64_t row)
         : block(of), student(of.student, row, of.columns), teacher(of.teacher, row, of.columns) {}
@@ -133,7 +91,7 @@ struct HostRow {
       const auto keep = [&](int column, const Shifted<HostLanes>& shifted) KLOSS_LAMBDA_INLINE {
         if constexpr (!std::is_null_pointer_v<Kept>) {
           (*kept)[begin / span] = part.student_max;
-          store(block, column, shifted.exp * shifted.slope);
+          kept_row().store(column, shifted.exp * shifted.slope);
         }
       };
       accumulate(readers, Fields::first_round, begin, end, part, block.tail_cursor(task, begin),
@@ -167,32 +125,31 @@ struct HostRow {
     const Block block = Variant::narrow(general);
     const Readers readers(block, row);
     const Readers next(block, cached ? next_row : row);
-    const RowReader former(block.gradient, row, block.columns);
+    const VectorRow target(block.gradient, row, block.columns);
     const RowGradient gradient = block.gradient_of(task, statistics);
     const int label = block.label_column(task);
     for (int column = 0; column < block.columns; column += width) {
       next.template prefetch<2>(column, cached ? 0 : prefetch_bytes);
-      former.prefetch<3>(column, 2048);
+      target.prefetch<3>(column, 2048);
       Chunk<HostLanes> chunk = readers.load(column);
       chunk.label_lane = label - column;
       HostLanes values = gradient.at(chunk);
-      if (block.accumulate) values = values + former.load(column);
-      store(block, column, values);
+      if (block.accumulate) values = values + target.load(column);
+      target.store(column, values);
     }
   }
 
   [[gnu::noinline]] void scale_kept(const RowTask& task, const Statistics<float>& statistics,
                                     const SpanMaxima& kept) const {
-    Block block = Variant::narrow(general);
-    block.gradient.type = Type::float32;
-    const RowReader exponentials(block.gradient, row, block.columns);
+    const Block block = Variant::narrow(general);
+    const VectorRow exponentials = kept_row();
     const RowGradient gradient = block.gradient_of(task, statistics);
     const Shifter shifter(block.spec, statistics);
     for (int begin = 0; begin < block.columns; begin += span) {
       const float factor =
           gradient.exp_factor() * shifter.rescaling(Statistics<float>{kept[begin / span]}).exp;
       for (int column = begin; column < std::min(begin + span, block.columns); column += width) {
-        store(block, column, exponentials.load(column) * factor);
+        exponentials.store(column, exponentials.load(column) * factor);
       }
     }
     if (const int label = block.label_column(task); label != no_column) {
@@ -201,21 +158,11 @@ struct HostRow {
     }
   }
 
-  /// One chunk of the gradient.
-  KLOSS_INLINE void store(const Block& block, int column, const HostLanes& values) const {
-    with_storage(block.gradient.type, [&]<class T>(T) KLOSS_LAMBDA_INLINE {
-      char* const first = block.gradient.at(row, column);
-      if (column + width <= block.columns) [[likely]] {
-        store_lanes<T>(first, values);
-      } else {
-        char rest[width * sizeof(T)];
-        store_lanes<T>(rest, values);
-        std::memcpy(first, rest, (block.columns - column) * sizeof(T));
-      }
-    });
+  KLOSS_INLINE VectorRow kept_row() const {
+    return {{general.gradient.data, general.gradient.pitch, Type::float32}, row, general.columns};
   }
 
-  static KLOSS_INLINE float maximum(const RowReader& reader, int begin, int end, float floor) {
+  static KLOSS_INLINE float maximum(const VectorRow& reader, int begin, int end, float floor) {
     HostLanes best = floor;
     for (int column = begin; column < end; column += width) {
       best = at_least(reader.load(column), best);

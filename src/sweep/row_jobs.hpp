@@ -3,7 +3,6 @@
 
 #include <algorithm>
 
-#include "lanes/team_shape.hpp"
 #include "sweep/shared_state.hpp"
 
 namespace kloss::detail {
@@ -103,7 +102,7 @@ struct FinishJob {
   Vector mean_logit;
   Vector log_sum_squares;
   std::int64_t vocab_size;
-  Order order = Order::after;
+  bool beside_gradient = false;  ///< the kernel before it writes nothing else but posted statistics
 };
 
 /// Sets the gradient's scale to the power of two that brings these rows' largest element near the

@@ -145,6 +145,8 @@ struct FinishKernel {
   FinishJob job;
   RowMemory memory;
 
+  KLOSS_INLINE bool runs_beside() const { return job.beside_gradient; }
+
   template <class Team>
   KLOSS_INLINE void operator()(const Team& team) const {
     RowSums sums;

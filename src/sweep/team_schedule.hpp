@@ -46,8 +46,8 @@ class TeamSchedule final : public SweepSchedule {
     const Tiling tiling(block);
     const bool reduces = pass.kind == Pass::first_round || pass.kind == Pass::second_round;
     const int team_size = is_host<Space> ? host_team_size_
-                          : reduces ? tiling.reducing_team_size(least_team_size, most_team_size)
-                                    : tiling.team_size(least_team_size, most_team_size);
+                          : reduces      ? tiling.reducing_team_size()
+                                         : tiling.team_size();
     with_storage(block.student.type,
                  [&]<class T>(T) { run_team_pass<Space, T>(space_, block, pass, team_size); });
   }

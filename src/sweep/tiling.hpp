@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "lanes/team_shape.hpp"
 #include "sweep/block.hpp"
 
 namespace kloss::detail {
@@ -36,6 +37,10 @@ inline constexpr int slice_granule = 8;
 /// Those of a split row hold multiples of this, so that no warp works on a part of its chunks.
 inline constexpr int split_granule = 256;
 
+constexpr int most_slice_columns(int bytes_per_column) {
+  return slice_bytes / bytes_per_column / split_granule * split_granule;
+}
+
 /// Depends on the width, the types and the alignment alone, so a row's bits ignore the batch.
 struct Tiling {
   int slices;
@@ -50,8 +55,7 @@ struct Tiling {
     // A row that starts between 16-byte boundaries is covered from the boundary before it.
     const bool aligned = block.student.is_aligned();
     const int covered = std::max(1, block.width + (aligned ? 0 : 16 / student_size - 1));
-    const int most = slice_bytes / (student_size + teacher_size) / split_granule * split_granule;
-    slices = divide_up(covered, most);
+    slices = divide_up(covered, most_slice_columns(student_size + teacher_size));
     columns = round_up(divide_up(covered, slices), slices > 1 ? split_granule : slice_granule);
     student_bytes = columns * student_size;
     teacher_bytes = columns * teacher_size;
@@ -63,15 +67,16 @@ struct Tiling {
 
   KLOSS_INLINE int bytes() const { return student_bytes + teacher_bytes; }
 
-  int reducing_team_size(int least, int most) const {
-    int size = most;
-    while (size > least && columns < size * columns_per_reducing_thread) size /= 2;
+  int reducing_team_size() const {
+    int size = most_team_size;
+    while (size > least_team_size && columns < size * columns_per_reducing_thread) size /= 2;
     return size;
   }
 
-  int team_size(int least, int most) const {
-    int size = most;
-    while (slices == 1 && size > least && bytes() < size * least_bytes_per_thread) size /= 2;
+  int team_size() const {
+    int size = most_team_size;
+    while (slices == 1 && size > least_team_size && bytes() < size * least_bytes_per_thread)
+      size /= 2;
     return size;
   }
 };

@@ -50,6 +50,35 @@ def test_a_comparison_keeps_the_cases_of_either_run(tmp_path):
     assert "`c`" in table
 
 
+@pytest.fixture
+def comparison(tmp_path):
+    def entry(name, who, setting, ratio, **more):
+        keys = {"name": name, "implementation": who, "setting": setting, "ratio": ratio}
+        return {"headline": name == "a", "partial": False, **keys, **more}
+
+    entries = [
+        entry("a", "kloss", "", 1.2, extra_MiB=1024),
+        entry("a", "one", "slow", 3),
+        entry("a", "one", "fast", 1.1),
+        entry("a", "one", "slower", 4),
+        entry("a", "bare", "", 1.0, partial=True),
+        {"name": "a", "implementation": "two", "setting": "", "failure": "no"},
+        entry("b", "kloss", "", 1.3),
+    ]
+    (tmp_path / "run").write_text(json.dumps({"context": {}, "benchmarks": entries}))
+    return tmp_path / "run"
+
+
+def test_a_peer_is_shown_at_its_best_setting(comparison):
+    table = report("table", comparison).stdout
+    assert "| a | 1.20 (1.0 GiB) | 1.10 fast | **1.00** |\n| b | **1.30** |  |  |" in table
+
+
+def test_a_summary_says_so_where_a_whole_call_of_a_peer_wins(comparison):
+    assert "| a | 1.20 (1.0 GiB) | **1.10** one, fast |\n\n" in report("summary", comparison).stdout
+    assert "1.10 one, fast" in report("chart", comparison).stdout
+
+
 @pytest.mark.parametrize("text", ["", "[]", '{"context": {}, "benchmarks": []}'])
 def test_a_bad_file_is_named(tmp_path, text):
     (tmp_path / "bad").write_text(text)
@@ -61,9 +90,9 @@ def test_a_bad_file_is_named(tmp_path, text):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_docs_quote_their_sources_and_link_to_files(page):
     text = page.read_text()
-    for name in re.findall(r"<!-- from (\S+) -->", text):
+    for form, name in re.findall(r"<!-- (from|summary of) (\S+) -->", text):
         if name.endswith(".json"):
-            expected = report("table", name).stdout
+            expected = report("table" if form == "from" else "summary", name).stdout
         else:
             marked = re.search(
                 r"docs: begin.*?\n(.*?) *(//|/\*|#) docs: end", (ROOT / name).read_text(), re.S
@@ -74,3 +103,11 @@ def test_the_docs_quote_their_sources_and_link_to_files(page):
     prose = re.sub(r"```.*?```", "", text, flags=re.S)
     for target in re.findall(r"\]\((?!https:)([^)#]+)", prose):
         assert (page.parent / target).exists(), target
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#([^)]+)\)", prose):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (name or page.name)).read_text(), re.M)
+        assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_each_stored_chart_is_of_its_results():
+    for chart in ROOT.glob("perf/results/*.svg"):
+        assert chart.read_text() == report("chart", chart.with_suffix(".json")).stdout

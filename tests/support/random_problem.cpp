@@ -2,6 +2,8 @@
 
 #include <numbers>
 
+#include "sweep/tiling.hpp"
+
 namespace kloss::test {
 
 double Random::normal() {
@@ -236,9 +238,15 @@ Layout Random::linear_layout() {
   return result;
 }
 
+std::size_t slice_width(int bytes_per_column) {
+  return detail::most_slice_columns(bytes_per_column);
+}
+
 std::vector<std::size_t> boundary_widths() {
   std::vector<std::size_t> widths{2, 50257};
-  for (const std::size_t boundary : {4, 8, 16, 32, 64, 256, 512, 1024, 4096, 8192, 16384}) {
+  std::vector<std::size_t> boundaries{4, 8, 16, 32, 64, 256, 512, 1024, 4096, 8192};
+  for (const int bytes : {2, 4, 6, 8}) boundaries.push_back(slice_width(bytes));
+  for (const std::size_t boundary : boundaries) {
     widths.insert(widths.end(), {boundary - 1, boundary, boundary + 1});
   }
   return widths;

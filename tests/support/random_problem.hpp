@@ -63,6 +63,9 @@ class Random {
   std::mt19937_64 engine_;
 };
 
+/// The widest row that is one team's, if student and teacher take so many bytes together.
+std::size_t slice_width(int bytes_per_column);
+
 /// Widths on both sides of each boundary between lanes, chunks, spans, teams and slices.
 std::vector<std::size_t> boundary_widths();
 

@@ -1,0 +1,75 @@
+// Statistics in memory, and between teams and ranks: only the fields in use, as 32-bit words.
+#pragma once
+
+#include "kloss/arguments.hpp"
+#include "terms/statistics.hpp"
+
+namespace kloss::detail {
+
+KLOSS_INLINE int word_count(const LossSpec& spec, Fields fields) {
+  int count = 0;
+  for_each_field(spec, fields, [&](auto) { ++count; });
+  return count;
+}
+
+/// No field is encoded as this, so it can mark a word that is yet to be written.
+inline constexpr std::uint32_t blank_word = 0xffffffffU;
+
+template <class Word>
+KLOSS_INLINE void encode(const LossSpec& spec, Fields fields, const Statistics<float>& statistics,
+                         Word* words) {
+  for_each_field(
+      spec, fields,
+      [&](auto, const auto& field) KLOSS_LAMBDA_INLINE {
+        // The blank is a NaN, and so is the word below it.
+        *words++ = Least{}(bit_cast<std::uint32_t>(field), blank_word - 1);
+      },
+      statistics);
+}
+
+/// Returns whether every word had been written.
+template <class Word>
+KLOSS_INLINE bool decode(const LossSpec& spec, Fields fields, const Word* words,
+                         Statistics<float>& statistics) {
+  bool complete = true;
+  for_each_field(
+      spec, fields,
+      [&](auto, auto& field) KLOSS_LAMBDA_INLINE {
+        const std::uint32_t word = *words++;
+        complete &= word != blank_word;
+        field = bit_cast<std::remove_reference_t<decltype(field)>>(word);
+      },
+      statistics);
+  return complete;
+}
+
+/// A whole row's statistics, as `forward` saves them. Statistics may have any number of fields, so
+/// long as no one objective uses more than fit here.
+struct PackedStatistics {
+  std::uint32_t words[saved_width];
+
+  KLOSS_INLINE Statistics<float> load(const LossSpec& spec) const {
+    Statistics<float> statistics;
+    decode(spec, Fields::all, words, statistics);
+    return statistics;
+  }
+
+  KLOSS_INLINE void store(const LossSpec& spec, const Statistics<float>& statistics) {
+    encode(spec, Fields::all, statistics, words);
+  }
+
+  // The same between kernels that run together, for words that were blank.
+
+  KLOSS_INLINE Statistics<float> await(const LossSpec& spec) const {
+    Statistics<float> statistics;
+    while (!decode<const volatile std::uint32_t>(spec, Fields::all, words, statistics)) {
+    }
+    return statistics;
+  }
+
+  KLOSS_INLINE void post(const LossSpec& spec, const Statistics<float>& statistics) {
+    encode<volatile std::uint32_t>(spec, Fields::all, statistics, words);
+  }
+};
+
+}  // namespace kloss::detail
