@@ -1,4 +1,5 @@
-// Seeded random calls with hostile values in each input. KLOSS_HOSTILE_CALLS sets how many.
+// Seeded random calls with hostile values in each input. KLOSS_HOSTILE_CALLS sets how many, and
+// KLOSS_HOSTILE_SEED the first.
 #include <cfloat>
 #include <numeric>
 
@@ -212,9 +213,13 @@ void expect_hostile_case(int seed, bool chosen) {
 }
 
 void expect_hostile_cases(bool chosen) {
-  const char* const asked = std::getenv("KLOSS_HOSTILE_CALLS");
-  const int calls = asked == nullptr ? 1500 : std::atoi(asked);
-  for (int seed = 0; seed < calls && !testing::Test::HasFailure(); ++seed)
+  const auto setting = [](const char* name, int usual) {
+    const char* const asked = std::getenv(name);
+    return asked == nullptr ? usual : std::atoi(asked);
+  };
+  const int first = setting("KLOSS_HOSTILE_SEED", 0);
+  const int end = first + setting("KLOSS_HOSTILE_CALLS", 1500);
+  for (int seed = first; seed < end && !testing::Test::HasFailure(); ++seed)
     expect_hostile_case(seed, chosen);
 }
 

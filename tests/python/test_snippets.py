@@ -1,0 +1,59 @@
+"""Runs the Python that the docs show, but for what they quote from the examples."""
+
+import re
+from pathlib import Path
+
+import kloss
+import pytest
+import torch
+import torch.nn.functional as F
+
+transformers = pytest.importorskip("transformers")
+
+ROOT = Path(__file__).parents[2]
+PAGES = ["README.md", "docs/pytorch.md", "docs/policy.md"]
+VOCABULARY, HIDDEN = 100, 16
+
+
+def snippets(page):
+    return re.findall(r"(?<!-->\n)```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
+@pytest.fixture
+def model():
+    config = transformers.LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=HIDDEN,
+        intermediate_size=HIDDEN,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+@pytest.mark.parametrize("code", [code for page in PAGES for code in snippets(page)])
+def test_a_snippet_gives_a_loss_with_a_gradient(code, model):
+    labels = torch.randint(VOCABULARY, (4, 6))
+    labels[:, :2] = -100
+    hidden = torch.randn(4, 6, HIDDEN, requires_grad=True)
+    weight = model.lm_head.weight
+    names = {"kloss": kloss, "torch": torch, "F": F, "model": model, "labels": labels, "beta": 0.1}
+    names |= {"hidden": hidden, "weight": weight, "logits": hidden @ weight.T}
+    names["advantages"] = torch.randn(4, 6)
+    for other in ("teacher", "reference"):
+        names[f"{other}_hidden"] = torch.randn_like(hidden)
+        names[f"{other}_weight"] = torch.randn_like(weight)
+    exec(code, names)
+    names["loss"].backward()
+    assert 0 < hidden.grad.norm() < float("inf")
+
+
+def test_the_trainers_snippet_trains(model, tmp_path):
+    pytest.importorskip("accelerate")
+    model.save_pretrained(tmp_path)
+    ids = torch.randint(VOCABULARY, (8,))
+    arguments = transformers.TrainingArguments(tmp_path, max_steps=2, use_cpu=True, report_to=[])
+    names = {"name": tmp_path, "arguments": arguments}
+    names["data"] = [{"input_ids": ids, "labels": ids}] * 2
+    exec(snippets("docs/frameworks.md")[0], names)
+    assert not torch.equal(names["model"].lm_head.weight, model.lm_head.weight)
