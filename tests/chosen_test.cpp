@@ -118,6 +118,17 @@ TEST(TopKTeacher, StaysAccurateAndFiniteAsTheStudentGrowsSure) {
   }
 }
 
+TEST(TopKTeacher, MayGiveARowALossThatOnlyItsWeightBringsIntoRange) {
+  Problem problem{.logits = Matrix(1, 3), .divergence = reference::Divergence::forward_kl};
+  problem.logits.values = {0x1.8p127, -0x1.8p127, 0};
+  problem.ids = {1, 1, 1};
+  problem.teacher_log_probs = {1, 1, 0};
+  problem.tail = reference::Tail::drop;
+  problem.weights[reference::divergence] = 0.25;
+  EXPECT_EQ(reference::evaluate(problem).loss.exact, 0x1.8p126);
+  expect_matches_reference(problem, {{.all_outputs = false}});
+}
+
 TEST(TopKTeacher, OfAllColumnsIsTheWholeTeacher) {
   Random random(1);
   const Problem dense{.logits = random.matrix(2, 40), .teacher = random.matrix(2, 40)};

@@ -52,6 +52,15 @@ TEST(HardRows, CapsOfEveryHeight) {
   }
 }
 
+TEST(HardRows, ACertainLabelHasNoLossUnderACap) {
+  Random random(1);
+  const std::size_t rows = 20000;
+  Problem problem{random.matrix(rows, 1, 10), random.labels(rows, 1)};
+  problem.transform = {.scale = 1.3, .softcap = 30};
+  problem.reduction = reference::Reduction::none;
+  expect_matches_reference(problem, {{}, {.all_outputs = false}});
+}
+
 TEST(HardRows, AConstantChangesOnlyTheLogSumExp) {
   Random random(2);
   Problem problem{Matrix(4, 20000), random.labels(4, 20000)};

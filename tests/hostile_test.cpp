@@ -16,8 +16,11 @@ struct Excused {
   std::vector<std::size_t> overflowing{};
   /// The BLAS decides this row's logits, and so its values, its gradient and any sum over it.
   std::optional<std::size_t> undefined{};
-  bool values = false;  ///< the terms' own values may overflow too
-  double factor = 1;    ///< the hostile one
+  bool values = false;       ///< the terms' own values may overflow too
+  double factor = 1;         ///< the hostile one
+  bool magnifies_q = false;  ///< in the values too, and not only in the gradient
+  /// Logits that differ by less than a float can tell may be equal, and so in another order.
+  bool ranking = false;
 };
 
 class Spoiler {
@@ -65,6 +68,13 @@ class Spoiler {
       values(row, random_.below(values.columns)) =
           probabilities && each > -1e-3 ? std::abs(each) : each;
     }
+    // A reverse KL's log-ratios are factors of q.
+    const bool reverse = problem_.divergence == reference::Divergence::reverse_kl ||
+                         (problem_.divergence == reference::Divergence::jsd && problem_.beta == 1);
+    for (std::size_t j = 0; reverse && &values != &problem_.logits && j < values.columns; ++j) {
+      if (const double size = std::abs(values(row, j)); size > 1e38 && size < inf)
+        return {.overflowing = {row}, .factor = size, .magnifies_q = true};
+    }
     return {};
   }
 
@@ -72,13 +82,15 @@ class Spoiler {
     const std::size_t row = random_.below(rows_);
     const double value = hostile(type);
     // Products of the largest numbers overflow or cancel in an order that the BLAS chooses.
-    if (std::abs(value) == largest(type)) {
+    // So it does with a subnormal float16, whether a logit is on or beside a tie of its rounding.
+    const bool inexact = std::abs(value) == 0x1p-24;
+    if (std::abs(value) == largest(type) || (inexact && linear.round_logits)) {
       linear.hidden(row, 0) = value;
       return {.undefined = row};
     }
     auto& values = *random_.pick({&linear.hidden.values, &linear.weight.values, &linear.bias});
     if (!values.empty()) values[random_.below(values.size())] = value;
-    return {};
+    return {.ranking = inexact};
   }
 
   /// A factor is multiplied in float32, where a huge one overflows before the result does.
@@ -155,27 +167,46 @@ void excuse(const Excused& excused, std::size_t rows, reference::Result& expecte
     wanted = {0, inf};
     actual = 0;
   };
+  const auto allow = [&](reference::Value& wanted, double& actual, bool is_gradient) {
+    const double factor = std::abs(excused.factor);
+    // A subnormal factor may count as 0, which removes the NaN of an infinite reverse KL.
+    const bool vanishes = is_gradient && factor < FLT_MIN && std::isnan(wanted.exact);
+    if (!std::isfinite(actual) || vanishes) return leave_out(wanted, actual);
+    // A huge one magnifies the 1e-30 below which a gradient's element, or a q, may be 0.
+    if ((is_gradient || excused.magnifies_q) && factor < inf) wanted.tolerance += 1e-30 * factor;
+  };
   for (const std::size_t row : excused.overflowing) {
-    for_each_result_of(row, rows, excused.values, expected, observed,
-                       [&](reference::Value& wanted, double& actual, bool is_gradient) {
-                         // A subnormal factor may count as 0, which removes the NaN of an infinite
-                         // reverse KL.
-                         const bool vanishes = is_gradient && std::abs(excused.factor) < FLT_MIN &&
-                                               std::isnan(wanted.exact);
-                         if (!std::isfinite(actual) || vanishes) return leave_out(wanted, actual);
-                         // A huge one magnifies the 1e-30 below which a gradient's element may be
-                         // 0.
-                         if (is_gradient && std::isfinite(excused.factor))
-                           wanted.tolerance += 1e-30 * std::abs(excused.factor);
-                       });
+    for_each_result_of(row, rows, excused.values || excused.magnifies_q, expected, observed, allow);
   }
-  if (!excused.undefined) return;
-  const std::size_t row = *excused.undefined;
-  for_each_result_of(row, rows, true, expected, observed, leave_out);
-  if (!observed.argmax.empty()) observed.argmax[row] = expected.argmax[row];
-  const std::size_t count = observed.top_ids.size() / rows;
-  for (std::size_t i = row * count; i < (row + 1) * count; ++i)
-    observed.top_ids[i] = static_cast<double>(expected.top_ids.values[i]);
+  if (excused.undefined)
+    for_each_result_of(*excused.undefined, rows, true, expected, observed, leave_out);
+  for (std::size_t row = 0; row < rows; ++row) {
+    if (!excused.ranking && excused.undefined != row) continue;
+    if (!observed.argmax.empty()) observed.argmax[row] = expected.argmax[row];
+    const std::size_t count = observed.top_ids.size() / rows;
+    for (std::size_t i = row * count; i < (row + 1) * count; ++i)
+      observed.top_ids[i] = static_cast<double>(expected.top_ids.values[i]);
+  }
+}
+
+/// A huge class weight magnifies the 2e-6 by which a log-probability may be off, as each other
+/// weight does in the reference's own bounds.
+void weigh_absolute_error(const Problem& problem, reference::Result& expected) {
+  const std::vector<double>& weights = problem.class_weights;
+  const double mean =
+      std::reduce(weights.begin(), weights.end()) / static_cast<double>(weights.size());
+  double most = 1;
+  for (std::size_t row = 0; row < expected.row_loss.size(); ++row) {
+    double& bound = expected.rows[reference::cross_entropy][row].tolerance;
+    if (bound == 0) continue;
+    const double weight = std::lerp(weights[(*problem.labels)[row]], mean, problem.label_smoothing);
+    const double ratio = 1 + 2e-6 * std::abs(weight) / bound;
+    bound *= ratio;
+    expected.row_loss[row].tolerance *= ratio;
+    most = std::max(most, ratio);
+  }
+  expected.reduced[reference::cross_entropy].tolerance *= most;
+  expected.loss.tolerance *= most;
 }
 
 void expect_hostile_case(int seed, bool chosen) {
@@ -194,7 +225,9 @@ void expect_hostile_case(int seed, bool chosen) {
   if (chosen) random.add_chosen(problem, layout);
   Excused excused = Spoiler(random, problem, layout).spoil();
   problem = rounded(problem, layout);
-  const reference::Result expected = reference::evaluate(problem);
+  reference::Result expected = reference::evaluate(problem);
+  if (excused.values && std::abs(excused.factor) > 1e4 && std::isfinite(excused.factor))
+    weigh_absolute_error(problem, expected);
   // The z-loss's gradient is 2 L q. Where 2 L overflows, so does all of the row's.
   if (problem.weights[reference::z_loss] != 0 || !problem.row_upstream[reference::z_loss].empty()) {
     for (std::size_t row = 0; row < rows; ++row) {

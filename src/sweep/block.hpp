@@ -29,8 +29,8 @@ struct Denominators {
 /// What a row's chosen columns come to, once its statistics are known.
 struct ChosenResults {
   UnchosenFactors unchosen;  ///< these may be known before
-  float divergence = 0;
-  float bound = 0;  ///< on their gradient
+  double divergence = 0;     ///< it may be beyond a float until it is weighted
+  float bound = 0;           ///< on their gradient
 };
 
 /// What the caller's per-row arrays say about one row.

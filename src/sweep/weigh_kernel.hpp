@@ -39,7 +39,7 @@ class Weighing {
     if (spec_.has_top_k()) {
       double value = 0 * checked(statistics_.student_sum);
       if (listed_ > 0) value += divergence(results.unchosen);
-      results.divergence = static_cast<float>(value);
+      results.divergence = value;
     }
     if (job_.patches == nullptr) return results;
     RowFactors factors = task_.factors(*job_.block.denominators);

@@ -114,7 +114,8 @@ class MaxShift {
     }
     const Lanes limited = at_most(x, map_.limit);
     const Lanes growth = exp2(limited * map_.rate);
-    Lanes difference = growth - origin_;
+    // Vector lanes have an exponential of their own, and the maximum's difference must be 0.
+    Lanes difference = growth - (scalars ? Lanes(origin_) : exp2(Lanes(max_ * map_.rate)));
     if (careful) {
       const Lanes step = (limited - max_) * map_.rate;
       difference = if_less(-1.5F, step, exp2_minus_one(step) * origin_, difference);
