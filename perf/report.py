@@ -128,7 +128,7 @@ def training_table(run: Run) -> str:
             return "out of memory"
         speed = f"{entry['tokens_per_second']:,.0f}"
         speed = f"**{speed}**" if entry["ratio"] == best else speed
-        return f"{speed} ({entry['peak_MiB'] / 1024:.1f} GiB)"
+        return f"{speed} ({entry['peak_MiB'] / 1024:.1f} GiB) {entry.get('setting', '')}".strip()
 
     return by_implementation(run, cell)
 
@@ -150,7 +150,8 @@ def chart(run: Run) -> str:
     run = run.headline()
     longest = max(entry["ratio"] for case in run.cases.values() for entry in case.values())
     left, bar, unit = 340, 13, CHART_WIDTH // min(math.ceil(longest), LONGEST_BAR)
-    parts = ['<text x="10" y="20" font-weight="bold">Time over its floor; shorter is faster</text>']
+    title = "Time over its floor, which is the dashed line; shorter is faster"
+    parts = [f'<text x="10" y="20" font-weight="bold">{title}</text>']
     y = 36
     for name, case in run.cases.items():
         parts.append(f'<text x="{left - 8}" y="{y + 10}" text-anchor="end">{escape(name)}</text>')

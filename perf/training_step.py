@@ -36,6 +36,13 @@ MODELS = {
     ),
 }
 LENGTH = 2048
+# Each library and setting, with what that adds to the model's arguments.
+CONTENDERS: dict[tuple[str, str], dict[str, int]] = {
+    ("kloss", ""): {},
+    ("stock", ""): {},
+    ("Liger", "default"): {},
+    ("Liger", "one chunk"): {"chunk_mem_const": 1 << 20},
+}
 
 
 def build(name: str) -> Any:
@@ -65,11 +72,13 @@ def using(implementation: str, model: Any) -> Iterator[None]:
         vars(kloss.unpatch(model)).pop("forward", None)
 
 
-def step(model: Any, optimiser: torch.optim.Optimizer, tokens: torch.Tensor) -> dict[str, float]:
+def step(
+    model: Any, optimiser: torch.optim.Optimizer, tokens: torch.Tensor, **options: int
+) -> dict[str, float]:
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()
-    loss = model(input_ids=tokens, labels=tokens).loss
+    loss = model(input_ids=tokens, labels=tokens, **options).loss
     loss.backward()
     optimiser.step()
     optimiser.zero_grad()
@@ -82,26 +91,29 @@ def measure(name: str, model: Any, count: int, samples: int) -> list[dict[str, A
     """They take turns, since the GPU's clock drifts. With no learning rate, the losses agree."""
     optimiser = torch.optim.AdamW(model.parameters(), lr=0, fused=True)
     tokens = torch.randint(model.config.vocab_size, (count // LENGTH, LENGTH), device="cuda")
-    steps: dict[str, list[dict[str, float]]] = {"kloss": [], "stock": []}
-    if importlib.util.find_spec("liger_kernel"):
-        steps["Liger"] = []
+    steps: dict[tuple[str, str], list[dict[str, float]]] = {
+        who: []
+        for who in CONTENDERS
+        if who[0] != "Liger" or importlib.util.find_spec("liger_kernel")
+    }
     for _ in range(1 + samples):
-        for implementation in list(steps):
+        for who in list(steps):
             try:
-                with using(implementation, model):
-                    steps[implementation].append(step(model, optimiser, tokens))
+                with using(who[0], model):
+                    steps[who].append(step(model, optimiser, tokens, **CONTENDERS[who]))
             except torch.OutOfMemoryError:
-                del steps[implementation]
+                del steps[who]
                 optimiser.zero_grad()
     entries: list[dict[str, Any]] = []
-    for implementation, (first, *timed) in steps.items():
-        if abs(first["loss"] / steps["kloss"][0]["loss"] - 1) > 1e-3:
+    for (implementation, setting), (first, *timed) in steps.items():
+        if abs(first["loss"] / steps["kloss", ""][0]["loss"] - 1) > 1e-3:
             raise RuntimeError(f"the loss of {implementation} differs from kloss's")
         seconds = statistics.median(each["seconds"] for each in timed)
         entries.append(
             {
                 "name": f"{name}, {count} tokens",
                 "implementation": implementation,
+                "setting": setting,
                 "time_ms": 1e3 * seconds,
                 "tokens_per_second": count / seconds,
                 "peak_MiB": max(each["peak"] for each in timed) / 2**20,
