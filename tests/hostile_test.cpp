@@ -198,7 +198,7 @@ void weigh_absolute_error(const Problem& problem, reference::Result& expected) {
   double most = 1;
   for (std::size_t row = 0; row < expected.row_loss.size(); ++row) {
     double& bound = expected.rows[reference::cross_entropy][row].tolerance;
-    if (bound == 0) continue;
+    if (!(bound > 0)) continue;
     const double weight = std::lerp(weights[(*problem.labels)[row]], mean, problem.label_smoothing);
     const double ratio = 1 + 2e-6 * std::abs(weight) / bound;
     bound *= ratio;
