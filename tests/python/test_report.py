@@ -101,11 +101,13 @@ def test_the_docs_quote_their_sources_and_link_to_files(page):
         assert expected
         assert expected in text, name
     prose = re.sub(r"```.*?```", "", text, flags=re.S)
-    for target in re.findall(r"\]\((?!https:)([^)#]+)", prose):
-        assert (page.parent / target).exists(), target
-    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#([^)]+)\)", prose):
-        headings = re.findall(r"^#+ (.*)", (page.parent / (name or page.name)).read_text(), re.M)
-        assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+    for link in re.findall(r"\]\((?!https:)([^)]+)", prose):
+        name, _, anchor = link.partition("#")
+        target = page.parent / (name or page.name)
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
 def test_each_stored_chart_is_of_its_results():

@@ -7,12 +7,11 @@ import kloss
 import pytest
 import torch
 import torch.nn.functional as F
-
-transformers = pytest.importorskip("transformers")
+import transformers
+from families import VOCABULARY, tiny
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", "docs/pytorch.md", "docs/policy.md"]
-VOCABULARY, HIDDEN = 100, 16
 
 
 def snippets(page):
@@ -21,21 +20,14 @@ def snippets(page):
 
 @pytest.fixture
 def model():
-    config = transformers.LlamaConfig(
-        vocab_size=VOCABULARY,
-        hidden_size=HIDDEN,
-        intermediate_size=HIDDEN,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-    )
-    return transformers.LlamaForCausalLM(config)
+    return tiny("llama")
 
 
 @pytest.mark.parametrize("code", [code for page in PAGES for code in snippets(page)])
 def test_a_snippet_gives_a_loss_with_a_gradient(code, model):
     labels = torch.randint(VOCABULARY, (4, 6))
     labels[:, :2] = -100
-    hidden = torch.randn(4, 6, HIDDEN, requires_grad=True)
+    hidden = torch.randn(4, 6, model.config.hidden_size, requires_grad=True)
     weight = model.lm_head.weight
     names = {"kloss": kloss, "torch": torch, "F": F, "model": model, "labels": labels, "beta": 0.1}
     names |= {"hidden": hidden, "weight": weight, "logits": hidden @ weight.T}
@@ -49,7 +41,6 @@ def test_a_snippet_gives_a_loss_with_a_gradient(code, model):
 
 
 def test_the_trainers_snippet_trains(model, tmp_path):
-    pytest.importorskip("accelerate")
     model.save_pretrained(tmp_path)
     ids = torch.randint(VOCABULARY, (8,))
     arguments = transformers.TrainingArguments(tmp_path, max_steps=2, use_cpu=True, report_to=[])
