@@ -8,8 +8,8 @@
 
 namespace kloss::detail {
 
-/// `fields(visit)` calls `visit(join, value)` for each of a thread's
-/// values, and every join takes an order that only the team's size decides.
+/// `fields(visit)` calls `visit(join, value)` for each of a thread's values, and every join takes
+/// an order that only the team's size decides.
 class CudaTeam {
  public:
   static constexpr int warp_size = 32;

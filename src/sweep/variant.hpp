@@ -67,6 +67,7 @@ struct Variant {
       (kServed & ~(feature::linear | feature::no_teacher | feature::entropy | feature::storing)) ==
       0;
 
+  /// Off the label's column, its gradient is a multiple of the exponential times the cap's slope.
   static constexpr bool is_plain =
       (kServed & ~(feature::linear | feature::capped | feature::no_teacher)) == 0;
 
