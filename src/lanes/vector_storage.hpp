@@ -72,6 +72,19 @@ KLOSS_INLINE Words upper_halves(Words first, Words second) {
   return bit_cast<Words>(_mm256_permute4x64_epi64(mixed, 0xd8));
 #endif
 }
+
+/// `first` and then `second`, as bfloat16. A subnormal may become 0.
+KLOSS_INLINE Words narrow_pair(Floats first, Floats second) {
+#ifdef KLOSS_AVX512
+  // This test costs less than another copy of the kernels. An intrinsic would need that copy.
+  if (__builtin_cpu_supports("avx512bf16")) {
+    Words both;
+    asm volatile("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both) : "v"(first), "v"(second));
+    return both;
+  }
+#endif
+  return upper_halves(round_to_bfloat16(first), round_to_bfloat16(second));
+}
 #endif
 
 /// Rounds to nearest even.
@@ -114,8 +127,7 @@ KLOSS_INLINE void store_lanes(char* target, const HostLanes& values) {
   if constexpr (std::is_same_v<T, bfloat16>) {
     KLOSS_UNROLL
     for (int i = 0; i < HostLanes::parts; i += 2) {
-      const Words both =
-          upper_halves(round_to_bfloat16(values.part[i]), round_to_bfloat16(values.part[i + 1]));
+      const Words both = narrow_pair(values.part[i], values.part[i + 1]);
       std::memcpy(target + sizeof(T) * vector_width * i, &both, sizeof both);
     }
     return;
