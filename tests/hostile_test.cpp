@@ -71,8 +71,12 @@ class Spoiler {
     // A reverse KL's log-ratios are factors of q.
     const bool reverse = problem_.divergence == reference::Divergence::reverse_kl ||
                          (problem_.divergence == reference::Divergence::jsd && problem_.beta == 1);
-    for (std::size_t j = 0; reverse && &values != &problem_.logits && j < values.columns; ++j) {
-      if (const double size = std::abs(values(row, j)); size > 1e38 && size < inf)
+    if (!reverse || probabilities || &values == &problem_.logits) return {};
+    for (std::size_t j = 0; j < values.columns; ++j) {
+      const bool counts = &values == &problem_.teacher
+                              ? j < problem_.vocab_size.value_or(width_of(problem_))
+                              : problem_.ids(row, j) >= 0;
+      if (const double size = std::abs(values(row, j)); counts && size > 1e38 && size < inf)
         return {.overflowing = {row}, .factor = size, .magnifies_q = true};
     }
     return {};
