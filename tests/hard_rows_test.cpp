@@ -77,24 +77,6 @@ TEST(HardRows, AConstantChangesOnlyTheLogSumExp) {
   }
 }
 
-TEST(HardRows, TheScaleOfClassWeightsCancelsInASmoothedMean) {
-  Random random(3);
-  Problem problem{random.matrix(6, 1000, 3), random.labels(6, 1000)};
-  problem.label_smoothing = 0.5;
-  problem.class_weights = random.vector(1000, 1, 2);
-  for (const double scale : {0x1p-67, 0x1p67}) {
-    Problem scaled = problem;
-    for (double& weight : scaled.class_weights) weight *= scale;
-    for (const Place& place : places()) {
-      SCOPED_TRACE(testing::Message() << place.name << ", scale " << scale);
-      const Observed before = run(place, problem);
-      const Observed after = run(place, scaled);
-      EXPECT_EQ(before.loss, after.loss);
-      EXPECT_TRUE(before.gradient == after.gradient);
-    }
-  }
-}
-
 TEST(HardRows, ADenominatorOfZeroSilencesEverything) {
   Problem problem = hard_rows(9);
   problem.reduction = reference::Reduction::mean;

@@ -122,6 +122,7 @@ PrepareJob prepare_job(const Request& request, const LossSpec& spec, std::int64_
           .student_temperatures = {vector_of(request.objective.transform.row_temperatures)},
           .teacher_temperatures = {vector_of(request.objective.teacher_transform.row_temperatures)},
           .class_weights = spec.class_weights,
+          .smoothed = spec.smoothed,
           .ignore_index = request.targets.ignore_index,
           .vocab_size = vocab_size,
           .upstream = {vector_of(upstream.loss.array),

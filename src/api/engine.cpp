@@ -115,6 +115,7 @@ void Engine::queue(std::string_view verb, Call& call, Planner::Parts parts) cons
   rows.state = state();
   call.block.tasks = rows.tasks;
   call.block.denominators = &state()->denominators;
+  call.block.spec.class_weight_scale = &state()->class_weight_scale;
   if (sweeper != nullptr) call.prepare.mailbox = sweeper->mailbox(call.block, call.work);
 
   parts.chooser.start(call.block, call.prepare);

@@ -14,12 +14,14 @@ inline constexpr int rows_per_team = 128;
 struct RowCounts {
   double count = 0;
   double class_weight = 0;
+  float largest_class_weight = 0;  ///< of those that are summed, here or by the sweep
   int first_bad_row = no_column;
 
   static KLOSS_INLINE RowCounts identity() { return {}; }
   static KLOSS_INLINE void join(RowCounts& into, const RowCounts& part) {
     into.count += part.count;
     into.class_weight += part.class_weight;
+    into.largest_class_weight = Greatest{}(into.largest_class_weight, part.largest_class_weight);
     into.first_bad_row = Least{}(into.first_bad_row, part.first_bad_row);
   }
 };
@@ -78,6 +80,7 @@ struct PrepareJob {
   Number student_temperatures;
   Number teacher_temperatures;
   const float* class_weights = nullptr;
+  bool smoothed = false;
   std::int64_t ignore_index = 0;
   std::int64_t vocab_size = 0;
   Number upstream;

@@ -3,6 +3,7 @@
 
 #include "lanes/reducer.hpp"
 #include "lanes/small_teams.hpp"
+#include "sweep/class_weight_scale.hpp"
 #include "sweep/row_jobs.hpp"
 #include "terms/row.hpp"
 
@@ -51,15 +52,22 @@ struct PrepareKernel {
          i < job.mailbox.count; i += team.league_size() * team.team_size()) {
       job.mailbox.words[i] = blank_word;
     }
+    // Saved statistics are in this scale, so with smoothing it depends on the weights alone.
+    const float largest_class_weight =
+        job.smoothed && job.class_weights ? ClassWeightScale::largest(team, job) : 0;
     RowCounts sums;
     const auto add = [&](std::int64_t row, RowCounts& part) {
+      ClassWeightScale::note(largest_class_weight, part.largest_class_weight);
       memory.tasks[row] = read(row, part);
       for (int i = 0; i < job.mailbox.row_words; ++i) memory.statistics[row].words[i] = blank_word;
     };
     if (!sum_over_rows(team, memory, sums, add)) return;
 
     SharedState& state = *memory.state;
-    state.denominators = denominators(sums);
+    const float scale = job.class_weights ? ClassWeightScale::of(sums.largest_class_weight) : 1;
+    if (scale != 1) ClassWeightScale::apply(scale, memory);
+    state.class_weight_scale = scale;
+    state.denominators = denominators(sums, scale);
     const int row = sums.first_bad_row;
     const BadLabel bad =
         row == no_column ? BadLabel{} : fault_in(row, label(row), temperatures(row));
@@ -113,15 +121,18 @@ struct PrepareKernel {
       sums.first_bad_row = Least{}(sums.first_bad_row, static_cast<int>(row));
     } else {
       task.temperatures = given;
-      if (job.labels)
-        task.label = {static_cast<int>(label), job.class_weights ? job.class_weights[label] : 1};
+      if (job.labels) task.label.column = static_cast<int>(label);
+      if (job.class_weights) {
+        task.label.class_weight = job.class_weights[label];
+        if (job.mean) ClassWeightScale::note(task.label.class_weight, sums.largest_class_weight);
+      }
     }
     sums.count += 1;
     sums.class_weight += task.label.class_weight;
     return task;
   }
 
-  KLOSS_INLINE Denominators denominators(const RowCounts& sums) const {
+  KLOSS_INLINE Denominators denominators(const RowCounts& sums, float class_weight_scale) const {
     const double of_rows = job.mean ? sums.count : job.divisor.at(0);
     const double of_labels = job.mean ? sums.class_weight : of_rows;
     Denominators result{.gradient_scale = 1};
@@ -132,11 +143,13 @@ struct PrepareKernel {
     result.count = static_cast<std::int64_t>(sums.count);
     for_each_term([&](double& inverse) { inverse = 1 / of_rows; }, result.inverse);
     result.inverse.cross_entropy = of_labels == 0 ? 0 : 1 / of_labels;
+    Terms<double> scaled = result.inverse;
+    if (class_weight_scale != 1) scaled.cross_entropy /= class_weight_scale;
     for_each_term(
         [](float& factor, double inverse, float weight) {
           factor = static_cast<float>(weighted<double>(weight, inverse));
         },
-        result.factor, result.inverse, job.weights);
+        result.factor, scaled, job.weights);
     return result;
   }
 };
@@ -180,6 +193,7 @@ struct FinishKernel {
       const Statistics<float> statistics = memory.statistics[row].await(job.spec);
       const Row finished(spec, task.label, statistics);
       values = finished.values();
+      if (spec.class_weights) values.cross_entropy /= memory.state->class_weight_scale;
       if (spec.has_top_k()) values.divergence = task.chosen.divergence;
       if (spec.moments) moments = Moments::of(spec, statistics, job.vocab_size);
       loss = task.weight * objective(values);

@@ -35,6 +35,7 @@ struct Unscale {
 struct SharedState {
   Denominators denominators;
   Unscale unscale;
+  float class_weight_scale;        ///< see ClassWeightScale
   BadLabel bad_label;              ///< the first since the last check
   BadLabel latest_bad_label;       ///< this rank's first in the latest call
   unsigned arrivals;               ///< teams that have finished their rows; 0 between kernels

@@ -80,14 +80,15 @@ class LabelTerms {
   template <class Lanes>
   static KLOSS_INLINE Lanes class_weights(const LossSpec& spec, const Chunk<Lanes>& chunk) {
     if (spec.class_weights == nullptr) return chunk.keep(1, 0);
-    if (chunk.whole()) return Lanes::load(spec.class_weights + chunk.column);
+    const float scale = *spec.class_weight_scale;
+    if (chunk.whole()) return Lanes::load(spec.class_weights + chunk.column) * scale;
     float weights[Lanes::width];
     KLOSS_UNROLL
     for (int lane = 0; lane < Lanes::width; ++lane) {
       const bool inside = lane >= chunk.first && lane < chunk.last;
       weights[lane] = inside ? spec.class_weights[chunk.column + lane] : 0;
     }
-    return Lanes::load(weights);
+    return Lanes::load(weights) * scale;
   }
 
   float at_label_;

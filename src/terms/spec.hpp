@@ -31,6 +31,8 @@ struct LossSpec {
   bool sums_tail = false;  ///< it needs the student's probability on the other columns
 
   const float* class_weights = nullptr;
+  /// What they are multiplied by. A label's own weight already is.
+  const float* class_weight_scale = nullptr;
   float label_share = 1;    ///< 1 - smoothing
   float uniform_share = 0;  ///< smoothing / V
 

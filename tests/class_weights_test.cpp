@@ -1,0 +1,90 @@
+// Class weights anywhere in a float's range. A power of two rounds nothing, so one that cancels in
+// the formulas leaves every bit alone.
+#include <cfloat>
+
+#include "support/compare.hpp"
+#include "support/random_problem.hpp"
+
+namespace kloss::test {
+namespace {
+
+using reference::cross_entropy;
+
+void multiply(std::vector<double>& values, double scale) {
+  for (double& value : values) value *= scale;
+}
+
+/// They have few bits, and so are exact as subnormals too.
+std::vector<double> sixteenths(Random& random, std::size_t count) {
+  std::vector<double> weights(count);
+  for (double& weight : weights) weight = (1 + random.below(31)) / 16.0;
+  return weights;
+}
+
+TEST(ClassWeights, TheirScaleCancelsInAMean) {
+  Random random(3);
+  // Several teams search the weights, and may outnumber them.
+  for (const std::size_t width : {2, 300}) {
+    Problem problem{random.matrix(260, width, 3), random.labels(260, width)};
+    problem.class_weights = sixteenths(random, width);
+    for (const double smoothing : {0.0, 0.5}) {
+      problem.label_smoothing = smoothing;
+      for (const Place& place : places()) {
+        const Observed usual = run(place, problem);
+        for (const double scale : {0x1p-145, 0x1p-100, 0x1p-49, 0x1p47, 0x1p113, 0x1p127}) {
+          SCOPED_TRACE(testing::Message() << place.name << ", width " << width << ", smoothing "
+                                          << smoothing << ", scale " << scale);
+          Problem scaled = problem;
+          multiply(scaled.class_weights, scale);
+          const Observed observed = run(place, scaled);
+          EXPECT_EQ(observed.loss, usual.loss);
+          EXPECT_TRUE(observed.gradient == usual.gradient);
+        }
+      }
+    }
+  }
+}
+
+TEST(ClassWeights, TheirScaleCancelsAgainstAFactorWithAnyOptions) {
+  for (int seed = 0; seed < 90 && !HasFailure(); ++seed) {
+    Random random(seed);
+    const std::size_t rows = 1 + random.below(5);
+    const std::size_t width = 1 + random.below(seed % 10 == 0 ? 40000 : 300);
+    const bool epilogue = seed % 3 == 1;
+    auto [problem, layout] =
+        seed % 3 == 0 ? std::pair{random.problem(rows, width, seed % 2 == 0), random.layout()}
+                      : random.linear_case(epilogue, rows, width, {0.3, 1.0});
+    if (!problem.labels) continue;
+    problem.class_weights = sixteenths(random, problem.vocab_size.value_or(width_of(problem)));
+    problem.label_smoothing = random.pick({0.0, 0.1, 0.1});
+
+    const double scale = random.pick({0x1p-100, 0x1p100});
+    const bool mean = problem.reduction == reference::Reduction::mean && !problem.divisor;
+    Problem scaled = problem;
+    multiply(scaled.class_weights, scale);
+    multiply(scaled.row_upstream[cross_entropy], 1 / scale);
+    if (!mean) scaled.weights[cross_entropy] /= scale;
+
+    for (const Place& place : epilogue ? epilogue_places() : places()) {
+      SCOPED_TRACE(testing::Message() << "seed " << seed << "; " << place.name << "; " << layout);
+      Observed observed = run(place, scaled, layout);
+      multiply(observed.rows[cross_entropy], 1 / scale);
+      if (!mean) multiply(observed.reduced[cross_entropy], 1 / scale);
+      EXPECT_TRUE(observed == run(place, problem, layout));
+    }
+  }
+}
+
+TEST(ClassWeights, OneOfTheLargestLeavesAMeanItsGradient) {
+  Random random(4);
+  Problem problem{random.matrix(4, 50), random.labels(4, 50)};
+  problem.class_weights = sixteenths(random, 50);
+  problem.class_weights[problem.labels->front()] = FLT_MAX;
+  for (const double smoothing : {0.0, 0.1}) {
+    problem.label_smoothing = smoothing;
+    expect_matches_reference(problem, {{.all_outputs = false}});
+  }
+}
+
+}  // namespace
+}  // namespace kloss::test
