@@ -86,5 +86,20 @@ TEST(ClassWeights, OneOfTheLargestLeavesAMeanItsGradient) {
   }
 }
 
+TEST(ClassWeights, ASubnormalOneStillWeighsAMaskedColumn) {
+  Random random(5);
+  Problem problem{random.matrix(1, 50), random.labels(1, 7)};
+  problem.label_smoothing = 0.5;
+  for (const double logit : {double{-FLT_MAX}, -inf}) {
+    for (const double others : {1.0, 0x1p100}) {
+      SCOPED_TRACE(testing::Message() << "logit " << logit << ", other weights " << others);
+      problem.logits(0, 7) = logit;
+      problem.class_weights.assign(50, others);
+      problem.class_weights[7] = 0x1p-128;
+      expect_matches_reference(problem, {{.all_outputs = false}});
+    }
+  }
+}
+
 }  // namespace
 }  // namespace kloss::test

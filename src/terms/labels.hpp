@@ -22,8 +22,15 @@ class LabelTerms {
       sums.shifted_sum += shifted.student.fold();
       sums.weight_sum += static_cast<float>(Lanes::parts);
     } else {
-      const Lanes weights = class_weights(spec, chunk);
-      sums.shifted_sum += if_equal(weights, 0, 0, weights * shifted.student).fold();
+      const Lanes given = class_weights(spec, chunk);
+      Lanes weights = given;
+      Lanes products = given * shifted.student;
+      if (spec.class_weights != nullptr) {
+        weights = scaled(spec, given);
+        // A weight that this flushes to 0 may still count, beside a masked column's logit.
+        products = if_equal(weights, 0, scaled(spec, products), weights * shifted.student);
+      }
+      sums.shifted_sum += if_equal(given, 0, 0, products).fold();
       sums.weight_sum += weights.fold();
     }
   }
@@ -63,7 +70,7 @@ class LabelTerms {
     if (spec.smoothed) {
       gradient = spec.class_weights == nullptr
                      ? gradient - everywhere_
-                     : gradient - class_weights(spec, chunk) * everywhere_;
+                     : gradient - scaled(spec, class_weights(spec, chunk)) * everywhere_;
     }
     if (static_cast<unsigned>(chunk.label_lane) < Lanes::width) {
       const auto lane = static_cast<float>(chunk.label_lane);
@@ -80,15 +87,19 @@ class LabelTerms {
   template <class Lanes>
   static KLOSS_INLINE Lanes class_weights(const LossSpec& spec, const Chunk<Lanes>& chunk) {
     if (spec.class_weights == nullptr) return chunk.keep(1, 0);
-    const float scale = *spec.class_weight_scale;
-    if (chunk.whole()) return Lanes::load(spec.class_weights + chunk.column) * scale;
+    if (chunk.whole()) return Lanes::load(spec.class_weights + chunk.column);
     float weights[Lanes::width];
     KLOSS_UNROLL
     for (int lane = 0; lane < Lanes::width; ++lane) {
       const bool inside = lane >= chunk.first && lane < chunk.last;
       weights[lane] = inside ? spec.class_weights[chunk.column + lane] : 0;
     }
-    return Lanes::load(weights) * scale;
+    return Lanes::load(weights);
+  }
+
+  template <class Lanes>
+  static KLOSS_INLINE Lanes scaled(const LossSpec& spec, const Lanes& values) {
+    return values * *spec.class_weight_scale;
   }
 
   float at_label_;
