@@ -108,6 +108,26 @@ TEST(Epilogue, MakesABlockAgainForAHardRow) {
   expect_made_again(faint, 1);
 }
 
+// Only the labels' entries are out of range here, and they lie in the last block of their rows.
+TEST(Epilogue, MakesAllOfARowsBlocksAgainOrNone) {
+  for (Layout layout : {fused, split}) {
+    layout.budget = 0.5;
+    for (const bool cancels : {false, true}) {
+      Problem problem = rounded(lifted(0, 0), layout);
+      problem.labels = std::vector<std::int64_t>(5, 499);
+      problem.weights[reference::log_sum_exp] = cancels ? -1 : 0;
+      for (const Place& place : epilogue_places()) {
+        SCOPED_TRACE(testing::Message() << place.name << "; " << layout << "; " << cancels);
+        const StoredProblem stored(place.memory, problem, layout);
+        Context context = make_context(place, {.workspace_budget = budget_for(0.5, place, stored)});
+        stored.call(context);
+        EXPECT_EQ(std::min<std::int64_t>(blocks_made_again(context), 2), cancels ? 2 : 0);
+        expect_results(problem, reference::evaluate(problem), stored.observe(), layout);
+      }
+    }
+  }
+}
+
 // The label's entry is 1 - q, which a rounded q would not tell.
 TEST(Epilogue, KeepsTheGradientOfAConfidentRow) {
   const Problem problem = rounded(lifted(14, 7), fused);

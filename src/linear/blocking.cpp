@@ -66,15 +66,23 @@ Blocking BlockPlanner::widened(Blocking blocking, std::size_t budget) const {
   }
   const std::int64_t multiple = column_multiple(low * block_granule);
   blocking.columns = low * block_granule / multiple * multiple;
-  if (low == 0) return blocking;
+  if (low == 0 || reuses_first_block()) return blocking;
   const auto blocks = divide_up<std::int64_t>(shape_.columns, blocking.columns);
   blocking.columns = divide_up<std::int64_t>(shape_.columns, blocks * multiple) * multiple;
   return blocking;
 }
 
+bool BlockPlanner::reuses_first_block() const {
+  return epilogue_ && work_.both() && call_.exponentials_suffice(shape_.spec);
+}
+
 double BlockPlanner::cost(const Blocking& blocking) const {
   const int rounds = !work_.statistics ? 0 : shape_.spec.second_round ? 2 : 1;
-  const int passes = blocking.columns >= shape_.columns ? 1 : rounds + (work_.gradient ? 1 : 0);
+  const auto columns = static_cast<double>(shape_.columns);
+  const auto blocks =
+      static_cast<double>(divide_up<std::int64_t>(shape_.columns, blocking.columns));
+  const double reused = reuses_first_block() ? static_cast<double>(blocking.columns) / columns : 0;
+  const double passes = blocks <= 1 ? 1 : rounds + (work_.gradient ? 1 : 0) - reused;
   const int sources = (call_.student ? 1 : 0) + (call_.teacher ? 1 : 0);
   double per_group = operand_reread + (sharded_ ? rounds * collective : 0);
   if (const auto& sink = call_.weight_gradient) {
@@ -83,9 +91,9 @@ double BlockPlanner::cost(const Blocking& blocking) const {
   }
   const double per_block =
       operand_reread + (call_.hidden_gradient ? per_byte_of_sums * sizeof(float) : 0);
-  const double traffic = per_group / static_cast<double>(blocking.rows) +
-                         per_block / static_cast<double>(blocking.columns);
-  const bool direct = epilogue_ && work_.gradient && blocking.columns < shape_.columns;
+  const double traffic =
+      per_group / static_cast<double>(blocking.rows) + per_block * blocks / columns;
+  const bool direct = epilogue_ && work_.gradient && !call_.exponentials_suffice(shape_.spec);
   return passes * sources + (direct ? direct_gradient : 0) + traffic * (on_host_ ? host_share : 1);
 }
 

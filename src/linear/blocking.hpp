@@ -23,12 +23,15 @@ class BlockPlanner {
   std::size_t least_bytes() const;
   /// The fastest, by a model. `budget` is at least `least_bytes()`.
   Blocking choose(std::size_t budget) const;
-  /// The fewest, nearly equal blocks of columns that fit with these rows; no columns if none does.
+  /// The fewest blocks of columns that fit with these rows; no columns if none does. They are
+  /// nearly equal, unless a wider first one saves work.
   Blocking widened(Blocking blocking, std::size_t budget) const;
 
  private:
   /// Calls `use` with the narrowest blocking for each number of rows worth trying.
   void for_each_height(const std::function<void(const Blocking&)>& use) const;
+  /// Whether the first block of some rows is made only once, however many they have.
+  bool reuses_first_block() const;
   double cost(const Blocking& blocking) const;
 
   const LinearCall& call_;

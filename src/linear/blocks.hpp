@@ -33,12 +33,13 @@ void for_each_group(const RowGroup& all, std::int64_t most_rows, Use use) {
   }
 }
 
-/// And even without columns there is one block.
+/// And even without columns there is one block. Its place is in the order of the calls.
 template <class Use>
-void for_each_block(std::int64_t columns, std::int64_t step, Use use) {
+void for_each_block(std::int64_t columns, std::int64_t step, Use use, bool backwards = false) {
   const std::int64_t count = columns <= step ? 1 : divide_up(columns, step);
   for (std::int64_t index = 0; index < count; ++index) {
-    use(Range::part(index, step, columns), BlockPlace{index == 0, index == count - 1});
+    use(Range::part(backwards ? count - 1 - index : index, step, columns),
+        BlockPlace{index == 0, index == count - 1});
   }
 }
 

@@ -25,8 +25,8 @@ EpilogueSweep::EpilogueSweep(const Tools& tools, const LinearCall& call, const C
       call_(call),
       work_(work),
       blocking_(blocking),
-      has_exponentials_(call.student->kept || (work.gradient && blocking.columns >= shape.columns &&
-                                               call.exponentials_suffice(shape.spec))),
+      has_exponentials_(call.student->kept ||
+                        (work.gradient && call.exponentials_suffice(shape.spec))),
       order_(tools.backend, call.skip_dropped_rows, shape.rows, arena),
       merger_(tools.backend, work.statistics ? tools.communicator : nullptr,
               with_rows(shape, blocking.rows), work.statistics && blocking.columns < shape.columns,
@@ -48,7 +48,7 @@ EpilogueSweep::EpilogueSweep(const Tools& tools, const LinearCall& call, const C
 
   // The tiles' statistics are done with before the hidden gradient is summed. With whole rows, that
   // is done with before the hidden states are scaled. So one piece of memory serves them all.
-  const bool whole_rows = has_exponentials_ || blocking.columns >= shape.columns;
+  const bool whole_rows = call.student->kept || blocking.columns >= shape.columns;
   const bool sums = LayerGradient::sums_by_group(tools, call);
   const bool scales_there = whole_rows && call.weight_gradient;
   tile_words_ = arena.take<std::uint32_t>(
@@ -75,14 +75,9 @@ void EpilogueSweep::run(const Block& whole, const RowMemory& memory) const {
       tools_.backend.run(
           ReferenceJob{all.block, all.layer, chooser_.ids(), references_, memory.state});
     }
-    if (work_.statistics) {
-      statistics(whole, rows);
-    } else {
-      chooser_.weigh(rows.block_of(whole, {}), rows.memory);
-      if (has_exponentials_ && !call_.student->kept) exponentials(whole, rows);
-    }
-    if (!work_.gradient) return;
-    has_exponentials_ ? gradient_from_exponentials(whole, rows) : gradient_from_logits(whole, rows);
+    work_.statistics ? statistics(whole, rows)
+                     : chooser_.weigh(rows.block_of(whole, {}), rows.memory);
+    if (work_.gradient) gradient(whole, rows);
   });
   if (work_.statistics) {
     chooser_.weigh(groups.left_out.block_of(whole, {}), groups.left_out.memory);
@@ -110,9 +105,9 @@ void EpilogueSweep::multiply(const EpilogueProduct& product) const {
 }
 
 void EpilogueSweep::statistics(const Block& whole, const RowGroup& rows) const {
-  for_each_block(whole.columns, blocking_.columns, [&](const Range& columns, BlockPlace place) {
+  const auto add = [&](const Range& columns, BlockPlace place) {
     EpilogueProduct first = product(whole, rows, columns, Pass::first_round);
-    if (has_exponentials_) first.references = references_;
+    if (has_exponentials_ && (place.last || call_.student->kept)) first.references = references_;
     first.logits = logits_;
     multiply(first);
     const std::int64_t words = rows.count() * word_count(whole.spec, Fields::first_round);
@@ -127,11 +122,15 @@ void EpilogueSweep::statistics(const Block& whole, const RowGroup& rows) const {
     merger_.merge(parts, rows.memory, place);
     first.block.student = logits_;
     chooser_.complete(first.block, rows.memory, place, {tiles, epilogue_tile_columns});
-  });
+  };
+  // Backwards leaves the tile with the block that the gradient starts with. A top-k, which never
+  // comes with a gradient, needs rising columns.
+  for_each_block(whole.columns, blocking_.columns, add, work_.gradient);
 }
 
-void EpilogueSweep::exponentials(const Block& whole, const RowGroup& rows) const {
-  EpilogueProduct only = product(whole, rows, {0, whole.columns}, Pass::first_round);
+void EpilogueSweep::exponentials(const Block& whole, const RowGroup& rows,
+                                 const Range& columns) const {
+  EpilogueProduct only = product(whole, rows, columns, Pass::first_round);
   only.references = references_;
   only.pass.words = nullptr;
   only.block.chosen = {};
@@ -141,28 +140,24 @@ void EpilogueSweep::exponentials(const Block& whole, const RowGroup& rows) const
   multiply(only);
 }
 
-void EpilogueSweep::gradient_from_exponentials(const Block& whole, const RowGroup& rows) const {
-  const Range columns{0, whole.columns};
-  EpilogueProduct again = product(whole, rows, columns, Pass::gradient);
-  if (call_.exponentials_suffice(whole.spec)) {
-    tools_.backend.run(ExponentialsJob{again.block, rows.memory, references_, factors_,
-                                       call_.rewrites(whole.spec)});
-    again.state = rows.memory.state;
-    again.factors = factors_;
-  }
-  multiply(again);
-  chooser_.patch(again.block, again.factors);
-  layer_->add({rows, columns, true, again.block.gradient, scaled_, nullptr,
-               whole.columns > 0 ? again.factors : nullptr},
-              scratch_);
-}
-
-void EpilogueSweep::gradient_from_logits(const Block& whole, const RowGroup& rows) const {
-  for_each_block(whole.columns, blocking_.columns, [&](const Range& columns, BlockPlace place) {
-    const EpilogueProduct direct = product(whole, rows, columns, Pass::gradient);
+void EpilogueSweep::gradient(const Block& whole, const RowGroup& rows) const {
+  const bool kept = call_.student->kept.has_value();
+  const std::int64_t step = kept ? whole.columns : blocking_.columns;
+  for_each_block(whole.columns, step, [&](const Range& columns, BlockPlace place) {
+    EpilogueProduct direct = product(whole, rows, columns, Pass::gradient);
+    if (call_.exponentials_suffice(whole.spec)) {
+      if (!kept && !(work_.statistics && place.first)) exponentials(whole, rows, columns);
+      tools_.backend.run(ExponentialsJob{direct.block, rows.memory, references_, factors_,
+                                         call_.rewrites(whole.spec),
+                                         whole.first_column + whole.columns});
+      direct.state = rows.memory.state;
+      direct.factors = factors_;
+    }
     multiply(direct);
-    chooser_.patch(direct.block);
-    layer_->add({rows, columns, place.last, tile_, scaled_}, scratch_);
+    chooser_.patch(direct.block, direct.factors);
+    layer_->add({rows, columns, place.last, direct.block.gradient, scaled_, nullptr,
+                 whole.columns > 0 ? direct.factors : nullptr},
+                scratch_);
   });
 }
 

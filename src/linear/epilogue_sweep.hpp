@@ -8,9 +8,10 @@ namespace kloss::detail {
 
 /// A linear student without a teacher's logits, whose own exist only in the epilogue of their GEMM.
 ///
-/// For statistics alone that stores nothing. For a gradient it stores whole rows of exponentials,
-/// which are the gradient up to a factor for each row. If they turn out to be out of range, or if
-/// whole rows do not fit, a slower epilogue makes that block's gradient directly.
+/// For statistics alone that stores nothing. For a gradient it stores exponentials, which are the
+/// gradient up to a factor for each row. If whole rows do not fit, all blocks but the first are
+/// made a second time. If they turn out to be out of range, a slower epilogue makes those rows'
+/// gradient directly.
 class EpilogueSweep {
  public:
   /// Takes its memory from `arena`. `shape` has the call's rows, and at least its columns.
@@ -24,9 +25,8 @@ class EpilogueSweep {
                           Pass::Kind kind) const;
   void multiply(const EpilogueProduct& product) const;
   void statistics(const Block& whole, const RowGroup& rows) const;
-  void exponentials(const Block& whole, const RowGroup& rows) const;
-  void gradient_from_exponentials(const Block& whole, const RowGroup& rows) const;
-  void gradient_from_logits(const Block& whole, const RowGroup& rows) const;
+  void exponentials(const Block& whole, const RowGroup& rows, const Range& columns) const;
+  void gradient(const Block& whole, const RowGroup& rows) const;
 
   Tools tools_;
   LinearCall call_;

@@ -32,6 +32,8 @@ struct ExponentialsJob {
   const float* references;
   float* factors;
   bool rewrites;  ///< every column changes, and the factors are 1
+  /// Of the rows' last block. All blocks of a row need one factor, so the first decides for all.
+  int end_column;
 };
 
 }  // namespace kloss::detail

@@ -121,11 +121,11 @@ struct FactorKernel {
     if (!stored.in_range(factor) || !(statistics.student_sum > 0)) return false;
     if (task.chosen.bound != 0 && !StoredRow::is_storable(task.chosen.bound / factor)) return false;
 
-    const int column = block.label_column(task);
-    if (column == no_column) return true;
+    if (task.label.column < block.first_column || task.label.column >= job.end_column) return true;
     const float value = gradient.at_column(statistics.label_logit, task.label.column, task.label);
     const float unscaled = value == 0 ? 0 : value / factor;
-    *reinterpret_cast<bfloat16*>(block.gradient.at(row, column)) = narrow<bfloat16>(unscaled);
+    if (const int column = block.label_column(task); column != no_column)
+      *reinterpret_cast<bfloat16*>(block.gradient.at(row, column)) = narrow<bfloat16>(unscaled);
     return StoredRow::is_storable(unscaled);
   }
 };
