@@ -2,6 +2,7 @@
 // slice in shared memory, exchanges statistics with its row's other teams, and writes the gradient.
 #pragma once
 
+#include "sweep/lookahead.hpp"
 #include "sweep/schedule.hpp"
 #include "sweep/staged_slice.hpp"
 
@@ -9,7 +10,7 @@ namespace kloss::detail {
 
 template <class Variant>
 struct SingleReadKernel {
-  using Columns = StagedSlice<typename Variant::Student>;
+  using Columns = StagedSlice<Variant>;
 
   Block general;
   Tiling tiling;
@@ -19,7 +20,8 @@ struct SingleReadKernel {
   KLOSS_DEVICE_INLINE void warm_up(const CudaMember& member) const {
     const int number = member.league_rank();
     if (member.team_rank() == 0 && number < tiling.rows_ahead * tiling.slices)
-      prefetch(Variant::narrow(general), number / tiling.slices, number % tiling.slices);
+      prefetch_slice(Variant::narrow(general), tiling, number / tiling.slices,
+                     number % tiling.slices);
   }
 
   KLOSS_DEVICE_INLINE void operator()(const CudaMember& member) const {
@@ -42,29 +44,20 @@ struct SingleReadKernel {
     const RowTask task = block.tasks[row];
     if (task.skipped()) return slice.write_zeros();
     slice.start_loading(copies);
-    const RowFactors factors = block.factors(task);
-    const bool no_gradient = block.denominators->no_gradient;
-    const auto chosen = slice.template chosen<Variant::lifts>(task);
-    copies.finish();
-
-    Statistics<float> statistics =
-        slice.template first_round<Variant::lifts>(block.label_column(task), chosen);
     std::uint32_t* mailbox =
         pass.words + 1 + std::int64_t{row} * tiling.slices * word_count(spec, Fields::all);
+    look_ahead(block, tiling, row, index, mailbox);
+    const RowFactors factors = block.factors(task);
+    const bool no_gradient = block.denominators->no_gradient;
+    const auto chosen = slice.chosen(task);
+    copies.finish();
+
+    Statistics<float> statistics = slice.first_round(block.label_column(task), chosen);
+    exchange(team, spec, Fields::first_round, mailbox, index, statistics);
     if (spec.second_round) {
-      exchange(team, spec, Fields::first_round, mailbox, index, statistics);
       slice.second_round(statistics);
       mailbox += tiling.slices * word_count(spec, Fields::first_round);
-    }
-    // The last warp has nothing to do in the exchange.
-    const int later = row + tiling.rows_ahead;
-    if (CudaTeam::rank() == CudaTeam::size() - 1 && later < block.rows &&
-        !block.tasks[later].skipped())
-      prefetch(block, later, index);
-    if (spec.second_round) {
       exchange(team, spec, Fields::second_round, mailbox, index, statistics);
-    } else {
-      exchange(team, spec, Fields::first_round, mailbox, index, statistics);
     }
     if (index == 0 && CudaTeam::rank() == 0) pass.rows[row].post(spec, statistics);
 
@@ -72,15 +65,6 @@ struct SingleReadKernel {
     if (no_gradient) return slice.write_zeros();
     slice.write_gradient(Row(spec, task.label, statistics).gradient(factors),
                          block.label_column(task));
-  }
-
-  /// Brings a later team's slice into the cache, so that team's scratch waits less for it.
-  KLOSS_DEVICE_INLINE void prefetch(const Block& block, int row, int index) const {
-    const int first = index * tiling.columns;
-    const int count = Least{}(tiling.columns, block.columns - first);
-    prefetch_range(block.student.at(row, first), count * size_of(block.student.type));
-    if (!block.spec.has_teacher()) return;
-    prefetch_range(block.teacher.at(row, first), count * size_of(block.teacher.type));
   }
 
   /// Turns one round of the slice's statistics into the row's. One warp fetches every slice's, and

@@ -13,8 +13,9 @@ KLOSS_DEVICE_INLINE auto fields_of(const LossSpec& spec, Fields fields,
   return [&, fields](auto visit) { for_each_field(spec, fields, visit, statistics); };
 }
 
-template <class Student>
-class StagedSlice : Slice<Student> {
+template <class Variant>
+class StagedSlice : Slice<typename Variant::Student> {
+  using Student = typename Variant::Student;
   using Base = Slice<Student>;
   using Base::begin_, Base::block_, Base::length_, Base::row_, Base::width;
   using Lanes = typename Base::Lanes;
@@ -42,16 +43,14 @@ class StagedSlice : Slice<Student> {
     ChosenCursor cursor;
   };
 
-  template <bool kLifts>
   KLOSS_DEVICE_INLINE Chosen chosen(const RowTask& task) const {
     if (block_.chosen.count == 0) return {};
     const int* const columns = block_.chosen.of(task);
     return {columns, columns[Least{}(CudaTeam::rank(), block_.chosen.count)],
-            kLifts ? ChosenCursor{} : Base::tail_cursor(task)};
+            Variant::lifts ? ChosenCursor{} : Base::tail_cursor(task)};
   }
 
   /// Gives every thread the slice's first round, and picks its chosen logits.
-  template <bool kLifts>
   KLOSS_DEVICE_INLINE Statistics<float> first_round(int label, const Chosen& chosen) const {
     Statistics<float> result = empty_statistics<float>(spec_);
     result.student_max = maximum<Student>(student_, spec_.student);
@@ -64,7 +63,7 @@ class StagedSlice : Slice<Student> {
     team_.fold(fields_of(spec_, Fields::maxima, result));
     Statistics<float> sums;
     Accumulator accumulator(spec_, Fields::first_round, result, chosen.cursor);
-    const bool lifts = kLifts && spec_.sums_tail;
+    const bool lifts = Variant::lifts && spec_.sums_tail;
     for (int entry = CudaTeam::rank(); entry < block_.chosen.count; entry += CudaTeam::size()) {
       const int column = entry == CudaTeam::rank() ? chosen.own : chosen.columns[entry];
       const int place = block_.place_of(column);
@@ -91,11 +90,13 @@ class StagedSlice : Slice<Student> {
       Chunk<Lanes> chunk = load(offset);
       chunk.first = 0;
       chunk.last = width;
+      chunk.noted = Variant::notes;
       return gradient.at(chunk);
     };
     const auto any = [&](int offset) {
       Chunk<Lanes> chunk = load(offset);
       chunk.label_lane = label - begin_ - offset;
+      chunk.noted = Variant::notes;
       return gradient.at(chunk);
     };
     write((label - begin_) & -width, plain, any);
@@ -114,7 +115,12 @@ class StagedSlice : Slice<Student> {
   /// Adds the slice to `sums`, and replaces those of `round` in `statistics` by the team's.
   KLOSS_DEVICE_INLINE void accumulate(Fields round, Accumulator accumulator, Statistics<float> sums,
                                       Statistics<float>& statistics) const {
-    for_each_chunk<width>(0, length_, [&](int offset) { accumulator.add(load(offset), sums); });
+    for_each_chunk<width>(0, length_, [&](int offset) {
+      const Lanes notes = accumulator.add(load(offset), sums).teacher;
+      // Such a variant's teacher has the student's type.
+      if (Variant::notes && round == Fields::second_round)
+        keep_wide(teacher_ + offset * sizeof(Student), pack<Student>(notes));
+    });
     copy_fields(spec_, sums_of(round), statistics, sums);
     team_.fold(fields_of(spec_, sums_of(round), statistics));
   }

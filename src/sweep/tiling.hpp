@@ -12,13 +12,9 @@ namespace kloss::detail {
 /// shared memory, enough to keep its loads in flight while some of them compute or wait.
 inline constexpr int slice_bytes = 35 * 1024;
 inline constexpr int teams_per_multiprocessor = 6;
-/// Halfway through its work, a team requests the slice that lies this far ahead. An H100 runs 25
-/// MiB of slices at once, so a nearer one's team has already started, and a much farther one is
-/// evicted before its team starts.
-inline constexpr int bytes_ahead = 16 << 20;
-/// The best distance grows with the arithmetic per byte: float32 has less, and a 16-bit JSD more.
-inline constexpr int bytes_ahead_of_floats = 14 << 20;
-inline constexpr int bytes_ahead_of_two_rounds = 20 << 20;
+/// As it starts, a team requests the slice that lies this far ahead. A nearer one would not have
+/// arrived when its team starts, and a much farther one would have been evicted.
+inline constexpr int bytes_ahead = 6 << 20;
 /// The portable schedule keeps its loads in registers: 64 bytes for each thread, or for a lean
 /// gradient 128, since memory turns from reading to writing less often then.
 template <class Variant>
@@ -59,10 +55,7 @@ struct Tiling {
     columns = round_up(divide_up(covered, slices), slices > 1 ? split_granule : slice_granule);
     student_bytes = columns * student_size;
     teacher_bytes = columns * teacher_size;
-    const int ahead = student_size == 4         ? bytes_ahead_of_floats
-                      : block.spec.second_round ? bytes_ahead_of_two_rounds
-                                                : bytes_ahead;
-    rows_ahead = ahead / bytes() / slices;
+    rows_ahead = std::max(1, bytes_ahead / bytes() / slices);
   }
 
   KLOSS_INLINE int bytes() const { return student_bytes + teacher_bytes; }

@@ -74,6 +74,9 @@ struct Variant {
   /// A column that holds -inf adds to none of its sums, so chosen ones can be lifted out.
   static constexpr bool lifts = (kServed & ~feature::common_chosen) == 0;
 
+  /// Its one divergence leaves notes in the teacher's place.
+  static constexpr bool notes = requires { Term::notes; };
+
   static KLOSS_INLINE constexpr bool serves(unsigned features) {
     return (features & ~kServed) == 0;
   }

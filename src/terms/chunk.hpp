@@ -14,6 +14,7 @@ struct Chunk {
   int first;
   int last;
   int label_lane = -1;  ///< any number outside the lanes if the label is elsewhere
+  bool noted = false;   ///< `teacher` holds what the second round noted in its place
 
   KLOSS_INLINE bool whole() const { return first <= 0 && last >= Lanes::width; }
 
@@ -33,6 +34,7 @@ struct Shifted {
   Lanes exp;       ///< of the student's
   Lanes soft_exp;  ///< the same at the divergence's temperature
   Lanes teacher;
+  bool noted = false;  ///< as for a Chunk
 };
 
 template <class Lanes>

@@ -7,7 +7,9 @@
 //   bound                      on any element of that gradient
 //   of_class                   its term for one class, from log p and log q
 //
-// One that sums in the first round also has `rescale_sums`. `prepare` is optional.
+// One that sums in the first round also has `rescale_sums`. `prepare` is optional. So is `notes`,
+// for a second round whose `add` puts all that the gradient needs of the teacher in its place, as
+// numbers that every storage type holds exactly. A schedule may keep those.
 #pragma once
 
 #include "terms/jsd.hpp"

@@ -29,7 +29,10 @@ class Shifter {
     result.soft_exp = result.exp;
     if (spec_.softened) result.soft_exp = exp2(result.student * spec_.soft_bits);
     result.teacher = 0;
-    if (spec_.has_teacher()) {
+    result.noted = chunk.noted;
+    if (chunk.noted) {
+      result.teacher = chunk.teacher;
+    } else if (spec_.has_teacher()) {
       result.teacher = columns_only(spec_.teacher, chunk, teacher_.at(chunk.teacher).shifted);
     }
     return result;
@@ -86,7 +89,7 @@ class Accumulator {
 
   template <class Lanes, class Sum>
   KLOSS_INLINE Shifted<Lanes> add(const Chunk<Lanes>& chunk, Statistics<Sum>& sums) {
-    const Shifted<Lanes> shifted = shifter_.shift(chunk);
+    Shifted<Lanes> shifted = shifter_.shift(chunk);
     if (round_ == Fields::second_round) {
       with_divergence(spec_, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
         if constexpr (Term::second_round) Term::add(spec_, divergence_, shifted, sums);

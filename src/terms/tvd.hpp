@@ -13,13 +13,15 @@ class Tvd {
   static constexpr Divergence kind = Divergence::tvd;
   static constexpr bool second_round = true;
   static constexpr int sums = 2;
+  static constexpr bool notes = true;  ///< the signs
 
   template <class Lanes, class Sum>
   static KLOSS_INLINE void add(const LossSpec& spec, const DivergenceCoefficients& row,
-                               const Shifted<Lanes>& shifted, Statistics<Sum>& sums) {
+                               Shifted<Lanes>& shifted, Statistics<Sum>& sums) {
     const Lanes excess = difference(spec, row, shifted);
     sums.divergence[distance] += magnitude(excess).fold();
-    sums.divergence[signs] += with_sign(shifted.soft_exp, excess).fold();
+    shifted.teacher = sign(shifted.soft_exp, excess);
+    sums.divergence[signs] += (shifted.soft_exp * shifted.teacher).fold();
   }
 
   static KLOSS_INLINE double value(const LossSpec& spec, const Statistics<float>& row) {
@@ -39,8 +41,8 @@ class Tvd {
   static KLOSS_INLINE void add_gradient(const LossSpec& spec, const DivergenceCoefficients& row,
                                         const Shifted<Lanes>& shifted, Lanes& gradient) {
     const Lanes& q = shifted.soft_exp;
-    gradient =
-        gradient + (with_sign(q, difference(spec, row, shifted)) - q * row.mean) * row.student;
+    const Lanes s = shifted.noted ? shifted.teacher : sign(q, difference(spec, row, shifted));
+    gradient = gradient + q * (s * row.student - row.mean * row.student);
   }
 
   static KLOSS_INLINE float bound(const LossSpec& /*spec*/, const DivergenceCoefficients& row,
@@ -69,8 +71,8 @@ class Tvd {
   }
 
   template <class Lanes>
-  static KLOSS_INLINE Lanes with_sign(const Lanes& q, const Lanes& excess) {
-    return if_less(q * tie, magnitude(excess), with_sign_of(q, excess), 0);
+  static KLOSS_INLINE Lanes sign(const Lanes& q, const Lanes& excess) {
+    return if_less(q * tie, magnitude(excess), with_sign_of(Lanes(1), excess), 0);
   }
 };
 
