@@ -225,7 +225,7 @@ void expect_hostile_case(int seed, bool chosen) {
   Layout layout = epilogue ? random.epilogue_layout()
                   : linear ? random.linear_layout()
                            : random.layout();
-  if (linear) layout.budget = random.pick({0.3, 1.0});
+  if (linear || epilogue) layout.budget = random.pick({0.3, 1.0});
   if (chosen) random.add_chosen(problem, layout);
   Excused excused = Spoiler(random, problem, layout).spoil();
   problem = rounded(problem, layout);

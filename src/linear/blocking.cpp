@@ -11,8 +11,6 @@ namespace {
 constexpr double operand_reread = 100;
 constexpr double per_byte_of_sums = 100;
 constexpr double collective = 200;
-/// What an epilogue adds to its GEMM if it makes the gradient, and not exponentials.
-constexpr double direct_gradient = 0.3;
 /// A CPU does about a tenth of the arithmetic in the time that it moves a byte.
 constexpr double host_share = 0.1;
 
@@ -93,8 +91,7 @@ double BlockPlanner::cost(const Blocking& blocking) const {
       operand_reread + (call_.hidden_gradient ? per_byte_of_sums * sizeof(float) : 0);
   const double traffic =
       per_group / static_cast<double>(blocking.rows) + per_block * blocks / columns;
-  const bool direct = epilogue_ && work_.gradient && !call_.exponentials_suffice(shape_.spec);
-  return passes * sources + (direct ? direct_gradient : 0) + traffic * (on_host_ ? host_share : 1);
+  return passes * sources + traffic * (on_host_ ? host_share : 1);
 }
 
 Blocking BlockPlanner::choose(std::size_t budget) const {

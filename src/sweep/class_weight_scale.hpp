@@ -45,7 +45,8 @@ class ClassWeightScale {
   }
 
  private:
-  /// Leaves room below for a shifted logit's unit, and above for sums over rows and columns.
+  /// Leaves room below for a shifted logit's unit, and above for sums over rows and columns. A
+  /// lower bound would send weights that are merely large through `apply`.
   static constexpr int most_exponent = 48;
 };
 

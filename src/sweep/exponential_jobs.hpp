@@ -32,7 +32,7 @@ struct ExponentialsJob {
   const float* references;
   float* factors;
   bool rewrites;  ///< every column changes, and the factors are 1
-  /// Of the rows' last block. All blocks of a row need one factor, so the first decides for all.
+  /// Where this rank's columns end. A row's blocks share one factor, so the first checks for all.
   int end_column;
 };
 

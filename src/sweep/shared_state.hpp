@@ -39,7 +39,7 @@ struct SharedState {
   BadLabel bad_label;              ///< the first since the last check
   BadLabel latest_bad_label;       ///< this rank's first in the latest call
   unsigned arrivals;               ///< teams that have finished their rows; 0 between kernels
-  bool out_of_range;               ///< of the latest block's stored exponentials
+  bool out_of_range;               ///< of the latest rows' stored exponentials
   std::int64_t blocks_made_again;  ///< for that reason, since the context was made
 };
 

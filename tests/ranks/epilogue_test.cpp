@@ -46,9 +46,9 @@ TEST(EpilogueShards, MatchTheReferenceWithChosenColumns) {
 
 TEST(EpilogueShards, TakeOneCollectiveForEachBlockEvenIfOneRankMustSweep) {
   Random random(1);
-  Problem whole{.labels = random.labels(384, 2000), .linear = random.layer(384, 2000, 8)};
+  Problem whole{.labels = random.labels(384, 4000), .linear = random.layer(384, 4000, 8)};
   whole.weights[reference::entropy] = 0.5;
-  const Range range = even_split(2000);
+  const Range range = even_split(4000);
   for (const ShardedPlace& place : sharded_epilogue_places()) {
     for (const double budget : {0.7, 1.0}) {
       const Layout aligned{.type = Type::bfloat16, .budget = budget};
