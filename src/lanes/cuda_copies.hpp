@@ -67,7 +67,20 @@ class TeamCopies {
   }
 };
 
-/// Asks for the whole 16-byte units of a range to be brought into the device's shared cache.
+/// Asks for an address to be brought into the device's shared cache.
+KLOSS_DEVICE_INLINE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/// The same for all of a small object, by the threads of one warp, which are numbered by `lane`.
+template <class T>
+KLOSS_DEVICE_INLINE void prefetch_object(const T& object, int lane) {
+  static_assert(sizeof(T) <= CudaTeam::warp_size * alignof(T));
+  if (lane < static_cast<int>(sizeof(T) / alignof(T)))
+    prefetch(reinterpret_cast<const char*>(&object) + lane * alignof(T));
+}
+
+/// And for the whole 16-byte units of a range.
 KLOSS_DEVICE_INLINE void prefetch_range([[maybe_unused]] const char* first,
                                         [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900

@@ -5,7 +5,6 @@
 
 #include "lanes/pack.hpp"
 #include "lanes/storage.hpp"
-#include "lanes/team_shape.hpp"
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
 #define KLOSS_PACKED_HALVES 1
@@ -26,21 +25,6 @@ Stored {
 
 KLOSS_INLINE bool is_wide_aligned(const void* address) {
   return reinterpret_cast<std::uintptr_t>(address) % wide_bytes == 0;
-}
-
-/// Asks for an address to be brought into a device's cache. A host's cache needs no asking.
-KLOSS_INLINE void prefetch([[maybe_unused]] const void* address) {
-#ifdef __CUDA_ARCH__
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-#endif
-}
-
-/// The same for all of a small object, by the threads of one warp, which are numbered by `lane`.
-template <class T>
-KLOSS_INLINE void prefetch_object(const T& object, int lane) {
-  static_assert(sizeof(T) <= least_team_size * alignof(T));
-  if (lane < static_cast<int>(sizeof(T) / alignof(T)))
-    prefetch(reinterpret_cast<const char*>(&object) + lane * alignof(T));
 }
 
 /// The lower or the upper 16-bit element of a word.

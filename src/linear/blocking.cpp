@@ -70,9 +70,7 @@ Blocking BlockPlanner::widened(Blocking blocking, std::size_t budget) const {
   return blocking;
 }
 
-bool BlockPlanner::reuses_first_block() const {
-  return epilogue_ && work_.both() && call_.exponentials_suffice(shape_.spec);
-}
+bool BlockPlanner::reuses_first_block() const { return epilogue_ && work_.both(); }
 
 double BlockPlanner::cost(const Blocking& blocking) const {
   const int rounds = !work_.statistics ? 0 : shape_.spec.second_round ? 2 : 1;
