@@ -11,13 +11,13 @@ namespace kloss::perf {
 
 /// The options that the cases use.
 inline reference::Problem problem_with(const Objective& objective) {
-  reference::Problem problem{.label_smoothing = objective.label_smoothing,
-                             .divergence = static_cast<reference::Divergence>(objective.divergence),
-                             .divergence_temperature = objective.divergence_temperature};
+  reference::Problem problem{
+      .label_smoothing = objective.label_smoothing,
+      .divergence = static_cast<reference::Divergence>(objective.divergence),
+      .distillation_temperature = objective.distillation_temperature.value_or(1)};
   problem.weights[reference::z_loss] = objective.z_weight;
   problem.weights[reference::entropy] = objective.entropy_weight;
   problem.transform.softcap = objective.transform.softcap;
-  problem.teacher_transform.temperature = objective.teacher_transform.temperature;
   return problem;
 }
 

@@ -6,6 +6,8 @@
 #include "api/build_facts.hpp"
 #include "api/engine.hpp"
 #include "api/standalone.hpp"
+#include "comm/other_sizes.hpp"
+#include "error_reports.hpp"
 #include "group_communicator.hpp"
 #include "request.hpp"
 #include "sweep/host_rows.hpp"
@@ -56,16 +58,19 @@ class BoundContext {
           &communicator_.emplace(ranks, device), nb::cast<std::int64_t>(ranks.attr("start")),
           nb::cast<std::int64_t>(ranks.attr("width")), nb::cast<bool>(ranks.attr("check_calls"))};
     }
-    const nb::gil_scoped_release others;
-    const detail::HostThreads host(threads);
-    context_ = detail::make_standalone_context(memory_, pointer(stream), options);
+    {
+      const nb::gil_scoped_release others;
+      const detail::HostThreads host(threads);
+      context_ = detail::make_standalone_context(memory_, pointer(stream), options);
+    }
+    if (memory_ == Memory::device) ErrorReports::all().add(engine().report());
   }
 
   /// Returns false, having done nothing, if a tensor is not usual. `allocate(bytes)` gives the
-  /// address of the workspace.
+  /// address of the workspace. `peers` are None, or ranks that have other rows.
   bool run(int verb, const nb::dict& tensors, const nb::dict& results, const nb::dict& options,
-           nb::handle device, std::optional<std::size_t> budget, int threads,
-           nb::handle allocate) const {
+           nb::handle device, std::optional<std::size_t> budget, int threads, nb::handle allocate,
+           const nb::object& peers) const {
     std::optional<detail::Request> given;
     // With `check_calls`, the engine tells the other ranks of it.
     std::exception_ptr mistake;
@@ -80,13 +85,23 @@ class BoundContext {
       if (!given) std::rethrow_exception(mistake);
       request = *given;
     };
-    const nb::gil_scoped_release others;
-    const detail::HostThreads host(threads);
-    engine().set_budget(budget);
-    engine().run(static_cast<detail::Verb>(verb), translate, [&](std::size_t bytes) {
-      const nb::gil_scoped_acquire python;
-      return PyLong_AsVoidPtr(allocate(bytes).ptr());
-    });
+    std::optional<GroupCommunicator> with_peers;
+    if (!peers.is_none()) with_peers.emplace(peers, device_);
+    // As in Engine::run, a collective call is queued first.
+    const bool has_earlier_error = ErrorReports::all().has_error();
+    if (has_earlier_error && !communicator_ && !with_peers) ErrorReports::all().throw_errors();
+    {
+      const nb::gil_scoped_release others;
+      const detail::HostThreads host(threads);
+      const auto allocate_in_python = [&](std::size_t bytes) {
+        const nb::gil_scoped_acquire python;
+        return PyLong_AsVoidPtr(allocate(bytes).ptr());
+      };
+      engine().set_budget(budget);
+      engine().run(static_cast<detail::Verb>(verb), translate, allocate_in_python,
+                   with_peers ? &*with_peers : nullptr);
+    }
+    if (has_earlier_error) ErrorReports::all().throw_errors();
     return true;
   }
 
@@ -106,6 +121,7 @@ class BoundContext {
         if (!is_usual(gradient, device, detail::logit_types.bits)) return false;
       }
     }
+    ErrorReports::all().throw_errors();
     const detail::HostThreads host(threads);
     const Input number = array_of(factor, 0, memory_);
     for (const nb::handle gradient : gradients)
@@ -113,7 +129,10 @@ class BoundContext {
     return true;
   }
 
-  void check() const { context_->check(); }
+  void refuse_if_mixed(std::uintptr_t flag, int threads) const {
+    const detail::HostThreads host(threads);
+    engine().refuse_if_mixed(static_cast<const bool*>(pointer(flag)));
+  }
 
  private:
   detail::Engine& engine() const { return detail::Engine::of(*context_); }
@@ -130,15 +149,17 @@ class BoundContext {
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   namespace nb = nanobind;
   using kloss::python::BoundContext;
-  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
   // Contexts that a CUDA graph has captured are kept until the process ends.
   nb::set_leak_warnings(false);
   module.attr("SAVED_WIDTH") = kloss::saved_width;
   module.attr("MOST_IDS") = kloss::most_ids;
+  module.attr("MOST_COLUMNS") = kloss::detail::most_columns;
+  module.attr("MOST_ROWS") = kloss::detail::most_rows;
   module.attr("LEAST_SCALE") = kloss::detail::least_scale;
   module.attr("MOST_SCALE") = kloss::detail::most_scale;
   module.attr("DEFAULT_BUDGET") = kloss::detail::default_budget;
+  module.attr("OTHER_SIZES") = kloss::detail::other_sizes;
   module.attr("MOST_ROUNDINGS") = kloss::detail::most_roundings;
   module.def("build_info", kloss::python::build_info);
   module.def("rows_per_block", kloss::detail::rows_per_block);
@@ -146,15 +167,19 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   module.def("capture_of", [](std::uintptr_t stream) {
     return kloss::detail::capture_of(kloss::python::pointer(stream));
   });
+  module.def("secondary_context", kloss::detail::secondary_context);
+  module.def("make_stream",
+             [] { return reinterpret_cast<std::uintptr_t>(kloss::detail::make_stream()); });
+  module.def("raise_errors", [] { kloss::python::ErrorReports::all().throw_errors(); });
   kloss::python::export_names(module);
   nb::class_<BoundContext>(module, "Context")
       .def(nb::init<int, std::uintptr_t, std::optional<std::size_t>, int, nb::object>(),
            nb::arg("device"), nb::arg("stream"), nb::arg("budget").none(), nb::arg("threads"),
            nb::arg("ranks").none())
       .def("run", &BoundContext::run, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-           nb::arg().none(), nb::arg(), nb::arg())
+           nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none())
       .def("start_blas", &BoundContext::start_blas)
       .def("share_error", &BoundContext::share_error)
       .def("rescale", &BoundContext::rescale, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
-      .def("check", &BoundContext::check, Unlocked());
+      .def("refuse_if_mixed", &BoundContext::refuse_if_mixed);
 }

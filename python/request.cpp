@@ -72,6 +72,8 @@ std::optional<Request> request_of(Verb verb, Memory memory, const Arguments& arg
                             value = static_cast<Value>(number);
                           }};
   Request request{verb};
+  // Python gives a teacher's logits a transform in any case, and says when it gives none.
+  request.objective.teacher_transform.stated = true;
   walk_with_keys(request, visit);
   if (checks && taken != arguments.tensors.size() + arguments.results.size()) return std::nullopt;
   return request;

@@ -2,13 +2,31 @@
 #pragma once
 
 #include <numeric>
+#include <stdexcept>
+#include <string>
 
 #include "row.hpp"
 
 namespace kloss::reference {
 
-/// A lower 1 - Q counts as this.
-inline constexpr double least_tail = 1e-30;
+/// How far rounding may take a teacher's whole probability from 1.
+inline constexpr double mass_slack = 0.05;
+
+/// Where a top-k's probabilities are taken as they are, they may not sum to much over 1.
+inline void expect_log_probs(const Problem& problem, std::size_t row) {
+  if (problem.tail != Tail::bucket && problem.tail != Tail::drop) return;
+  double mass = 0;
+  for (std::size_t i = 0; i < problem.ids.columns; ++i) {
+    const double p = problem.ids(row, i) < 0 ? 0 : std::exp(problem.teacher_log_probs(row, i));
+    mass += p;
+    if (p > 1 + mass_slack) {
+      mass = p;
+      break;
+    }
+  }
+  if (mass > 1 + mass_slack)
+    throw std::out_of_range("probabilities that sum to over 1.05 in row " + std::to_string(row));
+}
 
 /// One class's f(p, q), and q df/dq.
 struct ClassTerm {
@@ -43,11 +61,12 @@ inline ClassTerm class_term(Divergence kind, double beta, double log_p, double l
 inline RowTerm top_k_divergence(const Problem& problem, const std::vector<std::size_t>& columns,
                                 std::vector<double> log_probs, const std::vector<double>& u,
                                 const Distribution& whole, double temperature) {
-  RowTerm term(0, whole, [](std::size_t) { return Value{}; });
-  if (columns.empty()) return term;
+  RowTerm term = no_term(whole);
   const Tail tail = problem.tail;
-  if (tail == Tail::zero || tail == Tail::renormalize)
-    log_probs = Distribution(log_probs, problem.distillation_temperature).logs;
+  if (tail == Tail::zero || tail == Tail::renormalize) {
+    if (are_all_zero(log_probs)) return term;
+    log_probs = Distribution(log_probs, temperature * problem.teacher_transform.temperature).logs;
+  }
   double mass = 0;
   for (const double each : log_probs) mass += std::exp(each);
 
@@ -67,7 +86,7 @@ inline RowTerm top_k_divergence(const Problem& problem, const std::vector<std::s
     }
     return result;
   };
-  if (!(mass <= std::numeric_limits<float>::max()) || !q.valid()) return spoiled(not_a_number);
+  if (std::isnan(mass) || !q.valid()) return spoiled(not_a_number);
 
   Value slopes = loss_summand(0);
   const auto add_class = [&](double log_p, double log_q) {
@@ -80,17 +99,21 @@ inline RowTerm top_k_divergence(const Problem& problem, const std::vector<std::s
   for (std::size_t i = 0; i < columns.size(); ++i)
     term.gradient[columns[i]] = add_class(log_probs[i], q.logs[columns[i]]);
 
-  double rest = 0;
-  for (std::size_t j = 0; j < u.size(); ++j) rest += outside[j] ? q[j] : 0;
-  const double teacher_rest = tail == Tail::bucket ? std::max(1 - mass, problem.tail_floor) : 0;
-  if ((tail == Tail::bucket || tail == Tail::zero) && (teacher_rest > 0 || rest >= least_tail)) {
-    rest = std::max(rest, least_tail);
-    const Value slope = add_class(std::log(teacher_rest), std::log(rest));
-    for (std::size_t j = 0; j < u.size(); ++j) {
+  // The student's distribution within the tail's class. It has none if 1 - Q is 0.
+  std::vector<double> others = u;
+  for (const std::size_t j : columns) others[j] = -infinity;
+  const Distribution within(others, temperature);
+  if ((tail == Tail::bucket || tail == Tail::zero) && (within.valid() || 1 - mass > mass_slack)) {
+    const auto top = std::max_element(others.begin(), others.end()) - others.begin();
+    const Value slope =
+        add_class(std::log(tail == Tail::bucket ? std::max(1 - mass, problem.tail_floor) : 0),
+                  within.valid() ? q.logs[top] - within.logs[top] : -infinity);
+    for (std::size_t j = 0; j < u.size() && within.valid(); ++j) {
       if (!outside[j]) continue;
-      term.gradient[j] = q[j] / rest * slope;
-      // Such a probability may count as 0.
-      if (q[j] < least_tail) term.gradient[j].tolerance += std::abs(term.gradient[j].exact);
+      term.gradient[j] = within[j] * slope;
+      // So small a share of so small a tail may count as 0.
+      if (q[j] < 1e-30 && within[j] < 1e-19)
+        term.gradient[j].tolerance += std::abs(term.gradient[j].exact);
     }
   }
   if (!std::isfinite(slopes.exact)) return spoiled(term.value);

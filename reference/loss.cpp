@@ -63,7 +63,9 @@ class Evaluation {
   }
 
   bool kept(std::size_t row) const {
-    return (problem_.mask.empty() || problem_.mask[row]) &&
+    bool taught = !has_top_k();
+    for (std::size_t i = 0; i < problem_.ids.columns; ++i) taught |= problem_.ids(row, i) != -1;
+    return taught && (problem_.mask.empty() || problem_.mask[row]) &&
            (!problem_.labels || (*problem_.labels)[row] != problem_.ignore_index);
   }
 
@@ -103,9 +105,7 @@ class Evaluation {
     result_.count = denominators_[z_loss] == 0 ? 0 : static_cast<std::int64_t>(count);
   }
 
-  double softening() const {
-    return problem_.divergence_temperature * problem_.distillation_temperature;
-  }
+  double softening() const { return problem_.distillation_temperature; }
 
   bool has_top_k() const { return problem_.teacher_log_probs.columns > 0; }
 
@@ -132,8 +132,10 @@ class Evaluation {
     std::vector<double> teacher(vocab_size_);
     for (std::size_t j = 0; j < vocab_size_; ++j) {
       const double value = problem_.teacher(row, j);
-      teacher[j] = problem_.teacher_is_probabilities ? std::log(value) : logit(transform, value);
+      teacher[j] = problem_.teacher_is_probabilities ? std::log(value) / transform.temperature
+                                                     : logit(transform, value);
     }
+    if (problem_.teacher_is_probabilities && are_all_zero(teacher)) return no_term(q);
     const Distribution p(teacher, problem_.distillation_temperature);
     if (!p.valid()) return undefined(not_a_number, q);
     switch (problem_.divergence) {
@@ -183,13 +185,16 @@ class Evaluation {
       }
     }
     const Distribution q(u);
+    if (has_top_k()) expect_log_probs(problem_, row);
     const double row_weight = at(problem_.row_weights, row, 1);
     const double upstream = at(problem_.upstream, row, has_row_upstream() ? 0 : 1);
 
     for (int term = 0; term < term_count; ++term) {
       if (!problem_.has(static_cast<Term>(term))) continue;
       const RowTerm part = row_term(term, row, u, q);
-      const Value value = loss(part.value, part.magnitude);
+      Value value = loss(part.value, part.magnitude);
+      if (part.of_label)
+        value.tolerance = std::min(value.tolerance, label_relative * std::abs(value.exact));
       result_.rows[term][row] = value;
       if (weight(term) != 0) result_.row_loss[row] += row_weight * (weight(term) * value);
 
@@ -209,7 +214,7 @@ class Evaluation {
   }
 
   void add_log_probs(std::size_t row, const Transform& transform, const Distribution& q) {
-    RowTerm sum(0, q, [](std::size_t) { return Value{}; });
+    RowTerm sum = no_term(q);
     Value total;
     for_each_id(row, [&](std::size_t i, std::size_t j) {
       result_.log_probs(row, i) = loss(q.logs[j]);

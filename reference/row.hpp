@@ -14,6 +14,8 @@ inline constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
 inline constexpr double loss_relative = 1e-5;
 inline constexpr double loss_absolute = 2e-6;
 inline constexpr double gradient_relative = 3e-5;
+/// Of a label's loss and gradient, however near 0 they are.
+inline constexpr double label_relative = 1e-4;
 
 /// One summand of a gradient's formula.
 inline Value summand(double value) { return {value, gradient_relative * std::abs(value)}; }
@@ -35,13 +37,16 @@ struct Distribution {
   double log_sum_exp;
 
   explicit Distribution(const std::vector<double>& u, double temperature = 1) : logs(u.size()) {
-    const double largest = *std::max_element(u.begin(), u.end());
-    double sum = 0;
-    for (const double value : u) sum += std::exp((value - largest) / temperature);
+    const auto top = std::max_element(u.begin(), u.end());
+    const double largest = *top;
+    // The largest adds 1, beside which the others' sum might be lost.
+    double others = 0 * largest;
+    for (auto each = u.begin(); each != u.end(); ++each)
+      others += each == top ? 0 : std::exp((*each - largest) / temperature);
     for (std::size_t j = 0; j < u.size(); ++j) {
-      logs[j] = (u[j] - largest) / temperature - std::log(sum);
+      logs[j] = (u[j] - largest) / temperature - std::log1p(others);
     }
-    log_sum_exp = largest / temperature + std::log(sum);
+    log_sum_exp = largest / temperature + std::log1p(others);
   }
 
   bool valid() const { return !std::isnan(log_sum_exp); }
@@ -70,6 +75,7 @@ struct RowTerm {
   double value = 0;
   std::vector<Value> gradient;
   double magnitude = 0;  ///< of the value's summands, if they may cancel
+  bool of_label = false;
 
   RowTerm() = default;
   template <class Derivative>
@@ -81,6 +87,22 @@ struct RowTerm {
 
 inline RowTerm undefined(double value, const Distribution& q) {
   return {value, q, [](std::size_t) { return Value{not_a_number}; }};
+}
+
+inline RowTerm no_term(const Distribution& q) {
+  return {0, q, [](std::size_t) { return Value{}; }};
+}
+
+inline bool are_all_zero(const std::vector<double>& log_probs) {
+  return std::all_of(log_probs.begin(), log_probs.end(),
+                     [](double each) { return each == -infinity; });
+}
+
+/// q_j, less 1 in the label's column.
+inline Value less_one_hot(const Distribution& q, std::size_t j, std::size_t label) {
+  if (j != label) return summand(q[j]);
+  const double value = std::expm1(q.logs[j]);
+  return {value, std::min(gradient_relative * (1 + q[j]), label_relative * std::abs(value))};
 }
 
 inline RowTerm label_cross_entropy(const Distribution& q, std::size_t label, double smoothing,
@@ -95,12 +117,18 @@ inline RowTerm label_cross_entropy(const Distribution& q, std::size_t label, dou
     total += target[j];
     if (target[j] != 0) value -= target[j] * q.logs[j];
   }
-  return {value, q, [&](std::size_t j) { return summand(total * q[j]) + summand(-target[j]); }};
+  RowTerm term(value, q, [&](std::size_t j) {
+    return smoothing == 0 ? total * less_one_hot(q, j, label)
+                          : summand(total * q[j]) + summand(-target[j]);
+  });
+  term.of_label = smoothing == 0;
+  return term;
 }
 
 inline RowTerm label_log_prob(const Distribution& q, std::size_t label) {
-  return {q.logs[label], q,
-          [&](std::size_t j) { return summand(j == label ? 1 : 0) + summand(-q[j]); }};
+  RowTerm term(q.logs[label], q, [&](std::size_t j) { return -1 * less_one_hot(q, j, label); });
+  term.of_label = true;
+  return term;
 }
 
 inline RowTerm row_log_sum_exp(const Distribution& q) {

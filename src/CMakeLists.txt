@@ -13,7 +13,8 @@ list(JOIN Kokkos_DEVICES " " back_ends)
 configure_file(api/build_facts.cpp.in build_facts.cpp @ONLY)
 
 kloss_add_part(kloss_plain ${CMAKE_CURRENT_BINARY_DIR}/build_facts.cpp
-  api/agreement.cpp api/call.cpp api/check_fields.cpp api/checker.cpp api/engine.cpp api/kloss.cpp api/plan.cpp
+  api/agreement.cpp api/call.cpp api/check_fields.cpp api/checker.cpp api/engine.cpp api/error_report.cpp
+  api/kloss.cpp api/plan.cpp
   linear/blocked_sweep.cpp linear/blocking.cpp linear/blocks.cpp linear/epilogue_sweep.cpp linear/layer_gradient.cpp
   linear/row_order.cpp linear/source.cpp linear/staged_gemm.cpp
   sweep/chooser.cpp sweep/host_choice.cpp sweep/merger.cpp sweep/sweeper.cpp)
@@ -83,6 +84,6 @@ endif()
 foreach(target kloss kloss_c)
   target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 endforeach()
-# The C ABI is stable. C++ is compatible by source only, so a program loads no other version.
-set_target_properties(kloss_c PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+# Programs are compatible by source only, so none loads another version.
+set_target_properties(kloss_c PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 set_target_properties(kloss PROPERTIES SOVERSION ${PROJECT_VERSION})

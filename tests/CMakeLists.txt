@@ -17,9 +17,9 @@ target_include_directories(kloss_test_support PUBLIC .)
 target_link_libraries(kloss_test_support PUBLIC kloss::kloss kloss::reference GTest::gtest)
 
 kloss_add_test_objects(kloss_plain_tests support/main.cpp chosen_test.cpp class_weights_test.cpp context_test.cpp
-  distillation_test.cpp epilogue_test.cpp half_test.cpp hard_rows_test.cpp hostile_test.cpp known_answers_test.cpp
+  data_errors_test.cpp distillation_test.cpp epilogue_test.cpp half_test.cpp hard_rows_test.cpp hostile_test.cpp known_answers_test.cpp
   linear_test.cpp random_test.cpp reference_test.cpp refusal_test.cpp repeatability_test.cpp rescale_test.cpp
-  statistics_test.cpp teams_test.cpp workspace_test.cpp)
+  statistics_test.cpp sure_rows_test.cpp teams_test.cpp workspace_test.cpp)
 add_executable(kloss_tests runtime_test.cpp $<TARGET_OBJECTS:kloss_plain_tests>)
 if("CUDA" IN_LIST Kokkos_DEVICES)
   target_sources(kloss_tests PRIVATE cuda_test.cpp)
@@ -82,6 +82,13 @@ foreach(header ${headers})
 endforeach()
 kloss_add_plain_objects(kloss_headers_alone ${alone})
 
+if(KLOSS_BUILD_PERF)
+  add_test(NAME Perf.TakesEachDocumentedFlag
+           COMMAND kloss_perf --host --samples=1 --loss=ce,soft_ce --rows=8 --vocab=40 --type=f16
+                   --verb=fused_out --hidden=8 --logits=rounded --budget=1 --dropped=10
+                   --transport=self --schedule=portable --launch=calls)
+endif()
+
 if(KLOSS_BUILD_EXAMPLES)
   set(launcher "")
   if(KLOSS_HAS_MPI)
@@ -101,7 +108,6 @@ if(KLOSS_BUILD_EXAMPLES)
   set_tests_properties(Package.ServesTheExamplesAfterAMove PROPERTIES ENVIRONMENT CXX=${CMAKE_CXX_COMPILER})
 endif()
 
-add_subdirectory(released)
 if(KLOSS_HAS_MPI)
   add_subdirectory(ranks)
 endif()

@@ -156,9 +156,9 @@ TEST_F(CApi, PassesOnEveryOptionAndOutput) {
   targets.mask = {mask, KLOSS_BOOL};
   targets.row_weights = targets.class_weights = upstream.rows[KLOSS_ENTROPY] = in(weights);
   targets.class_count = 2;
-  objective = {
-      sizeof objective, 0.5,   1.5,    0.25,  2,     {1.25, 0.75, 4}, {0.5, 3, 0}, KLOSS_SUM,
-      KLOSS_JSD,        0.125, 0.0625, 0.375, -0.25, 0.875,           2,           {&divisor}};
+  objective = {sizeof objective, 0.5,   1.5,    0.25,  {1.25, 0.75, 4}, {0.5, 3, 0}, KLOSS_SUM,
+               KLOSS_JSD,        0.125, 0.0625, 0.375, -0.25,           0.875,       2,
+               {&divisor},       2};
   upstream.loss.number = &scale;
   problem = {problem.logits,
              problem.labels,
@@ -172,13 +172,13 @@ TEST_F(CApi, PassesOnEveryOptionAndOutput) {
              0.125,
              reference::Divergence::jsd,
              0.25,
-             2,
              {1.25, 4, 0.75},
              {0.5, {}, 3},
              2,
              reference::Reduction::sum,
              7,
              {3}};
+  problem.distillation_temperature = 2;
   problem.row_upstream[reference::entropy] = {0.5, 2, 3};
   reference::Terms<Floats> rows;
   reference::Terms<Floats> reduced;
@@ -317,64 +317,24 @@ TEST_F(CApi, ReportsMistakesByStatusAndMessage) {
   EXPECT_EQ(call(), KLOSS_SUCCESS);
 }
 
-// What follows each shortened struct would be refused if it were read.
-TEST_F(CApi, GivesAShorterStructItsDefaults) {
-  const auto shorten = [](auto& given, auto& first_unknown) {
-    auto* const end = reinterpret_cast<char*>(&first_unknown);
-    given.size = end - reinterpret_cast<char*>(&given);
-    std::fill(end, reinterpret_cast<char*>(&given + 1), 0x7f);
-  };
-  objective.label_weight = 2;
-  shorten(logits, logits.features);
-  shorten(targets, targets.teacher);
-  shorten(objective, objective.beta);
-  shorten(outputs, outputs.rows);
-  shorten(gradient, gradient.hidden);
-  shorten(upstream, upstream.loss);
-  kloss_context_options options = KLOSS_CONTEXT_OPTIONS_INIT;
-  shorten(options, options.stream);
-  kloss_context_destroy(context);
-  ASSERT_EQ(kloss_context_create(&options, &context), KLOSS_SUCCESS) << kloss_last_error();
-  ASSERT_EQ(call(), KLOSS_SUCCESS) << kloss_last_error();
-  problem.weights[reference::cross_entropy] = 2;
-  expect_close(reference::evaluate(problem).gradient.values, result);
+TEST_F(CApi, RefusesAStructOfAnotherVersion) {
+  for (const std::size_t size : {sizeof objective - 8, sizeof objective + 8}) {
+    objective.size = size;
+    expect_refused(call(), "in this version's header");
+  }
 }
 
-TEST_F(CApi, TakesALongerStructUnlessAnUnknownMemberIsSet) {
-  const auto check = [&]<class Struct>(const Struct& known, const std::string& name, auto use) {
-    struct {
-      Struct first;
-      int32_t later[2];
-    } longer{known, {}};
-    longer.first.size = sizeof longer;
-    EXPECT_EQ(use(&longer.first), KLOSS_SUCCESS) << kloss_last_error();
-    longer.later[1] = 1;
-    expect_refused(use(&longer.first), name + " sets a member that this library lacks");
-  };
-  const auto with = [&](auto... each) { return kloss_forward_backward(context, each...); };
-  check(logits, "logits",
-        [&](auto* it) { return with(it, &targets, &objective, &outputs, &gradient, &upstream); });
-  check(targets, "targets",
-        [&](auto* it) { return with(&logits, it, &objective, &outputs, &gradient, &upstream); });
-  check(objective, "objective",
-        [&](auto* it) { return with(&logits, &targets, it, &outputs, &gradient, &upstream); });
-  check(outputs, "outputs",
-        [&](auto* it) { return with(&logits, &targets, &objective, it, &gradient, &upstream); });
-  check(gradient, "gradient",
-        [&](auto* it) { return with(&logits, &targets, &objective, &outputs, it, &upstream); });
-  check(upstream, "upstream",
-        [&](auto* it) { return with(&logits, &targets, &objective, &outputs, &gradient, it); });
-  check(teacher, "targets.teacher", [&](auto* it) {
-    targets.teacher = it;
-    return call();
-  });
-  check(kloss_context_options KLOSS_CONTEXT_OPTIONS_INIT, "options", [](auto* it) {
-    kloss_context* other = nullptr;
-    const kloss_status status = kloss_context_create(it, &other);
-    kloss_context_destroy(other);
-    return status;
-  });
-  expect_close({reference::evaluate(problem).loss}, loss);
+TEST_F(CApi, NeedsTheTeachersTransformIfTheStudentHasOne) {
+  teacher = logits;
+  targets.teacher = &teacher;
+  objective.divergence = KLOSS_FORWARD_KL;
+  objective.transform.temperature = 2;
+  expect_refused(call(), "objective.teacher_transform is not");
+  objective.teacher_transform_stated = 1;
+  EXPECT_EQ(call(), KLOSS_SUCCESS) << kloss_last_error();
+  objective.teacher_transform_stated = 0;
+  objective.teacher_transform.temperature = 2;
+  EXPECT_EQ(call(), KLOSS_SUCCESS) << kloss_last_error();
 }
 
 TEST_F(CApi, HasTheVersionOfItsHeader) { EXPECT_EQ(kloss_version(), KLOSS_VERSION); }

@@ -102,7 +102,7 @@ TEST(TopKTeacher, HasTheGradientOfItsValue) {
 }
 
 TEST(TopKTeacher, StaysAccurateAndFiniteAsTheStudentGrowsSure) {
-  for (const double lift : {10.0, 20.0, 40.0, 65.0, 80.0, 1000.0, inf}) {
+  for (const double lift : {10.0, 20.0, 40.0, 65.0, 80.0, 100.0, 1000.0, 1e30}) {
     for (const Kind kind : divergences) {
       Problem problem = by_hand(Tail::bucket, kind);
       problem.logits(0, 1) -= lift;
@@ -110,11 +110,43 @@ TEST(TopKTeacher, StaysAccurateAndFiniteAsTheStudentGrowsSure) {
       const reference::Result result = reference::evaluate(problem);
       EXPECT_TRUE(std::isfinite(result.loss.exact));
       for (const auto& value : result.gradient.values) EXPECT_TRUE(std::isfinite(value.exact));
-      if (kind == Kind::forward_kl && lift >= 20 && lift <= 65) {
+      if (kind == Kind::forward_kl && lift >= 20 && lift <= 1000) {
         EXPECT_NEAR(result.gradient(0, 2).exact, -0.25 * 0.6, 1e-8);
       }
       expect_matches_reference(problem, main_layouts());
     }
+  }
+}
+
+TEST(TopKTeacher, HasNoTailClassThatOnlyRoundingWouldFill) {
+  Problem problem{.logits = {{0, 0, -inf}}, .divergence = Kind::forward_kl};
+  problem.ids = {{0, 1}};
+  for (const double mass : {1.0, 0.99, 0.5}) {
+    problem.teacher_log_probs = {{std::log(mass / 2), std::log(mass / 2)}};
+    const double loss = reference::evaluate(problem).loss.exact;
+    EXPECT_TRUE(mass == 0.5 ? loss == inf : std::abs(loss - mass * std::log(mass)) < 1e-12) << loss;
+    expect_matches_reference(problem, main_layouts());
+  }
+}
+
+TEST(TopKTeacher, DropsARowWithoutIds) {
+  Problem problem{.logits = Matrix(2, 4), .labels = {{0, 1}}, .divergence = Kind::cross_entropy};
+  problem.ids = {{-1, -1}, {2, -1}};
+  problem.teacher_log_probs = {{nan, 7}, {0, nan}};
+  problem.tail = Tail::drop;
+  const reference::Result result = reference::evaluate(problem);
+  EXPECT_EQ(result.count, 1);
+  EXPECT_NEAR(result.loss.exact, 2 * std::log(4), 1e-12);
+  expect_matches_reference(problem, main_layouts());
+}
+
+TEST(TopKTeacher, OfZeroProbabilitiesAddsNothing) {
+  for (const Tail tail : {Tail::zero, Tail::renormalize}) {
+    Problem problem{.logits = {{1, 2, 3}}, .divergence = Kind::jsd, .tail = tail};
+    problem.ids = {{0, 2}};
+    problem.teacher_log_probs = {{-inf, -inf}};
+    EXPECT_EQ(reference::evaluate(problem).loss.exact, 0);
+    expect_matches_reference(problem, main_layouts());
   }
 }
 
@@ -279,8 +311,8 @@ TEST(Chosen, AreRefusedByName) {
                  [](Call call) { call.objective.divergence = Divergence::none; });
   expect_refused("targets.teacher needs targets.ids to be left out",
                  [](Call call) { call.targets.teacher = std::get<Input>(call.logits); });
-  expect_refused("a top-k takes none",
-                 [](Call call) { call.objective.teacher_transform.temperature = 2; });
+  expect_refused("a top-k takes only one temperature",
+                 [](Call call) { call.objective.teacher_transform.scale = 2; });
   expect_refused("objective.tail to be zero or renormalize",
                  [](Call call) { call.objective.distillation_temperature = 2; });
   expect_refused("objective.tail_floor is -1", [](Call call) { call.objective.tail_floor = -1; });

@@ -141,5 +141,24 @@ TEST(Context, RefusesUseAfterAMove) {
   expect_refusal("has been moved from", [&] { context.check(); });  // NOLINT(*-use-after-move)
 }
 
+TEST(Context, LetsThreadsTakeTurns) {
+  const Place& place = places().front();
+  Context context = make_context(place);
+  std::vector<std::thread> threads;
+  for (const std::size_t rows : {300, 7}) {
+    threads.emplace_back([&, rows] {
+      Random random(rows);
+      const Problem problem = rounded({random.matrix(rows, 500), random.labels(rows, 500)}, {});
+      const reference::Value loss = reference::evaluate(problem).loss;
+      const StoredProblem stored(place.memory, problem);
+      for (int call = 0; call < 30; ++call) {
+        stored.call(context);
+        expect_close("loss", {loss}, stored.observe().loss);
+      }
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+}
+
 }  // namespace
 }  // namespace kloss::test

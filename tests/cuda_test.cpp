@@ -2,6 +2,7 @@
 #include <cuda.h>
 
 #include <Kokkos_Core.hpp>
+#include <deque>
 
 #include "support/compare.hpp"
 #include "support/cuda_graph.hpp"
@@ -56,6 +57,30 @@ TEST_P(Cuda, AGraphOutlivesTheGrowthOfItsContext) {
     graph.replay();
     graph.replay();
     EXPECT_TRUE(stored.observe() == warm.observe()) << "seed " << seed;
+  }
+}
+
+TEST_P(Cuda, GraphsOfOneContextAndItsOwnCallsMayRunAtOnce) {
+  std::deque<StoredProblem> problems;
+  std::vector<Observed> alone;
+  for (const int kept : {64, 16, 4}) {
+    Random random(kept);
+    Problem problem{random.matrix(64, 100000), random.labels(64, 100000)};
+    std::fill(problem.labels->begin() + kept, problem.labels->end(), -100);
+    problems.emplace_back(Memory::device, problem, Layout{.path = Path::forward_only})
+        .call(context);
+    alone.push_back(problems.back().observe());
+  }
+  const Graph first(stream, [&] { problems[0].call(context); });
+  const Graph second(stream, [&] { problems[1].call(context); });
+  const Stream others[2];
+  for (int round = 0; round < 5; ++round) {
+    for (int replay = 0; replay < 20; ++replay) {
+      first.launch_on(others[0]);
+      second.launch_on(others[1]);
+      problems[2].call(context);
+    }
+    for (int i = 0; i < 3; ++i) EXPECT_TRUE(problems[i].observe() == alone[i]) << i;
   }
 }
 
@@ -256,6 +281,19 @@ TEST(CudaPartition, TakesThePortableScheduleForARowThatMightNotFit) {
                 slices > part.sm.smCount ? "kloss::statistics" : "kloss::single_read");
       expect_results(problem, reference::evaluate(problem), stored.observe(), {});
     }
+
+    // A call leaves the caller's context current, and cannot use that context's default stream.
+    Context on_default_stream{Kokkos::Cuda(cudaStreamLegacy)};
+    const StoredProblem stored(Memory::device, {Matrix(2, 2), Labels{0, 0}});
+    CUcontext given{};
+    CUcontext found{};
+    ASSERT_EQ(cuCtxFromGreenCtx(&given, green), CUDA_SUCCESS);
+    ASSERT_EQ(cuCtxSetCurrent(given), CUDA_SUCCESS);
+    stored.call(context);
+    expect_refusal("Make a stream in it", [&] { stored.call(on_default_stream); });
+    ASSERT_EQ(cuCtxGetCurrent(&found), CUDA_SUCCESS);
+    EXPECT_EQ(found, given);
+    context.check();
   }
   EXPECT_EQ(cuCtxSetCurrent(primary), CUDA_SUCCESS);
   EXPECT_EQ(cuStreamDestroy(native), CUDA_SUCCESS);

@@ -99,8 +99,10 @@ TEST_P(Distillation, RefusesToMakeSenseOfBadProbabilities) {
       .reduction = reference::Reduction::none};
   const reference::Result expected = reference::evaluate(problem);
   for (std::size_t row = 0; row < 5; ++row) {
-    EXPECT_EQ(std::isnan(expected.row_loss[row].exact), row < 4);
+    EXPECT_EQ(std::isnan(expected.row_loss[row].exact), row > 0 && row < 4);
   }
+  // A row of zeros is padding.
+  EXPECT_EQ(expected.row_loss[0].exact, 0);
   expect_matches_reference(problem, main_layouts());
 }
 
@@ -114,8 +116,8 @@ TEST_P(Distillation, MixesHardLabelsWithASoftenedTeacherInOneCall) {
                .teacher_transform = {.temperature = 2}};
   Problem mixed = soft;
   mixed.labels = hard.labels;
-  mixed.transform = {};
-  mixed.divergence_temperature = 2;
+  mixed.transform = mixed.teacher_transform = {};
+  mixed.distillation_temperature = 2;
   mixed.weights[reference::cross_entropy] = 0.5;
   mixed.weights[reference::divergence] = 4;
 

@@ -5,6 +5,7 @@
 
 #include "support/compare.hpp"
 #include "support/random_problem.hpp"
+#include "support/refusals.hpp"
 
 namespace kloss::test {
 namespace {
@@ -229,7 +230,14 @@ void expect_hostile_case(int seed, bool chosen) {
   if (chosen) random.add_chosen(problem, layout);
   Excused excused = Spoiler(random, problem, layout).spoil();
   problem = rounded(problem, layout);
-  reference::Result expected = reference::evaluate(problem);
+  reference::Result expected;
+  try {
+    expected = reference::evaluate(problem);
+  } catch (const std::out_of_range&) {
+    for (const Place& place : epilogue ? epilogue_places() : places())
+      expect_refusal("probabilities that sum to", [&] { run(place, problem, layout); });
+    return;
+  }
   if (excused.values && std::abs(excused.factor) > 1e4 && std::isfinite(excused.factor))
     weigh_absolute_error(problem, expected);
   // The z-loss's gradient is 2 L q. Where 2 L overflows, so does all of the row's.

@@ -153,11 +153,6 @@ TEST(Refusal, OfOptions) {
   });
   refused("objective.distillation_temperature is 0",
           [](Call& c) { c.objective.distillation_temperature = 0; });
-  refused("objective.divergence_temperature to be left out", [](Call& c) {
-    c.objective.distillation_temperature = c.objective.divergence_temperature = 2;
-  });
-  refused("objective.divergence_temperature is 0",
-          [](Call& c) { c.objective.divergence_temperature = 0; });
   refused("objective.z_weight is inf; it must be finite",
           [](Call& c) { c.objective.z_weight = huge; });
   refused("objective.vocab_size is 6; it must lie in [1, 5]",
@@ -174,10 +169,35 @@ TEST(Refusal, OfOptions) {
     c.objective.divisor = 2;
     c.objective.reduction = Reduction::none;
   });
-  refused("probabilities take none", [](Call& c) {
+  refused("probabilities take only one temperature", [](Call& c) {
     c.targets.teacher = Probabilities{teacher(c)};
-    c.objective.teacher_transform.temperature = 2;
+    c.objective.teacher_transform.scale = 2;
   });
+}
+
+TEST(Refusal, OfATeacherThatTheCallLeavesInDoubt) {
+  const Problem dense{
+      .logits = Matrix(3, 5), .teacher = Matrix(3, 5), .divergence = reference::Divergence::jsd};
+  const auto with = [](const Transform& student) {
+    return Objective{.divergence = Divergence::jsd, .transform = student};
+  };
+  for (const Transform& student : {Transform{.scale = 2}, {.softcap = 30.0F}, {.temperature = 2}}) {
+    refused(
+        "objective.teacher_transform is not", [&](Call& c) { c.objective = with(student); }, dense);
+  }
+  refused(
+      "give it as objective.distillation_temperature",
+      [&](Call& c) {
+        c.targets.teacher = Probabilities{teacher(c)};
+        c.objective = with({.temperature = 2});
+      },
+      dense);
+  Problem wider = dense;
+  wider.teacher = Matrix(3, 8);
+  wider.vocab_size = 5;
+  refused(
+      "targets.teacher has 8 columns, and the student 5",
+      [](Call& c) { c.objective.vocab_size.reset(); }, wider);
 }
 
 TEST(Refusal, OfOptionsThatWouldBeDropped) {
@@ -192,8 +212,8 @@ TEST(Refusal, OfOptionsThatWouldBeDropped) {
       "objective.teacher_transform.scale needs objective.divergence",
       [](Call& c) { c.objective.teacher_transform.scale = 2; }, bare);
   refused(
-      "objective.divergence_temperature needs objective.divergence",
-      [](Call& c) { c.objective.divergence_temperature = 2; }, bare);
+      "objective.distillation_temperature needs objective.divergence",
+      [](Call& c) { c.objective.distillation_temperature = 2; }, bare);
   refused(
       "outputs.rows.log_prob needs targets.labels",
       [](Call& c) { std::swap(c.outputs.rows.log_prob, c.outputs.rows.entropy); }, bare);

@@ -26,6 +26,23 @@ TEST(Rescale, RoundsEachProductOnce) {
   }
 }
 
+// A trainer that divides by its count of labels gives such a factor for a batch without any.
+TEST(Rescale, LeavesZerosWhateverTheFactor) {
+  std::vector<double> given(19);
+  given[3] = given[17] = 2;
+  for (const Place& place : places()) {
+    for (const double value : {inf, nan}) {
+      Context context = make_context(place);
+      const GuardedArray values(place.memory, Type::bfloat16, {given.size()}, given);
+      const GuardedArray factor(place.memory, Type::float32, {}, {value});
+      rescale(context, values.array(), factor.array());
+      const std::vector<double> found = values.read();
+      for (std::size_t i = 0; i < given.size(); ++i)
+        EXPECT_TRUE(given[i] == 0 ? found[i] == 0 : !std::isfinite(found[i])) << place.name << i;
+    }
+  }
+}
+
 TEST(Rescale, ByOneTouchesNothing) {
   for (const Place& place : places()) {
     Context context = make_context(place);

@@ -43,18 +43,18 @@ inline constexpr int most_ids = 1024;
 
 /// What the student is compared with, and which rows count. Every member is optional.
 struct Targets {
-  Input labels{};                    ///< [rows] of int32 or int64
-  Teacher teacher{};                 ///< goes with Objective::divergence
-  Input mask{};                      ///< [rows] of bool or integers; a row is dropped where it is 0
-  Input row_weights{};               ///< [rows] of float32; they enter no denominator
-  Input class_weights{};             ///< [vocab_size] of float32, adjacent
+  Input labels{};         ///< [rows] of int32 or int64
+  Teacher teacher{};      ///< goes with Objective::divergence
+  Input mask{};           ///< [rows] of bool or whole numbers from 0, which drops its row
+  Input row_weights{};    ///< [rows] of float32; they enter no denominator
+  Input class_weights{};  ///< [vocab_size] of float32, adjacent
   std::int64_t ignore_index = -100;  ///< the label that drops its row
   /// Leaves dropped rows out of a Linear's GEMMs. The call then waits for the device to count them.
   bool skip_dropped_rows = false;
   /// [rows, K] of int32 or int64: chosen columns, or -1 as padding. It excludes `teacher`.
   Input ids{};
   /// [rows, K] of float32, bfloat16 or float16: a teacher's log p at `ids`, which may then not
-  /// repeat. It goes with Objective::divergence and Objective::tail.
+  /// repeat. It goes with Objective::divergence and Objective::tail. A row without ids is dropped.
   Input teacher_log_probs{};
 };
 

@@ -46,8 +46,9 @@ struct Shard {
   Communicator* communicator = nullptr;
   std::int64_t start = 0;
   std::int64_t width = 0;
-  /// Before each call, compares its shapes, options and argument errors across the ranks, so that
-  /// a mistake on one is an error on all. This takes a collective, and waits for the device.
+  /// Ranks whose calls differ are refused in any case. This also names the first difference, and
+  /// makes an argument error on one rank an error on all. It takes a collective before each call,
+  /// and waits for the device.
   bool check_calls = false;
 };
 

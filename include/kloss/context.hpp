@@ -33,8 +33,8 @@ struct ContextOptions {
 /// Queues calls on one execution space instance, and owns their workspace. Once it has met a shape,
 /// a call of that shape allocates nothing and does not wait for the device.
 ///
-/// One thread uses a context at a time. Destroy it before Kokkos::finalize, and after the last
-/// replay of any CUDA graph that captured it.
+/// Threads that share a context take turns, and so do the CUDA graphs that captured it. Destroy it
+/// before Kokkos::finalize, and after the last replay of any such graph.
 class Context {
  public:
   /// `space` is an instance of Kokkos's default execution space or of its default host one.
@@ -46,7 +46,7 @@ class Context {
   ~Context();
 
   /// Waits for the queued calls. Throws std::invalid_argument, naming the first row and label, if
-  /// one of them met a bad label, id or row temperature since the last check.
+  /// one of them met bad data that no later call has reported.
   void check();
 
   /// The execution space and the schedule, such as "OpenMP, 8 threads, AVX-512".

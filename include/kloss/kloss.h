@@ -1,9 +1,7 @@
 /* The C API: link kloss::c. Members mean what their namesakes in the C++ headers do.
  *
- * Start each struct from its KLOSS_*_INIT value. That sets the defaults and `size`, by which any
- * library knows which members this program has. Such structs grow at the end, by members whose
- * default is 0. Those without a `size` lie inside others, and never change: a new option of a
- * kloss_transform goes at the end of kloss_objective.
+ * Start each struct from its KLOSS_*_INIT value. That sets the defaults and `size`, by which the
+ * library refuses a struct from the header of another version.
  *
  * Functions keep no pointer to a struct, and take NULL for one that would hold only defaults. */
 #ifndef KLOSS_KLOSS_H
@@ -21,11 +19,11 @@ extern "C" {
 
 typedef enum {
   KLOSS_SUCCESS = 0,
-  KLOSS_INVALID_ARGUMENT = 1, /* nothing was written */
+  KLOSS_INVALID_ARGUMENT = 1, /* of this call, or in the data of an earlier one on the device */
   KLOSS_FAILURE = 2           /* of an allocation, the device or a transport */
 } kloss_status;
 
-/* The KLOSS_VERSION of the library, which may be later than that of this header. */
+/* The KLOSS_VERSION of the library. */
 int kloss_version(void);
 
 /* Why this thread's latest call failed. Valid until its next failure. */
@@ -115,7 +113,6 @@ typedef struct {
   float label_weight;
   float divergence_weight;
   float beta;
-  float divergence_temperature;
   kloss_transform transform;
   kloss_transform teacher_transform;
   int32_t reduction;
@@ -132,6 +129,8 @@ typedef struct {
   kloss_input teacher_row_temperatures; /* of `teacher_transform` */
   int64_t tail;
   const double* tail_floor; /* NULL for 1e-8 */
+  /* Set it if the student has a transform, and `teacher_transform` is meant to be none. */
+  int64_t teacher_transform_stated;
 } kloss_objective;
 
 /* Indices into arrays of terms, which have room for later ones. */
@@ -203,8 +202,7 @@ typedef struct {
 #define KLOSS_TARGETS_INIT {.size = sizeof(kloss_targets), .ignore_index = -100}
 #define KLOSS_OBJECTIVE_INIT                                                                  \
   {.size = sizeof(kloss_objective), .label_weight = 1, .divergence_weight = 1, .beta = 0.5F,  \
-   .divergence_temperature = 1, .transform = {1, 1, 0}, .teacher_transform = {1, 1, 0},       \
-   .reduction = KLOSS_MEAN}
+   .transform = {1, 1, 0}, .teacher_transform = {1, 1, 0}, .reduction = KLOSS_MEAN}
 #define KLOSS_OUTPUTS_INIT {.size = sizeof(kloss_outputs)}
 #define KLOSS_UPSTREAM_INIT {.size = sizeof(kloss_upstream)}
 #define KLOSS_GRADIENT_INIT {.size = sizeof(kloss_gradient)}
@@ -217,7 +215,7 @@ typedef struct kloss_context kloss_context;
 kloss_status kloss_context_create(const kloss_context_options* options, kloss_context** context);
 /* Takes NULL too. */
 void kloss_context_destroy(kloss_context* context);
-/* Waits for the queued calls, and fails if one met a bad label, id or row temperature. */
+/* Waits for the queued calls, and fails if one met bad data that no later call has reported. */
 kloss_status kloss_context_check(kloss_context* context);
 /* Lives as long as the context. */
 const char* kloss_context_description(const kloss_context* context);

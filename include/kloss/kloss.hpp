@@ -1,8 +1,9 @@
 // The last step of training a language model: from logits to loss and gradient.
 //
 // Each call is queued on the context's execution space instance. A wrong shape, type, layout or
-// option throws std::invalid_argument before anything is written. So does a bad label, id or row
-// temperature on the host; on a device it makes the loss NaN, and Context::check names it.
+// option throws std::invalid_argument before anything is written. So does bad data on the host,
+// such as a label outside the vocabulary. On a device, bad data makes the loss NaN, and the first
+// call that starts after the device has found it throws.
 #pragma once
 
 #include "kloss/arguments.hpp"
@@ -34,7 +35,7 @@ void backward(Context& context, const Logits& logits, const Targets& targets,
               const Gradient& gradient);
 
 /// Multiplies a finished gradient by a scalar, which rounds it a second time. If the factor turns
-/// out to be 1, the gradient is neither read nor written.
+/// out to be 1, the gradient is neither read nor written. 0 stays 0, whatever the factor.
 void rescale(Context& context, const Output& gradient, const Factor& factor);
 
 }  // namespace kloss

@@ -16,6 +16,8 @@ struct Transform {
   float temperature = 1;
   /// In place of `temperature`: [rows] of float32. A value out of range counts as a bad label.
   Input row_temperatures{};
+  /// False only in the default of Objective::teacher_transform, so that `{}` there states "none".
+  bool stated = true;
 };
 
 /// How the student's distribution q is compared with the teacher's p.
@@ -53,19 +55,20 @@ struct Objective {
   float divergence_weight = 1;
   /// The teacher's share of the JSD's mixture. 0 means forward KL and 1 reverse KL.
   float beta = 0.5F;
-  /// Divides the student's u once more, for the divergence alone.
-  float divergence_temperature = 1;
 
   Transform transform{};
-  Transform teacher_transform{};
-  /// Columns at or past this are padding. The default is the student's width, over all ranks.
+  /// If the student has a transform, state this one too, be it as `{}`. A teacher's probabilities
+  /// or top-k take only a temperature, which divides log p.
+  Transform teacher_transform{.stated = false};
+  /// Columns at or past this are padding. The default is the student's width, over all ranks, and
+  /// a teacher must then have the same width.
   std::optional<std::int64_t> vocab_size{};
 
   Reduction reduction = Reduction::mean;
   /// Divides the sum over rows, in place of the mean's own denominators.
   Factor divisor{};
 
-  /// Divides both models' u, for the divergence alone. It excludes `divergence_temperature`.
+  /// Divides both models' u, for the divergence alone.
   std::optional<float> distillation_temperature{};
 
   // For Targets::teacher_log_probs.

@@ -4,6 +4,8 @@ from ._build import __version__ as __version__
 from ._build import build_info
 
 # isort: split
+from . import compat as compat
+from . import frameworks as frameworks
 from ._arguments import Linear, Probabilities, TopK, Transform
 from ._chosen import Scores, score, top_k
 from ._contexts import check

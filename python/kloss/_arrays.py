@@ -34,6 +34,16 @@ def has_separate_rows(matrix: Tensor) -> bool:
     )
 
 
+def broadcast(tensor: Tensor, rows: torch.Size) -> Tensor:
+    """With the leading shape `rows`, if it differs only by dimensions of 1. Otherwise as it is."""
+    given = tensor.shape[: len(rows)]
+    if given == rows or len(given) != len(rows):
+        return tensor
+    if any(size != 1 and size != wanted for size, wanted in zip(given, rows, strict=True)):
+        return tensor
+    return tensor.expand(*rows, *tensor.shape[len(rows) :])
+
+
 def matrix_view(tensor: Tensor) -> Tensor | None:
     """The same memory as a matrix with separate rows, if it is one."""
     try:
@@ -72,7 +82,8 @@ def _converted(name: str, tensor: Tensor, options: Options) -> Tensor:
         exact = dtype in _INDICES or dtype.is_floating_point or dtype.is_complex
         return tensor if exact or dtype == torch.bool else tensor.long()
     if name == "mask":
-        return tensor if dtype == torch.bool or dtype in _INDICES else tensor != 0
+        exact = dtype == torch.bool or dtype in _INDICES or dtype.is_complex
+        return tensor if exact else tensor.float()
     if name == "divisor" and (dtype == torch.float64 or dtype in _INDICES):
         return tensor
     if name in (*_FACTORS, "class_weights", "divisor") and not dtype.is_complex:

@@ -33,7 +33,7 @@ from ._call import (
 from ._contexts import current_capture
 from ._dtensor import evaluate_locally, has_dtensor
 from ._engine import run
-from ._ownership import is_plain, is_transformed, may_overwrite
+from ._ownership import is_plain, is_transformed, may_overwrite, unwrapped
 from ._results import empty_results
 
 
@@ -159,12 +159,6 @@ operators.library.impl("forward", _forward_with_autograd, "Autograd")
 operators.library.impl("backward", _backward_with_autograd, "Autograd")
 
 
-def _unwrapped(tensor: Tensor) -> Tensor:
-    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = torch._C._functorch.get_unwrapped(tensor)
-    return tensor
-
-
 def evaluate(tensors: Tensors, options: Options) -> list[Tensor]:
     """The outputs, in the order of `output_names`. This may change both arguments."""
     if torch.compiler.is_compiling():
@@ -190,7 +184,7 @@ def evaluate(tensors: Tensors, options: Options) -> list[Tensor]:
         return evaluate_locally(tensors, options, evaluate)
     if not is_transformed():
         return operators.forward(tensors, options)
-    if has_dtensor({name: _unwrapped(tensor) for name, tensor in tensors.items()}):
+    if has_dtensor({name: unwrapped(tensor) for name, tensor in tensors.items()}):
         raise TypeError("kloss takes no DTensor under torch.func; use torch.autograd.grad")
     # Under vmap a tensor does not show whether it needs a gradient, so any may.
     if torch.is_grad_enabled():

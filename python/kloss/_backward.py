@@ -18,10 +18,11 @@ from ._call import (
     gradient_names,
 )
 from ._contexts import current_capture
-from ._engine import rescale, run_backward
+from ._engine import rescale, rescaled, run_backward
 from ._ownership import is_plain, retains_graph
 from ._results import empty_aligned_like, empty_results
 from ._shard import ShardIdentity
+from ._weight_grad import is_asked_for
 
 NO_WEIGHT_GRAD = "kloss: torch.func returns its gradients, so it takes no weight_grad"
 _NO_SECOND_DERIVATIVES = "kloss has no second derivatives"
@@ -68,19 +69,12 @@ def _copy(name: str, gradient: Tensor) -> Tensor:
     return gradient.clone(memory_format=torch.contiguous_format)
 
 
-def _is_asked_for(ctx: Any, name: str) -> bool:
-    """By this backward, which may be for some inputs only."""
-    node = ctx.next_functions[ctx.schedule.names.index(name)][0]
-    try:
-        return node is not None and bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined, unused-ignore]
-    except RuntimeError:  # it is one of the leaves of autograd.grad
-        return True
-
-
 def _gradients(ctx: Any, held: Tensors, upstream: Tensors) -> Tensors:
     schedule: Schedule = ctx.schedule
     options, tensors = schedule.options, held | upstream
-    adds = ctx.weight_grad is not None and _is_asked_for(ctx, "weight")
+    adds = ctx.weight_grad is not None and is_asked_for(
+        ctx.next_functions[schedule.names.index("weight")][0]
+    )
     if adds:
         tensors["weight_grad"] = ctx.weight_grad
     elif ctx.weight_grad is not None:
@@ -89,7 +83,7 @@ def _gradients(ctx: Any, held: Tensors, upstream: Tensors) -> Tensors:
         if not schedule.early:
             return operators.backward(tensors, options)
         factor = upstream["upstream.loss"]
-        return {name: (each.float() * factor).to(each.dtype) for name, each in held.items()}
+        return {name: rescaled(each, factor) for name, each in held.items()}
 
     # A backward that is captured apart from its forward may be replayed without it.
     replayed = current_capture(next(iter(held.values()))) not in (0, ctx.capture)

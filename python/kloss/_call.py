@@ -15,6 +15,8 @@ DIVERGENCES = (None, *_core.DIVERGENCES[1:])
 REDUCTIONS = _core.REDUCTIONS
 TAILS = _core.TAILS
 MOST_IDS = _core.MOST_IDS
+MOST_COLUMNS = _core.MOST_COLUMNS
+MOST_ROWS = _core.MOST_ROWS
 LEAST_SCALE = _core.LEAST_SCALE
 MOST_SCALE = _core.MOST_SCALE
 REAL_OPTIONS = frozenset(_core.REAL_OPTIONS)
@@ -39,7 +41,8 @@ Tensors = dict[str, Tensor]
 #   late                        under torch.func: the gradient waits for backward in any case
 #   autocast                    the index in DTYPES that a Linear is cast to
 #   inplace, keep, wide_weight_gradient, workspace_budget
-#   shard_number, shard_start, check_calls, and the one string, group_name
+#   shard_number, shard_start, check_calls, and the string group_name
+#   peer_groups                 a list of groups' names: a mesh over which a DTensor splits its rows
 Options = dict[str, Any]
 
 
@@ -79,6 +82,8 @@ def kept_rows(tensors: Tensors, options: Options) -> Tensor:
         kept = kept & (tensors["mask"] != 0)
     if "labels" in tensors:
         kept = kept & (tensors["labels"].long() != options.get("ignore_index", -100))
+    if "teacher_log_probs" in tensors:
+        kept = kept & (tensors["ids"].long() != -1).any(-1)
     return kept
 
 

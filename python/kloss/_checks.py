@@ -2,19 +2,52 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from ._call import MOST_COLUMNS, MOST_ROWS
 from ._messages import name_of
+
+# For options that other losses have, or that kloss had.
+_INSTEAD = {
+    "weight": "class_weights for each class, or row_weights for each row",
+    "size_average": "reduction",
+    "reduce": "reduction",
+    "lse_square_scale": "z_loss",
+    "divergence_temperature": "distillation_temperature, with its inverse in teacher_transform",
+}
+
+
+def refuse_option(name: str) -> NoReturn:
+    remedy = f"; use {_INSTEAD[name]}" if name in _INSTEAD else ""
+    raise TypeError(f"kloss: got an unexpected keyword argument {name!r}{remedy}")
+
+
+def within_limits(name: str, matrix: Tensor) -> None:
+    """The library checks these too, but by then a view may have been copied."""
+    if torch.compiler.is_compiling():
+        return
+    size = matrix.numel()
+    if type(size) is not int or size <= MOST_COLUMNS:
+        return
+    counts = {"rows": math.prod(matrix.shape[:-1]), "columns": matrix.shape[-1]}
+    for unit, most in (("rows", MOST_ROWS), ("columns", MOST_COLUMNS)):
+        if counts[unit] > most:
+            raise ValueError(
+                f"kloss: {name_of(name)} has {counts[unit]} {unit}; the most is {most}"
+            )
 
 
 def tensor(name: str, value: object, rank: int | None = None) -> Tensor:
     if not isinstance(value, Tensor):
-        raise TypeError(f"kloss: {name_of(name)} is a {type(value).__name__}; it must be a tensor")
+        remedy = ". For a module, use Linear.of" if isinstance(value, torch.nn.Module) else ""
+        kind = type(value).__name__
+        raise TypeError(f"kloss: {name_of(name)} is a {kind}; it must be a tensor{remedy}")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"kloss: {name_of(name)} is sparse or nested; it must be a dense tensor")
     if rank is not None and value.dim() != rank:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -30,6 +31,8 @@ class ContextPool:
         self.shard_number = options.get("shard_number", 0)
         self.lock = threading.RLock()
         self.by_stream: dict[int, _core.Context] = {}
+        # By the number of a CUDA context other than the primary one.
+        self.secondary_streams: dict[int, torch.cuda.Stream] = {}
         self.captured = False
         # Of the call in progress.
         self.stream = self.address = 0
@@ -52,6 +55,8 @@ class ContextPool:
         self.spare_has_blas = True
 
     def is_forgotten(self) -> bool:
+        if self.ranks is not None and self.ranks.group() is None:
+            return True
         return self.shard_number > 0 and self.shard_number not in ShardIdentity.alive
 
     def allocate(self, size: int) -> int:
@@ -74,14 +79,21 @@ class ContextPool:
                 with torch.cuda.device(self.index):
                     return self.use(action, *arguments)
             stream = torch._C._cuda_getCurrentRawStream(self.index)
+            if not stream and (number := _core.secondary_context(self.index)):
+                with _standing_in(self.secondary_stream(number)):
+                    return self.use(action, *arguments)
             capture = _core.capture_of(stream)
         with self.lock:
             self.stream = stream
             try:
                 if capture:
-                    done = self.use_spare(action, *arguments)
+                    self.captured = True
+                    with _standing_in(self.spare_stream):
+                        done = action(self.spare, *arguments)
                 else:
                     done = action(self.by_stream.get(stream) or self.add(stream), *arguments)
+            except ValueError as error:
+                raise ValueError(translated(str(error))) from None
             finally:
                 if self.address:
                     torch._C._cuda_cudaCachingAllocator_raw_delete(self.address)
@@ -91,15 +103,26 @@ class ContextPool:
             threading.Event().wait()
         return None if done is False else capture
 
-    def use_spare(self, action: Callable[..., bool | None], *arguments: Any) -> bool | None:
-        self.captured = True
-        stream = torch.cuda.current_stream()
-        self.spare_stream.wait_stream(stream)
-        try:
-            with torch.cuda.stream(self.spare_stream):
-                return action(self.spare, *arguments)
-        finally:
-            stream.wait_stream(self.spare_stream)
+    def secondary_stream(self, context: int) -> torch.cuda.Stream:
+        """Kokkos cannot use the default stream of a green context, so kloss makes another in it."""
+        with self.lock:
+            if context not in self.secondary_streams:
+                handle = _core.make_stream()
+                self.by_stream.pop(handle, None)  # a destroyed stream may have had that handle
+                self.secondary_streams[context] = torch.cuda.ExternalStream(handle)
+            return self.secondary_streams[context]
+
+
+@contextlib.contextmanager
+def _standing_in(other: torch.cuda.Stream) -> Iterator[None]:
+    """Work within goes on `other`, in order with that before and after on the current stream."""
+    stream = torch.cuda.current_stream()
+    other.wait_stream(stream)
+    try:
+        with torch.cuda.stream(other):
+            yield
+    finally:
+        stream.wait_stream(other)
 
 
 def current_capture(tensor: torch.Tensor) -> int:
@@ -109,10 +132,7 @@ def current_capture(tensor: torch.Tensor) -> int:
     return _core.capture_of(torch._C._cuda_getCurrentRawStream(tensor.get_device()))
 
 
-_SHARD_KEYS = (
-    *("group_name", "shard_number", "shard_start"),
-    *("vocab_size", "check_calls", "workspace_budget"),
-)
+_SHARD_KEYS = ("group_name", "shard_number", "shard_start", "vocab_size", "check_calls")
 
 
 def pool_for(device: torch.device, options: Options, width: int) -> ContextPool:
@@ -138,22 +158,14 @@ def pool_for(device: torch.device, options: Options, width: int) -> ContextPool:
 
 
 def check() -> None:
-    """Waits for the GPU, and raises ValueError if a call there met a value that it cannot use.
+    """Waits for the GPU, and raises ValueError if a call there met data that it cannot use.
 
-    That is a label or an id outside the vocabulary, a teacher's id that repeats, or a row's
-    temperature outside its limits. Such a call gives a NaN loss. This names the first row and value
-    on each stream since the last check.
+    That is, for example, a label outside the vocabulary. Such a call gives a NaN loss. Without this
+    function, the first call that starts after the GPU has found the error raises it.
     """
-    found = []
-    for pool in list(process.pools.values()):
-        if pool.index < 0:
-            continue
-        torch.cuda.synchronize(pool.index)
-        with pool.lock, torch.cuda.device(pool.index):
-            for context in [*pool.by_stream.values(), pool.spare]:
-                try:
-                    context.check()
-                except ValueError as error:
-                    found.append(translated(str(error)))
-    if found:
-        raise ValueError("\n".join(found))
+    for index in {pool.index for pool in list(process.pools.values()) if pool.index >= 0}:
+        torch.cuda.synchronize(index)
+    try:
+        _core.raise_errors()
+    except ValueError as error:
+        raise ValueError(translated(str(error))) from None

@@ -13,7 +13,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ._arrays import MATRICES, VECTORS
+from ._arrays import MATRICES, VECTORS, broadcast
 from ._call import (
     MEAN,
     Options,
@@ -25,7 +25,7 @@ from ._call import (
     output_names,
     width_of,
 )
-from ._fsdp import gradient_divisor
+from ._fsdp import Policy, policy_for
 from ._messages import name_of
 
 Evaluate = Callable[[Tensors, Options], list[Tensor]]
@@ -51,7 +51,7 @@ def evaluate_locally(tensors: Tensors, options: Options, evaluate: Evaluate) -> 
         return Layout(tensors).evaluate(options, evaluate)
     if "weight_grad" in tensors and _is_dtensor(tensors["weight"]):
         raise ValueError(_NO_WEIGHT_GRAD)
-    return evaluate({name: _gathered(tensor) for name, tensor in tensors.items()}, options)
+    return evaluate({name: _gathered(name, tensors, options) for name in tensors}, options)
 
 
 _NO_WEIGHT_GRAD = (
@@ -69,39 +69,52 @@ def _from_part(part: Tensor, mesh: Any, placements: list[Any], shape: torch.Size
 
 
 class _Part(torch.autograd.Function):
-    """This rank's part by `placements`. Its gradient is placed by `gradient`, and divided."""
+    """This rank's part by `placements`. Its gradient is placed by `gradient`."""
 
     @staticmethod
     def forward(
-        ctx: Any, tensor: Any, placements: list[Any], gradient: list[Any], divisor: float
+        ctx: Any, tensor: Any, placements: list[Any], gradient: list[Any], policy: Policy
     ) -> Any:
         ctx.set_materialize_grads(False)
-        ctx.layout, ctx.divisor = (tensor.device_mesh, gradient, tensor.shape), divisor
+        mesh = tensor.device_mesh
+        ctx.layout, ctx.policy = (mesh, gradient, tensor.shape), policy
+        ctx.device, ctx.dtype = tensor.device, tensor.dtype
         ctx.given = [
             _api().Replicate() if each.is_partial() else each for each in tensor.placements
         ]
+        tensor = tensor.to(policy.gather_dtype or tensor.dtype)
+        if tensor.is_cpu:  # as under FSDP's CPUOffloadPolicy
+            tensor = tensor.to(mesh.device_type)
         return tensor.redistribute(placements=placements).to_local().detach()
 
     @staticmethod
     def backward(ctx: Any, *parts: Tensor | None) -> Any:
         if parts[0] is None:
             return None, None, None, None
-        whole = _from_part(parts[0], *ctx.layout).redistribute(placements=ctx.given)
-        return whole if ctx.divisor == 1 else whole / ctx.divisor, None, None, None
+        divisor, _, dtype = ctx.policy
+        dtype = dtype or ctx.dtype
+        # A sum in float16 could overflow where the mean does not.
+        part = parts[0].to(torch.float32 if dtype == torch.float16 and divisor != 1 else dtype)
+        whole = _from_part(part, *ctx.layout).redistribute(placements=ctx.given)
+        whole = whole if divisor == 1 else whole / divisor
+        return whole.to(ctx.device, ctx.dtype), None, None, None
 
 
-def _gathered(tensor: Any) -> Any:
+def _gathered(name: str, tensors: dict[str, Any], options: Options) -> Any:
     """A whole head for plain hidden states, whose gradient is reduced over the ranks.
 
     FSDP's average is right for ranks with data of their own, and for those with the same.
     """
+    tensor = tensors[name]
     if not _is_dtensor(tensor):
         return tensor
+    policy = policy_for(tensor) if tensor.requires_grad else Policy(1)
+    if name in _HEAD and "autocast" not in options:
+        hidden = tensors["teacher_hidden" if name.startswith("teacher_") else "hidden"]
+        policy = policy._replace(gather_dtype=hidden.dtype)
     mesh = tensor.device_mesh
     whole, summed = [_api().Replicate()] * mesh.ndim, [_api().Partial()] * mesh.ndim
-    return _Part.apply(
-        tensor, whole, summed, gradient_divisor(tensor) if tensor.requires_grad else 1
-    )
+    return _Part.apply(tensor, whole, summed, policy)
 
 
 def _split_dimension(placement: Any, rank: int) -> int | None:
@@ -172,9 +185,13 @@ class Layout:
             return tensor
         leading_shape = self.first.shape[:-1]
         shape = tensor.shape[:-1] if name in MATRICES else tensor.shape
+        own = self.first.to_local().shape[:-1]
+        if name in VECTORS and name != "labels" and shape != leading_shape:
+            tensor = broadcast(tensor, own)
+            tensor = tensor if tensor.shape == own else broadcast(tensor, leading_shape)
+            shape = tensor.shape
         if name in _HEAD or shape == leading_shape:
             return _api().DTensor.from_local(tensor, self.mesh, [self.whole] * self.mesh.ndim)
-        own = self.first.to_local().shape[:-1]
         if shape != own:
             raise ValueError(
                 f"kloss: {name_of(name)} has the leading shape {tuple(shape)}; it must have that "
@@ -204,7 +221,7 @@ class Layout:
             placements[self.vocabulary] = gradient[self.vocabulary] = _api().Shard(columns)
         if name == "weight_grad" and (self.splits_rows or list(tensor.placements) != placements):
             raise ValueError(_NO_WEIGHT_GRAD)
-        part = _Part.apply(tensor, placements, gradient, 1)
+        part = _Part.apply(tensor, placements, gradient, Policy(1))
         if split and not alike:
             return part.movedim(columns, 0)[self.start : self.start + self.count].movedim(
                 0, columns
@@ -222,11 +239,12 @@ class Layout:
         if "group_name" in options:
             raise ValueError("kloss: a DTensor that is split by vocabulary takes no shard")
         vocab_size = options.get("vocab_size", self.width)
-        # Here, because the library would find it on some ranks only.
-        if has_dense_teacher(options) and width_of(self.tensors, "teacher_") < vocab_size:
+        # Here, because the library would find these on some ranks only.
+        taught = width_of(self.tensors, "teacher_") if has_dense_teacher(options) else vocab_size
+        if taught < vocab_size or (taught > vocab_size and "vocab_size" not in options):
             raise ValueError(
-                f"kloss: teacher has {width_of(self.tensors, 'teacher_')} columns; it must have "
-                f"at least the vocabulary's {vocab_size}. If the logits are padded, set vocab_size"
+                f"kloss: teacher has {taught} columns, and the vocabulary {vocab_size}. If the "
+                "wider model's last columns are padding, set vocab_size"
             )
         return {
             "group_name": self.mesh.get_group(self.vocabulary).group_name,
@@ -252,6 +270,9 @@ class Layout:
     def evaluate(self, options: Options, evaluate: Evaluate) -> list[Tensor]:
         # The DTensor, whose version the local tensor does not share, could not show an overwrite.
         options = options | self.shard_options(options) | {"shared": 1}
+        if self.splits_rows:
+            dims = [dim for dim in range(self.mesh.ndim) if self.mesh.size(dim) > 1]
+            options["peer_groups"] = [self.mesh.get_group(dim).group_name for dim in dims]
         parts = {name: self.local(name, tensor) for name, tensor in self.tensors.items()}
         factor = None
         mean = options["reduction"] == MEAN

@@ -11,8 +11,10 @@ from . import _core
 from ._arrays import aligned_inputs, expect_storage, flattened, matrix_view, readable
 from ._call import HELD_OPTION, Options, Tensors, leading, width_of
 from ._contexts import pool_for
-from ._messages import name_of, translated
+from ._messages import name_of
 from ._process import host_threads
+from ._ranks import Peers
+from ._weight_grad import in_turn
 
 _VERBS = {name: number for number, name in enumerate(_core.VERBS)}
 _HAS_PRECISIONS = hasattr(torch.backends, "fp32_precision")
@@ -85,16 +87,20 @@ def _enter(
     checked_device: torch.device | None,
 ) -> int | None:
     """With a `checked_device` this returns None, having done nothing, if a tensor is not usual."""
+    peers = (
+        Peers(options["peer_groups"]) if "peer_groups" in options and verb != "backward" else None
+    )
     try:
         pool = pool_for(device, options, width_of(tensors) if "group_name" in options else 0)
         capture = pool.use(
             _core.Context.run,
             *(_VERBS[verb], tensors, results, options, checked_device),
-            *(options.get("workspace_budget"), host_threads(), pool.allocate),
+            *(options.get("workspace_budget"), host_threads(), pool.allocate, peers),
         )
     except ValueError as error:
-        kind = SharedMistake if "check_calls" in options else ValueError
-        raise kind(translated(str(error))) from None
+        if "check_calls" not in options:
+            raise
+        raise SharedMistake(*error.args) from None
     if not pool.spare_has_blas and ("hidden" in tensors or "teacher_hidden" in tensors):
         pool.start_spare_blas()
     return capture
@@ -105,11 +111,23 @@ def run_backward(tensors: Tensors, results: Tensors, options: Options, spends: b
     if "kept" in tensors and not spends and tensors["kept"].dtype == torch.bfloat16:
         expect_storage("kept", tensors["kept"])
         tensors = tensors | {"kept": tensors["kept"].clone()}
-    if "weight_grad" in tensors:
-        expect_storage("weight_grad", tensors["weight_grad"])
-        results = results | {"gradient.weight": tensors["weight_grad"]}
-        options = options | {"add_to.weight": 1}
-    run("backward", tensors, results, options)
+    if "weight_grad" not in tensors:
+        run("backward", tensors, results, options)
+        return
+    buffer = tensors["weight_grad"]
+    expect_storage("weight_grad", buffer)
+    with in_turn(buffer):
+        run(
+            "backward",
+            tensors,
+            results | {"gradient.weight": buffer},
+            options | {"add_to.weight": 1},
+        )
+
+
+def rescaled(gradient: Tensor, factor: Tensor) -> Tensor:
+    """As the library's `rescale`, in which 0 stays 0 even if the factor is infinite or NaN."""
+    return torch.where(gradient == 0, gradient, (gradient.float() * factor).to(gradient.dtype))
 
 
 def rescale(gradients: Tensors, factor: Tensor) -> None:
@@ -122,6 +140,13 @@ def rescale(gradients: Tensors, factor: Tensor) -> None:
             expect_storage(name, gradient)
             # A hook on saved tensors may hand it back in any layout.
             if (matrix := matrix_view(gradient)) is None:
-                gradient.copy_(gradient.float() * factor)
+                gradient.copy_(rescaled(gradient, factor))
             else:
                 pool.use(_core.Context.rescale, [matrix], factor, None, threads)
+
+
+def refuse_if_mixed(mixed: Tensor) -> None:
+    """Treats a flag that token_loss's function has mixed rows as the library does a bad label."""
+    pool_for(mixed.device, {}, 0).use(
+        _core.Context.refuse_if_mixed, mixed.data_ptr(), host_threads()
+    )

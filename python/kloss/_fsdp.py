@@ -1,12 +1,23 @@
-"""What FSDP2 would do to the gradient of a parameter that is used behind its back."""
+"""What FSDP2 would do to a parameter that is used behind its back, and to its gradient."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 _REMEDY = "Call the head's own forward, or keep its parameters gathered until after the loss"
+
+
+class Policy(NamedTuple):
+    """A gradient is summed over the whole mesh, and then divided. None leaves a type as it is."""
+
+    divisor: float
+    gather_dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype | None = None
 
 
 def _parameters() -> Iterator[tuple[Any, Any]]:
@@ -20,16 +31,17 @@ def _parameters() -> Iterator[tuple[Any, Any]]:
                 yield parameter, group
 
 
-def _divisor(group: Any, ranks: int) -> float:
+def _policy(parameter: Any, group: Any, ranks: int) -> Policy:
     if getattr(group, "reduce_scatter_reduce_op", None) is not None:
         raise ValueError(f"kloss: FSDP reduces the head's gradient in a way of its own. {_REMEDY}")
     factor = getattr(group, "gradient_divide_factor", None)
     # The other dimensions of the mesh have the same data.
-    return ranks if factor is None else float(factor * ranks / group.mesh_info.mesh.size())
+    divisor = ranks if factor is None else float(factor * ranks / group.mesh_info.mesh.size())
+    return Policy(divisor, parameter.mp_policy.param_dtype, parameter.mp_policy.reduce_dtype)
 
 
-def gradient_divisor(tensor: Any) -> float:
-    """What a DTensor's gradient is divided by, once it is summed over its whole mesh."""
+def policy_for(tensor: Any) -> Policy:
+    """That of the FSDP group that holds a trained DTensor, or else a plain average."""
     ranks: int = tensor.device_mesh.size()
     found = set()
     for parameter, group in _parameters():
@@ -39,14 +51,33 @@ def gradient_divisor(tensor: Any) -> float:
                 f"optimizer sees. {_REMEDY}"
             )
         if tensor is parameter.sharded_param:
-            return _divisor(group, ranks)
+            return _policy(parameter, group, ranks)
         # A cast or a traced tensor is known only by its looks.
         held = parameter.sharded_param
         if held.shape == tensor.shape and held.device_mesh == tensor.device_mesh:
-            found.add(_divisor(group, ranks))
-    if len(found) > 1:
+            found.add(_policy(parameter, group, ranks))
+    divisors = {each.divisor for each in found} or {ranks}
+    if len(divisors) > 1:
         raise ValueError(
-            f"kloss: FSDP divides gradients of the head's shape by {sorted(found)}, and it is not "
-            f"clear which is the head's. {_REMEDY}"
+            f"kloss: FSDP divides gradients of the head's shape by {sorted(divisors)}, and it is "
+            f"not clear which is the head's. {_REMEDY}"
         )
-    return found.pop() if found else ranks
+    return found.pop() if len(found) == 1 else Policy(divisors.pop())
+
+
+def expect_reduced_gradient(name: str, tensor: Tensor) -> None:
+    """Refuses FSDP's parameter after `full_tensor()`, which leaves each rank its own gradient."""
+    node: Any = tensor.grad_fn
+    steps = {}
+    while len(inputs := [each for each, _ in node.next_functions if each is not None]) == 1:
+        steps[node.name()], node = node, inputs[0]
+    if "RedistributeBackward" not in steps or "_ToTorchTensorBackward" not in steps:
+        return
+    if any(each.is_partial() for each in steps["_ToTorchTensorBackward"].grad_placements or ()):
+        return
+    source = getattr(node, "variable", None)
+    if any(source is parameter.sharded_param for parameter, _ in _parameters()):
+        raise ValueError(
+            f"kloss: {name} comes from full_tensor() of a parameter of FSDP, so its gradient would "
+            "not be reduced over the ranks. Pass the parameter as it is"
+        )

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from . import _doubts as doubts
 from ._agreement import sharing_mistakes
-from ._arguments import Linear, Probabilities, Teacher, TopK, Transform
+from ._arguments import Linear, Teacher, Transform
 from ._request import Request
 from ._shard import Shard
+from ._teacher import evaluate_with_teacher
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -89,15 +90,22 @@ def divergence(
     *,
     beta: float = 0.5,
     teacher_transform: Transform | None = None,
+    distillation_temperature: float | None = None,
+    teacher_gradient: bool = False,
     **options: Unpack[LossOptions],
 ) -> Tensor:
-    """How far the student is from the teacher, whose logits by default have its transform."""
+    """How far the student is from the teacher, whose logits by default have its transform.
+
+    `distillation_temperature` softens both models. A teacher that requires a gradient is refused,
+    unless `teacher_gradient` asks for that gradient, which takes a second pass.
+    """
     request = Request(logits, **options)
     request.add_teacher(teacher, kind, teacher_transform)
     request.fields["beta"] = beta
-    doubts.about_teacher(request, teacher)
+    if distillation_temperature is not None:
+        request.fields["distillation_temperature"] = distillation_temperature
     doubts.about_beta(beta, kind)
-    return request.evaluate()["loss"]
+    return evaluate_with_teacher(request, logits, teacher, teacher_gradient, options)["loss"]
 
 
 @sharing_mistakes
@@ -140,10 +148,10 @@ def objective(
     log_prob_weight: float = 0.0,
     entropy_weight: float = 0.0,
     divergence_weight: float = 1.0,
-    divergence_temperature: float = 1.0,
     beta: float = 0.5,
     teacher_transform: Transform | None = None,
     distillation_temperature: float | None = None,
+    teacher_gradient: bool = False,
     rows: Sequence[str] = (),
     reduced: Sequence[str] = (),
     argmax: bool = False,
@@ -152,8 +160,8 @@ def objective(
     """Any weighted sum of terms, in one sweep.
 
     `rows` and `reduced` name the terms to report, without their weights, out of "cross_entropy",
-    "z_loss", "log_sum_exp", "log_prob", "entropy" and "divergence". For the divergence alone,
-    `distillation_temperature` softens both models, and `divergence_temperature` the student.
+    "z_loss", "log_sum_exp", "log_prob", "entropy" and "divergence". The teacher's options are those
+    of `divergence`; `distillation_temperature` leaves the other terms alone.
     """
     request = Request(logits, **options)
     request.add_class_weights(class_weights)
@@ -161,8 +169,8 @@ def objective(
         request.add_labels(labels, ignore_index)
     if teacher is not None:
         request.add_teacher(teacher, kind, teacher_transform)
-    elif kind is not None or teacher_transform is not None:
-        raise ValueError("kloss: kind and teacher_transform need a teacher")
+    elif kind is not None or teacher_transform is not None or teacher_gradient:
+        raise ValueError("kloss: kind, teacher_transform and teacher_gradient need a teacher")
     request.ask_for(rows, reduced)
     request.fields.update(
         label_weight=label_weight,
@@ -172,7 +180,6 @@ def objective(
         log_prob_weight=log_prob_weight,
         entropy_weight=entropy_weight,
         divergence_weight=divergence_weight,
-        divergence_temperature=divergence_temperature,
         beta=beta,
         argmax=int(argmax),
         row_count=1,
@@ -184,11 +191,9 @@ def objective(
         doubts.about_absent("labels", label_weight=label_weight, ignore_index=ignore_index)
     if teacher is None:
         doubts.about_absent("teacher", divergence_weight=divergence_weight)
+        found = request.evaluate()
     else:
-        doubts.about_teacher(request, teacher)
-        if teacher_transform is None and not isinstance(teacher, (Probabilities, TopK)):
-            doubts.about_cold_teacher(divergence_temperature)
-    found = request.evaluate()
+        found = evaluate_with_teacher(request, logits, teacher, teacher_gradient, options)
     return Result(
         found["loss"],
         {term: found["rows." + term] for term in rows},

@@ -55,11 +55,14 @@ _PHRASES = {
     "objective.divergence, which is none": "a divergence, which takes a teacher and a kind",
     "Reduction::sum or Reduction::mean": "reduction 'sum' or 'mean'",
     "the workspace budget": "workspace_budget",
+    "set objective.teacher_transform = {} (in C, teacher_transform_stated)": (
+        "pass teacher_transform=kloss.Transform()"
+    ),
     "shard.start": "Shard.start",
     "shard.width": "a width of",
     "shard.check_calls": "Shard.check_calls",
 }
-_PATTERN = r"kloss(?:::\w+)+|(?:{})\b".format(
+_PATTERN = r"kloss(?:::\w+)+|(?:{})(?!\w)".format(
     "|".join(map(re.escape, sorted(_PHRASES, key=len)[::-1]))
 )
 

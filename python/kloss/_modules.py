@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules import module as all_modules
 
 from ._call import has_placements
 
@@ -44,6 +45,17 @@ def _hooks(module: nn.Module) -> list[object]:
     ]
 
 
+def _has_global_hooks() -> bool:
+    """PyTorch's own, such as those of its FLOP counter, only look on."""
+    hooks = [
+        *all_modules._global_forward_pre_hooks.values(),
+        *all_modules._global_forward_hooks.values(),
+        *all_modules._global_backward_pre_hooks.values(),
+        *all_modules._global_backward_hooks.values(),
+    ]
+    return not all(str(getattr(hook, "__module__", "")).startswith("torch.") for hook in hooks)
+
+
 def has_hooks(module: nn.Module) -> bool:
     return len(_hooks(module)) > 0
 
@@ -59,6 +71,8 @@ def layer_of(hidden: Tensor, module: nn.Module, within_its_call: bool = False) -
     hooks = _hooks(module)
     if not all(_is_fsdps(hook) for hook in hooks):
         _refuse(module, "it has hooks, which would not run", _IF_ONLY_LAYOUT)
+    if _has_global_hooks():
+        _refuse(module, "hooks are set for all modules, and would not run", _IF_ONLY_LAYOUT)
     replaced = "forward" in module.__dict__ and not within_its_call
     if replaced or type(module).__call__ is not nn.Module.__call__:
         _refuse(module, "its forward has been replaced")
@@ -68,8 +82,9 @@ def layer_of(hidden: Tensor, module: nn.Module, within_its_call: bool = False) -
         weight, bias = linear.weight, linear.bias
         if type(weight) not in (Tensor, nn.Parameter) and not has_placements(weight):
             _expect_no_layer_of_its_own(module, weight)
-        # FSDP's mixed precision casts as it gathers.
-        if hooks or has_placements(weight):
+        # FSDP's mixed precision casts as it gathers, and so does kloss for plain hidden states.
+        gathered_later = has_placements(weight) and not (has_placements(hidden) or within_its_call)
+        if (hooks or has_placements(weight)) and not gathered_later:
             weight, bias = weight.to(hidden.dtype), bias if bias is None else bias.to(hidden.dtype)
         return hidden, weight, bias
     lora = sys.modules.get("peft.tuners.lora.layer")

@@ -26,7 +26,9 @@ from ._call import (
     width_of,
 )
 from ._engine import expect_device, run, run_backward
+from ._migration import migrate
 from ._results import empty_results
+from ._weight_grad import compiled_backward_asks_for
 
 library = torch.library.Library("kloss", "DEF")
 _CALL = "Tensor[] values, str names, SymInt[] integers, Scalar[] reals, str keys, str group"
@@ -37,12 +39,13 @@ for _schema in (
 ):
     library.define(_schema, tags=[torch.Tag.pt2_compliant_tag])
 
+_GROUPS = ("group_name", "peer_groups")
 Packed = tuple[list[Tensor], str, list[int], list[float], str, str]
 
 
 def pack(tensors: Tensors, options: Options) -> Packed:
     reals: Options = {key: torch.sym_float(options[key]) for key in options if key in REAL_OPTIONS}
-    integers = {key: options[key] for key in options if key not in reals and key != "group_name"}
+    integers = {key: options[key] for key in options if key not in reals and key not in _GROUPS}
     # torch.export cannot save an empty list of numbers.
     reals = reals or {"scale": 1.0}
     return (
@@ -51,7 +54,7 @@ def pack(tensors: Tensors, options: Options) -> Packed:
         list(integers.values()),
         list(reals.values()),
         " ".join([*integers, *reals]),
-        options.get("group_name", ""),
+        " ".join([options.get("group_name", ""), *options.get("peer_groups", ())]),
     )
 
 
@@ -59,9 +62,14 @@ def unpack(
     values: list[Tensor], names: str, integers: list[int], reals: list[float], keys: str, group: str
 ) -> tuple[Tensors, Options]:
     options: Options = dict(zip(keys.split(), [*integers, *reals], strict=True))
-    if group:
-        options["group_name"] = group
-    return dict(zip(names.split(), values, strict=True)), options
+    name, *peers = group.split(" ")
+    if name:
+        options["group_name"] = name
+    if peers:
+        options["peer_groups"] = peers
+    tensors = dict(zip(names.split(), values, strict=True))
+    migrate(tensors, options)
+    return tensors, options
 
 
 def forward(tensors: Tensors, options: Options) -> list[Tensor]:
@@ -109,8 +117,11 @@ def _backward_into(results: list[Tensor], *packed: Any, runs: bool = True) -> No
     tensors, options = unpack(*packed)
     tensors["weight_grad"] = results[-1]
     named = dict(zip(gradient_names(tensors, options), results[:-1], strict=True))
-    if runs:
-        run_backward(tensors, named, options, spends=False)
+    if not runs:
+        return
+    if not compiled_backward_asks_for(tensors["weight"]):
+        del tensors["weight_grad"]
+    run_backward(tensors, named, options, spends=False)
 
 
 def _define(name: str, kernel: Callable[..., Any]) -> None:

@@ -17,6 +17,13 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The tensor within the wrappers of torch.func's transforms."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def is_plain(tensors: Iterable[Tensor]) -> bool:
     """Whether the operators would go straight to their kernels, with nothing looking on."""
     if torch._C._len_torch_dispatch_stack() or is_transformed() or torch._C._is_tracing():

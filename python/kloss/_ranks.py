@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from contextlib import nullcontext
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from . import _core
 from ._call import Options
 
 # Later versions of PyTorch rename it.
@@ -20,6 +22,29 @@ def group_named(name: str) -> dist.ProcessGroup:
     registry: Any = dist.distributed_c10d
     group: dist.ProcessGroup = registry._resolve_process_group(name)
     return group
+
+
+def _gather_in_place(parts: Tensor, group: Any) -> None:
+    own = parts.view(group.size(), -1)[group.rank()]
+    # NCCL gathers in place; other back ends do not promise to.
+    _all_gather(parts, own if parts.is_cuda else own.clone(), group=group)
+
+
+class Peers:
+    """All ranks of a mesh, through the group of each of its dimensions."""
+
+    def __init__(self, names: list[str]) -> None:
+        self.groups = [group_named(name) for name in names]
+        self.size = math.prod(group.size() for group in self.groups)
+        self.rank = 0
+        for group in self.groups:
+            self.rank = self.rank * group.size() + group.rank()
+
+    def all_gather(self, parts: Tensor) -> None:
+        known = 1
+        for group in reversed(self.groups):
+            known *= group.size()
+            _gather_in_place(parts.view(self.size // known, -1)[self.rank // known], group)
 
 
 class Ranks:
@@ -35,9 +60,16 @@ class Ranks:
         self.check_calls = "check_calls" in options
 
     def all_gather(self, parts: Tensor) -> None:
-        own = parts.view(self.size, -1)[self.rank]
-        # NCCL gathers in place; other back ends do not promise to.
-        _all_gather(parts, own if parts.is_cuda else own.clone(), group=self.group())
+        if not parts.is_cuda:
+            self.expect_same_size(len(parts))
+        _gather_in_place(parts, self.group())
+
+    def expect_same_size(self, size: int) -> None:
+        """Otherwise gloo ends the process. On a GPU, to ask would be to wait."""
+        sizes = torch.full((self.size,), size, device="cpu")
+        _gather_in_place(sizes, self.group())
+        if len(set(sizes.tolist())) > 1:
+            raise ValueError(_core.OTHER_SIZES)
 
     def all_reduce(self, values: Tensor, stream: int) -> None:
         with (

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import _checks as checks
 from ._arguments import Linear, Probabilities, Teacher, TopK, Transform
-from ._arrays import has_separate_rows
+from ._arrays import broadcast, has_separate_rows
 from ._autograd import evaluate
 from ._call import (
     DIVERGENCES,
@@ -27,13 +27,14 @@ from ._call import (
     leading,
     output_names,
 )
+from ._fsdp import expect_reduced_gradient
 from ._messages import name_of
 from ._shard import Shard
 
 # An option with its default value is left out of the call. So a flag is set if it is there.
 _DEFAULTS = {
     **dict.fromkeys(("scale", "temperature", "teacher_scale", "teacher_temperature"), 1),
-    **dict.fromkeys(("label_weight", "divergence_weight", "divergence_temperature"), 1),
+    **dict.fromkeys(("label_weight", "divergence_weight"), 1),
     **dict.fromkeys(("label_smoothing", "z_weight", "log_sum_exp_weight"), 0),
     **dict.fromkeys(("log_prob_weight", "entropy_weight", "wide_weight_gradient"), 0),
     **dict.fromkeys(("argmax", "row_count", "row_terms", "reduced_terms", "check_calls"), 0),
@@ -62,7 +63,10 @@ class Request:
         divisor: float | Tensor | None = None,
         row_weights: Tensor | None = None,
         inplace: bool = False,
+        **unknown: object,
     ) -> None:
+        for name in unknown:
+            checks.refuse_option(name)
         self.tensors: Tensors = {}
         self.fields: Options = {"reduction": checks.index("reduction", reduction, REDUCTIONS)}
         self.shape: torch.Size | None = None  # the leading one
@@ -105,8 +109,14 @@ class Request:
                 f"that of the logits, {tuple(self.shape)}"
             )
 
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """Beside a DTensor, a plain tensor waits until this rank's rows are known."""
+        assert self.shape is not None
+        waits = has_placements(leading(self.tensors)) and not has_placements(tensor)
+        return tensor if waits else broadcast(tensor, self.shape)
+
     def per_row(self, name: str, value: object) -> Tensor:
-        tensor = checks.tensor(name, value)
+        tensor = self.broadcast(checks.tensor(name, value))
         self.expect_leading(name, tensor.shape)
         return tensor
 
@@ -115,6 +125,7 @@ class Request:
         if tensor.dim() == 0:
             raise ValueError(f"kloss: {name_of(name)} is a scalar; it needs at least one dimension")
         self.expect_leading(name, tensor.shape[:-1])
+        checks.within_limits(name, tensor)
         return tensor
 
     def add_source(self, prefix: str, name: str, source: Tensor | Linear) -> None:
@@ -124,11 +135,14 @@ class Request:
         hidden, weight = prefix + "hidden", prefix + "weight"
         self.tensors[hidden] = self.matrix(hidden, source.hidden)
         self.tensors[weight] = checks.tensor(weight, source.weight, rank=2)
+        checks.within_limits(weight, source.weight)
+        if not prefix and not torch.compiler.is_compiling() and source.weight.grad_fn is not None:
+            expect_reduced_gradient("Linear.weight", source.weight)
         if source.bias is not None:
             self.tensors[prefix + "bias"] = checks.tensor(prefix + "bias", source.bias, rank=1)
         if source.round_logits:
             self.fields[prefix + "round_logits"] = 1
-        device = "cuda" if source.weight.is_cuda else "cpu"
+        device = "cuda" if source.hidden.is_cuda else "cpu"
         if torch.is_autocast_enabled(device):
             self.fields["autocast"] = DTYPES.index(torch.get_autocast_dtype(device))
 
@@ -157,11 +171,14 @@ class Request:
         self.tensors["weight_grad"] = buffer
 
     def is_for_each_row(self, values: Tensor) -> bool:
-        """A tensor of one element is a number, unless it lies beside a batch of one row."""
+        """A tensor of one element is a number, unless it may be that of a rank's only row."""
         if values.numel() != 1:
             return True
-        beside = values.shape == self.shape and values.device == leading(self.tensors).device
-        return values.dim() > 0 and beside
+        first = leading(self.tensors)
+        fits = values.shape == self.shape or (
+            has_placements(first) and values.dim() == first.dim() - 1
+        )
+        return values.dim() > 0 and fits and values.device == first.device
 
     def add_transform(
         self, prefix: str, scale: float, softcap: float | None, temperature: float | Tensor
@@ -190,7 +207,14 @@ class Request:
     def add_labels(
         self, labels: Tensor, ignore_index: int, class_weights: Tensor | None = None
     ) -> None:
-        self.tensors["labels"] = self.per_row("labels", labels)
+        if checks.tensor("labels", labels).is_floating_point():
+            dtype = str(labels.dtype).removeprefix("torch.")
+            raise ValueError(
+                f"kloss: labels is {dtype}; it must hold integers. For soft labels, use "
+                "divergence(logits, Probabilities(values), 'cross_entropy')"
+            )
+        self.expect_leading("labels", labels.shape)
+        self.tensors["labels"] = labels
         self.fields["ignore_index"] = ignore_index
         self.add_class_weights(class_weights)
 
@@ -208,7 +232,8 @@ class Request:
         self.tensors["ids"] = self.matrix("ids", ids)
 
     def add_teacher(self, teacher: Teacher, kind: str | None, transform: Transform | None) -> None:
-        self.fields["divergence"] = checks.index("kind", kind, DIVERGENCES)
+        """The teacher gets no gradient from this call."""
+        self.fields["divergence"] = 1 + checks.index("kind", kind, DIVERGENCES[1:])
         if isinstance(teacher, Linear) and (teacher.keep or teacher.weight_grad is not None):
             raise ValueError("kloss: keep and weight_grad are for the student, not the teacher")
         if isinstance(teacher, TopK):
@@ -225,7 +250,9 @@ class Request:
             self.add_transform(
                 "teacher_", transform.scale, transform.softcap, transform.temperature
             )
-        elif not isinstance(teacher, (Probabilities, TopK)):
+        elif isinstance(teacher, (Probabilities, TopK)):
+            self.fields["teacher_stated"] = 0
+        else:
             self.add_transform("teacher_", *self.transform)
         for name in (
             "teacher",
@@ -242,6 +269,9 @@ class Request:
             self.fields[field] = 0
             for term in terms:
                 self.fields[field] |= 1 << checks.index("a term", term, TERMS)
+
+    def asks_for_rows_of(self, term: str) -> bool:
+        return bool(self.fields.get("row_terms", 0) >> TERMS.index(term) & 1)
 
     def options(self) -> Options:
         """The fields as plain numbers. One that is traced in a tensor joins the tensors."""

@@ -27,8 +27,8 @@ def _has_two_softmaxes(tensors: Tensors, options: Options) -> bool:
     """Or may have: a temperature that is held in a tensor could be 1."""
     if has_dense_teacher(options):
         return True
-    keys = ("divergence_temperature", "distillation_temperature")
-    return "tail" in options and any(key in options or HELD_OPTION + key in tensors for key in keys)
+    key = "distillation_temperature"
+    return "tail" in options and (key in options or HELD_OPTION + key in tensors)
 
 
 def kept_dtype(tensors: Tensors, options: Options) -> torch.dtype:

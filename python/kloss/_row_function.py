@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from ._losses import TokenTerms
 from ._ownership import is_transformed
 from ._request import Request
 
+# How far a row's results may move with the length of the tensors around it, by rounding alone.
+_SAME = 1e-5
 _TRAINS_MORE = (
     "kloss.token_loss: the function's result needs a gradient for more than its terms. Detach the "
     "other tensors, or use token_terms"
@@ -35,6 +37,19 @@ def _depends_only_on(result: Tensor, terms: TokenTerms) -> bool:
     return True
 
 
+class Block(NamedTuple):
+    """Some rows' losses, and the reduced loss's gradient by each of their terms, if it has one."""
+
+    losses: Tensor
+    gradients: Sequence[Tensor | None]
+
+    def stacked(self) -> Tensor:
+        zeros = torch.zeros_like(self.losses)
+        return torch.stack(
+            [self.losses, *[zeros if each is None else each for each in self.gradients]]
+        )
+
+
 class RowFunction:
     def __init__(
         self, request: Request, function: Callable[..., Tensor], per_token: Sequence[Tensor]
@@ -44,10 +59,12 @@ class RowFunction:
         if has_placements(first):
             raise TypeError("kloss.token_loss takes no DTensor rows; use token_terms")
         self.function, self.shape = function, first.shape[:-1]
-        for index, value in enumerate(per_token):
+        self.per_token = []
+        for index, given in enumerate(per_token):
             name = f"per_token[{index}]"
-            request.expect_leading(name, checks.tensor(name, value).shape[: len(self.shape)])
-        self.per_token = [self.flat(value) for value in per_token]
+            value = request.broadcast(checks.tensor(name, given))
+            request.expect_leading(name, value.shape[: len(self.shape)])
+            self.per_token.append(self.flat(value))
         self.kept = self.flat(kept_rows(tensors, fields))
         self.weights = (
             self.flat(tensors["row_weights"]).float() if "row_weights" in tensors else None
@@ -98,9 +115,19 @@ class RowFunction:
         total = losses.sum(dtype=torch.float64) * self.inverse
         return torch.where(self.inverse == 0, 0, total).float()
 
-    def gradients(self, losses: Tensor, terms: list[Tensor]) -> Sequence[Tensor | None]:
-        """Of the reduced loss, by a block's terms. One that the function does not use has none."""
+    def differentiate(self, terms: TokenTerms, rows: slice) -> Block:
+        trained = [term.detach().requires_grad_() for term in terms[:3]]
+        losses = self.losses(TokenTerms(trained[0], trained[1], trained[2], terms.argmax), rows)
         if not losses.requires_grad:
-            return [None] * len(terms)
+            return Block(losses, [None] * len(trained))
         upstream = self.inverse.float().expand(losses.shape)
-        return torch.autograd.grad(losses, terms, upstream, allow_unused=True)
+        return Block(
+            losses.detach(), torch.autograd.grad(losses, trained, upstream, allow_unused=True)
+        )
+
+    def mixes_rows(self, terms: TokenTerms, blocks: list[Block]) -> Tensor:
+        """Whether all `terms` at once give other losses or gradients than the `blocks` did."""
+        whole = self.differentiate(terms, slice(None)).stacked()
+        apart = torch.cat([block.stacked() for block in blocks], 1)
+        sizes = whole.abs()
+        return ((apart - whole).abs() > _SAME * (sizes + sizes.nanmean(1, keepdim=True))).any()

@@ -67,12 +67,16 @@ class Shard:
         if group is None:
             raise ValueError("kloss.Shard needs torch.distributed.init_process_group first")
         self.start = start
-        self.group = group
         self.partial_hidden = partial_hidden
         self.check_calls = check_calls
         self._group_name: str = group.group_name
         # Without one, it is known by its columns alone.
         self._identity = None if torch.compiler.is_compiling() else ShardIdentity()
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        """Found by its name, so that a Shard does not keep a destroyed group alive."""
+        return group_named(self._group_name)
 
     def __copy__(self) -> Shard:
         copy = object.__new__(type(self))

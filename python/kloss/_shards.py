@@ -1,8 +1,9 @@
-"""The peers' conventions for a vocabulary that is split over ranks."""
+"""The peers' conventions for a vocabulary that is split over ranks, and for its labels."""
 
 from __future__ import annotations
 
 import torch.distributed as dist
+from torch import Tensor
 
 from ._losses import Options
 from ._shard import shard_at
@@ -16,6 +17,13 @@ def equal_shards(
         return {}
     shard = shard_at(group.rank() * width, group, partial_hidden)
     return {"shard": shard, "vocab_size": group.size() * width}
+
+
+def without_negatives(labels: Tensor, ignore_index: int = -100) -> Tensor:
+    """To Megatron and Fast-LLM any negative label means none; BERT's and T5's data have -1."""
+    if labels.is_floating_point():
+        return labels
+    return labels.long().masked_fill(labels < 0, ignore_index)
 
 
 def over_all_classes(label_smoothing: float, size: int) -> float:

@@ -13,6 +13,7 @@ from ._agreement import sharing_mistakes
 from ._arguments import Linear
 from ._autograd import Finished, has_tangents
 from ._call import NO_REDUCTION, Schedule, trained_bits
+from ._engine import refuse_if_mixed
 from ._losses import LossOptions, TokenTerms, terms_of
 from ._ownership import is_plain
 from ._request import Request
@@ -45,7 +46,8 @@ def token_loss(
     """Reduces `function(terms, *slices)`, which gives one loss for each row of a block.
 
     `terms` are the block's `TokenTerms`, and `slices` its rows of each of `per_token`, all with one
-    leading dimension. The function must treat rows apart, and train nothing but the logits.
+    leading dimension. The function is refused if it trains anything but the logits, or if it mixes
+    rows: after several blocks, it runs once more on all rows, and the results are compared.
     """
     request = Request(logits, **options)
     request.add_labels(labels, ignore_index)
@@ -80,21 +82,21 @@ def _in_blocks(request: Request, objective: RowFunction, schedule: Schedule) -> 
     blocks = RowBlocks(
         request.tensors, request.options() | {"gradients": schedule.options["gradients"]}
     )
-    losses, found = [], []
+    done, found = [], []
     # The function's own graph ends here, so a checkpoint or an offloader must not take it.
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
         for rows in blocks:
-            terms = blocks.forward(rows)
-            trained = [term.detach().requires_grad_() for term in terms[:3]]
-            own = objective.losses(
-                TokenTerms(trained[0], trained[1], trained[2], terms.argmax), rows
-            )
-            blocks.backward(rows, objective.gradients(own, trained))
-            losses.append(own.detach())
-            found.append(terms)
-    loss = objective.reduced(torch.cat(losses))
+            found.append(blocks.forward(rows))
+            done.append(objective.differentiate(found[-1], rows))
+            blocks.backward(rows, done[-1].gradients)
+        terms = TokenTerms(*[torch.cat(parts) for parts in zip(*found, strict=True)])
+        loss = objective.reduced(torch.cat([block.losses for block in done]))
+        if len(done) > 1:
+            mixed = objective.mixes_rows(terms, done)
+            refuse_if_mixed(mixed)
+            loss = loss.masked_fill(mixed, torch.nan)
     layer = [request.tensors[name] for name in schedule.names]
     return TokenLoss(
         Finished.apply((schedule, loss, blocks.sums), *layer),
-        TokenTerms(*[torch.cat(parts).view(objective.shape) for parts in zip(*found, strict=True)]),
+        TokenTerms(*[term.view(objective.shape) for term in terms]),
     )

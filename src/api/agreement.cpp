@@ -63,8 +63,7 @@ std::vector<double> elements_of(const Backend& backend, const Input& array) {
   return values;
 }
 
-void describe_array(std::ostream& text, const Backend& backend, const ArrayField& field,
-                    const Input& array, bool in_full) {
+void describe_shape(std::ostream& text, const ArrayField& field, const Input& array) {
   if (field.agree == Agree::nothing) return;
   text << field.name << " is "
        << (!array                        ? "absent"
@@ -77,6 +76,10 @@ void describe_array(std::ostream& text, const Backend& backend, const ArrayField
     text << (axis == 0 ? "the row" : "the column") << " count of " << field.name << " is "
          << array.extent.at(axis) << '\n';
   }
+}
+
+void describe_values(std::ostream& text, const Backend& backend, const ArrayField& field,
+                     const Input& array, bool in_full) {
   if (!array || field.agree != Agree::values) return;
   const std::vector<double> values = elements_of(backend, array);
   if (!in_full) {
@@ -86,6 +89,30 @@ void describe_array(std::ostream& text, const Backend& backend, const ArrayField
   }
   for (std::size_t i = 0; i < values.size(); ++i)
     text << field.name << " holds " << values[i] << " in row " << i / columns_of(array) << '\n';
+}
+
+/// One fact to a line. `add_values(text, field, array)` may tell what an array holds.
+template <class AddValues>
+std::string describe_call(const Request& request, const Ranks& ranks,
+                          std::optional<std::size_t> budget, AddValues add_values) {
+  std::ostringstream text;
+  const auto fact = [&](const auto& name, std::optional<double> number) {
+    text << name << " is ";
+    (number ? text << *number : text << "absent") << '\n';
+  };
+  text << std::setprecision(17) << "the call is " << name_of(request.verb) << "\nthe shards are";
+  for (const RankShare& share : ranks.shares)
+    text << " [" << share.start << ", " << share.start + share.width << ")";
+  fact("\nthe workspace budget", budget);
+  auto visit = Overloaded{[&](const OptionField& field, const auto& value, const auto&) {
+                            if (field.agree != Agree::nothing) fact(field.name, number_of(value));
+                          },
+                          [&](const ArrayField& field, const Input& array, const auto&) {
+                            describe_shape(text, field, array);
+                            add_values(text, field, array);
+                          }};
+  FieldTable(request, visit).walk();
+  return text.str();
 }
 
 }  // namespace
@@ -108,17 +135,15 @@ Agreement::Agreement(const Backend& backend, Communicator* communicator)
 
 Ranks Agreement::set_up(const ContextOptions& options, bool has_epilogue) const {
   const Shard& shard = *options.shard;
-  const std::vector<Record> all = meet(
-      {0,
-       0,
-       {shard.start, shard.width},
-       shard.check_calls,
-       options.workspace_budget.has_value(),
-       options.workspace_budget.value_or(0),
-       has_epilogue},
-      [](bool) {
-        return "a context is being made, as for a new shard, width, vocab_size or workspace budget";
-      });
+  const std::vector<Record> all =
+      meet({0,
+            0,
+            {shard.start, shard.width},
+            shard.check_calls,
+            options.workspace_budget.has_value(),
+            options.workspace_budget.value_or(0),
+            has_epilogue},
+           [](bool) { return "a context is being made, as for a new shard, width or vocab_size"; });
   Ranks ranks{communicator_};
   for (const Record& each : all) {
     if (each.checks_calls != all[0].checks_calls) {
@@ -133,25 +158,19 @@ Ranks Agreement::set_up(const ContextOptions& options, bool has_epilogue) const 
   return ranks;
 }
 
-void Agreement::compare(const Request& request, const Ranks& ranks) const {
+std::uint32_t Agreement::digest(const Request& request, const Ranks& ranks,
+                                std::int64_t block_rows) {
+  const std::string facts = describe_call(request, ranks, std::nullopt, [](const auto&...) {});
+  return static_cast<std::uint32_t>(std::hash<std::string>{}(facts + std::to_string(block_rows)));
+}
+
+void Agreement::compare(const Request& request, const Ranks& ranks,
+                        std::optional<std::size_t> budget) const {
   meet({}, [&](bool in_full) {
-    std::ostringstream text;
-    const auto fact = [&](const auto& name, std::optional<double> number) {
-      text << name << " is ";
-      (number ? text << *number : text << "absent") << '\n';
-    };
-    text << std::setprecision(17) << "the call is " << name_of(request.verb) << "\nthe shards are";
-    for (const RankShare& share : ranks.shares)
-      text << " [" << share.start << ", " << share.start + share.width << ")";
-    fact("\nthe workspace budget", ranks.least_budget);
-    auto visit = Overloaded{[&](const OptionField& field, const auto& value, const auto&) {
-                              if (field.agree != Agree::nothing) fact(field.name, number_of(value));
-                            },
-                            [&](const ArrayField& field, const Input& array, const auto&) {
-                              describe_array(text, backend_, field, array, in_full);
-                            }};
-    FieldTable(request, visit).walk();
-    return text.str();
+    return describe_call(request, ranks, budget,
+                         [&](std::ostream& text, const ArrayField& field, const Input& array) {
+                           describe_values(text, backend_, field, array, in_full);
+                         });
   });
 }
 

@@ -10,15 +10,19 @@
 
 namespace kloss::detail {
 
-/// Every function waits for the device.
+/// Every function but `digest` waits for the device.
 class Agreement {
  public:
+  /// Of all that `compare` looks at, but for what the arrays hold. Budgets may differ, so long as
+  /// they give the same number of rows in a block.
+  static std::uint32_t digest(const Request& request, const Ranks& ranks, std::int64_t block_rows);
+
   Agreement(const Backend& backend, Communicator* communicator);
 
   /// Checks that the ranks' columns follow one another from 0.
   Ranks set_up(const ContextOptions& options, bool has_epilogue) const;
   /// Names the first field of the table that differs between two ranks.
-  void compare(const Request& request, const Ranks& ranks) const;
+  void compare(const Request& request, const Ranks& ranks, std::optional<std::size_t> budget) const;
   /// Takes the place of either on a rank that has failed.
   void share_error(const std::string& error) const;
 

@@ -1,3 +1,5 @@
+#include <cstring>
+
 #include "api/c_request.hpp"
 #include "api/engine.hpp"
 #include "api/standalone.hpp"

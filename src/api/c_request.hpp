@@ -1,31 +1,19 @@
 // From the C API's structs to a request. All further checks are the C++ API's own.
 #pragma once
 
-#include <algorithm>
-#include <cstring>
-
 #include "api/checker.hpp"
 
 namespace kloss::detail {
 
-/// `given`, with defaults for the members that its program does not know. Members that this library
-/// does not know must be 0, which is the default of every member that is added.
+/// `given`, or the defaults if that is null.
 template <class Struct>
 Struct complete(std::string_view verb, const char* name, const Struct* given, Struct defaults) {
-  constexpr std::size_t most_size = 4096;
   if (given == nullptr) return defaults;
-  const std::size_t size = given->size;
-  if (size < sizeof size || size > most_size || size % alignof(Struct) != 0) {
-    refuse(verb, name, ".size is ", size, "; start the struct from its KLOSS_*_INIT value");
+  if (given->size != sizeof defaults) {
+    refuse(verb, name, ".size is ", given->size,
+           "; start the struct from its KLOSS_*_INIT value, in this version's header");
   }
-  const auto* bytes = reinterpret_cast<const char*>(given);
-  const std::size_t known = std::min(size, sizeof defaults);
-  if (std::any_of(bytes + known, bytes + size, [](char byte) { return byte != 0; })) {
-    refuse(verb, name,
-           " sets a member that this library lacks; its header is newer than the library");
-  }
-  std::memcpy(&defaults, given, known);
-  return defaults;
+  return *given;
 }
 
 /// A visitor of the table of fields.

@@ -5,16 +5,61 @@
 namespace kloss::detail {
 namespace {
 
-ChosenCall chosen_call(const Request& request, std::int64_t vocab_size) {
-  const auto count = [](const Input& ids) { return ids ? static_cast<int>(ids.extent[1]) : 0; };
+bool has_temperature(const Transform& transform) {
+  return transform.temperature != 1 || transform.row_temperatures;
+}
+
+bool is_identity(const Transform& transform) {
+  return transform.scale == 1 && !transform.softcap && !has_temperature(transform);
+}
+
+/// Whether the student's transform is meant for the teacher too, only the caller knows.
+void expect_teacher_transform(const Request& request, const Checker& checker) {
   const Objective& objective = request.objective;
+  if (objective.divergence == Divergence::none || objective.teacher_transform.stated ||
+      !is_identity(objective.teacher_transform)) {
+    return;
+  }
+  constexpr const char* state_none =
+      "set objective.teacher_transform = {} (in C, teacher_transform_stated)";
+  if (request.teacher.probabilities || request.targets.teacher_log_probs) {
+    if (!has_temperature(objective.transform)) return;
+    checker.refuse(
+        "objective.transform.temperature would soften the student alone, since the teacher gives "
+        "no logits. To soften both, give it as objective.distillation_temperature. If the "
+        "teacher's values were taken at that temperature, ",
+        state_none);
+  }
+  if (is_identity(objective.transform)) return;
+  checker.refuse(
+      "objective.transform is set, but objective.teacher_transform is not. Give it the teacher's "
+      "own scale, cap and temperature, or for none, ",
+      state_none);
+}
+
+/// Checks the tail against the other options.
+TopKTeacher top_k_teacher(const Objective& objective, const Checker& checker) {
+  const double temperature = double{objective.teacher_transform.temperature} *
+                             objective.distillation_temperature.value_or(1);
+  const TopKTeacher teacher{objective.tail, objective.tail_floor, 1 / temperature};
+  if (teacher.is_normalised()) return teacher;
+  // One of the two temperatures may be the other's inverse, rounded.
+  if (std::abs(temperature - 1) < 1e-6) return {objective.tail, objective.tail_floor};
+  checker.refuse(objective.distillation_temperature ? "objective.distillation_temperature"
+                                                    : "objective.teacher_transform.temperature",
+                 " needs objective.tail to be zero or renormalize, since a top-k does not tell its "
+                 "other columns' share at another temperature");
+}
+
+ChosenCall chosen_call(const Request& request, const Checker& checker, std::int64_t vocab_size) {
+  const auto count = [](const Input& ids) { return ids ? static_cast<int>(ids.extent[1]) : 0; };
   return {
       count(request.targets.ids),
       matrix_of(request.targets.ids),
       matrix_of(request.targets.teacher_log_probs),
       matrix_of(request.upstream.log_probs),
       matrix_of(request.outputs.log_probs),
-      {objective.tail, objective.tail_floor, 1.0 / objective.distillation_temperature.value_or(1)},
+      request.targets.teacher_log_probs ? top_k_teacher(request.objective, checker) : TopKTeacher{},
       vocab_size,
       count(request.outputs.top_ids),
       matrix_of(request.outputs.top_ids),
@@ -45,11 +90,11 @@ LossSpec make_spec(const Request& request, std::int64_t vocab_size) {
                  request.upstream.rows.entropy || (request.verb == Verb::forward && request.saved);
   if (objective.divergence == Divergence::none) return spec;
   spec.weights.divergence = objective.divergence_weight;
-  spec.teacher = request.teacher.probabilities ? LogitMap::of_probabilities()
-                                               : LogitMap::of_logits(objective.teacher_transform);
+  spec.teacher = request.teacher.probabilities
+                     ? LogitMap::of_probabilities(objective.teacher_transform.temperature)
+                     : LogitMap::of_logits(objective.teacher_transform);
   spec.teacher.bits /= objective.distillation_temperature.value_or(1);
-  set_divergence(spec, objective.divergence,
-                 objective.distillation_temperature.value_or(objective.divergence_temperature),
+  set_divergence(spec, objective.divergence, objective.distillation_temperature.value_or(1),
                  request.beta);
   return spec;
 }
@@ -145,8 +190,9 @@ Call check_request(const Request& request, Checker& checker, const Ranks* ranks,
   Call call{.work = {request.verb != Verb::backward, request.verb != Verb::forward}};
   Block& block = call.block;
   const std::int64_t vocab_size = check_fields(request, checker, ranks, block);
+  expect_teacher_transform(request, checker);
   block.spec = make_spec(request, vocab_size);
-  call.chosen = chosen_call(request, vocab_size);
+  call.chosen = chosen_call(request, checker, vocab_size);
   if (request.targets.teacher_log_probs) set_top_k(block.spec, call.chosen.teacher);
   if (block.spec.top_k == Divergence::reverse_kl && request.objective.tail == Tail::zero) {
     checker.refuse(

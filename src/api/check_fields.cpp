@@ -80,6 +80,12 @@ std::int64_t check_fields(const Request& request, Checker& checker, const Ranks*
                    " columns; it must have at least the vocabulary's ", block.columns,
                    ". If the logits are padded, set objective.vocab_size");
   }
+  if (request.teacher.with_rows() && request.teacher.width() > block.width &&
+      !request.objective.vocab_size) {
+    checker.refuse("targets.teacher has ", request.teacher.width(), " columns, and the student ",
+                   block.width, ". If the teacher's last columns are padding, set ",
+                   "objective.vocab_size, or slice them off");
+  }
   return sizes.classes;
 }
 

@@ -3,49 +3,35 @@
 #include <utility>
 
 namespace kloss::detail {
-namespace {
 
-[[noreturn]] void refuse_label(std::string_view verb, const BadLabel& bad) {
-  if (bad.cause == BadLabel::of_id) {
-    refuse(verb, "targets.ids holds ", bad.label, " in row ", bad.row, "; an id must lie in [0, ",
-           bad.vocab_size, ") or be -1, which is padding");
-  }
-  if (bad.cause == BadLabel::of_repeated_id) {
-    refuse(verb, "targets.ids holds ", bad.label, " more than once in row ", bad.row,
-           "; a teacher's ids must differ, so pad with -1");
-  }
-  if (bad.cause != BadLabel::of_label) {
-    refuse(verb,
-           bad.cause == BadLabel::of_student_temperature ? "objective.transform"
-                                                         : "objective.teacher_transform",
-           ".row_temperatures holds ", bad.temperature, " in row ", bad.row, "; it must lie in [",
-           least_scale, ", ", most_scale, "]");
-  }
-  refuse(verb, "targets.labels holds ", bad.label, " in row ", bad.row,
-         "; a label must lie in [0, ", bad.vocab_size, ") or equal targets.ignore_index");
-}
-
-class Region {
+/// One call, during which no other thread uses the context. Kokkos's tools see it as a region.
+class Engine::Scope {
  public:
-  Region(const Backend& backend, const char* verb) : backend_(backend) {
-    backend.push_region(std::string("kloss::") + verb);
+  Scope(Engine& engine, const char* verb, bool uses_state)
+      : lock_(engine.mutex_), backend_(*engine.backend_) {
+    backend_.begin_call(uses_state);
+    backend_.push_region(std::string("kloss::") + verb);
   }
-  Region(const Region&) = delete;
-  ~Region() { backend_.pop_region(); }
+  Scope(const Scope&) = delete;
+  ~Scope() {
+    backend_.pop_region();
+    backend_.end_call();
+  }
 
  private:
-  const Backend& backend_;
+  std::lock_guard<std::recursive_mutex> lock_;
+  Backend& backend_;
 };
-
-}  // namespace
 
 Engine::Engine(const std::any& space, const char* name, const ContextOptions& options)
     : backend_(make_backend(space, name, options.schedule)),
       gemm_(make_gemm(space, *backend_)),
       epilogue_(options.schedule == Schedule::automatic ? make_epilogue_gemm(space) : nullptr),
       state_(backend_->allocate("kloss::state", sizeof(SharedState))),
+      report_(*backend_),
       workspace_(*backend_),
-      budget_(options.workspace_budget) {
+      budget_(options.workspace_budget),
+      first_budget_(budget_) {
   backend_->fill(state(), sizeof(SharedState), 0);
   if (!options.shard) return;
   const Agreement agreement(*backend_, options.shard->communicator);
@@ -60,13 +46,18 @@ Engine& Engine::of(const Context& context) {
   return *context.engine_;
 }
 
-void Engine::run(Verb verb, const Translate& translate, const Allocate& allocate) {
-  const Region region(*backend_, name_of(verb));
+void Engine::run(Verb verb, const Translate& translate, const Allocate& allocate,
+                 Communicator* peers) {
+  const Scope scope(*this, name_of(verb), true);
+  // Other ranks may not have seen an earlier error yet, and would wait for this one's collectives.
+  const bool throws_last = (ranks_ || peers != nullptr) && report_.has_error();
+  if (!ranks_ && peers == nullptr && !dry_run_bytes_) throw_earlier_error(name_of(verb));
   const Ranks* const ranks = ranks_ ? &*ranks_ : nullptr;
   const bool together = agreement_ && !dry_run_bytes_;
   Request request{verb};
   Call call;
   std::optional<Planner::Parts> parts;
+  std::optional<Merger> with_peers;
   try {
     Checker checker(name_of(verb), backend_->memory());
     translate(request);
@@ -81,38 +72,50 @@ void Engine::run(Verb verb, const Translate& translate, const Allocate& allocate
       dry_run_bytes_ = std::max(*dry_run_bytes_, chosen.bytes);
       return;
     }
-    void* const memory = allocate ? allocate(chosen.bytes) : workspace_.reserve(chosen.bytes);
-    const auto bytes = static_cast<std::int64_t>(chosen.bytes);
+    call.prepare.options_digest = chosen.digest;
+    const std::size_t needed =
+        chosen.bytes + (peers != nullptr ? Merger::bytes_to_share_error(*peers) : 0);
+    void* const memory = allocate ? allocate(needed) : workspace_.reserve(needed);
+    const auto bytes = static_cast<std::int64_t>(needed);
     checker.expect_apart({{}, "the workspace"},
                          {memory, Type::boolean, backend_->memory(), 2, {1, bytes}, {0, 1}}, true);
     Arena arena(memory);
     parts.emplace(planner.lay_out(chosen.blocking, arena));
+    if (peers != nullptr) with_peers.emplace(*backend_, peers, Block{}, false, arena);
   } catch (const std::exception& error) {
     if (together) agreement_->share_error(error.what());
     throw;
   }
-  if (together) agreement_->compare(request, *ranks);
+  if (together) agreement_->compare(request, *ranks, budget());
   try {
-    queue(name_of(verb), call, *parts);
-  } catch (const BadLabelFound& found) {
-    refuse_label(name_of(verb), found.label);
+    queue(name_of(verb), call, *parts, with_peers);
+  } catch (const DataErrorFound& found) {
+    refuse(name_of(verb), describe(found.error));
   }
+  if (throws_last) throw_earlier_error(name_of(verb));
+}
+
+std::optional<std::size_t> Engine::budget() const {
+  return ranks_ && budget_ == first_budget_ ? ranks_->least_budget : budget_;
 }
 
 const Plan& Engine::plan(const Request& request, const Checker& checker, const Planner& planner) {
-  const std::optional<std::size_t> budget = ranks_ ? ranks_->least_budget : budget_;
   Plan& latest = plans_[static_cast<int>(request.verb)];
-  if (std::vector<double> key = plan_key(request, budget); key != latest.key) {
-    latest = planner.plan(checker, budget);
+  if (std::vector<double> key = plan_key(request, budget()); key != latest.key) {
+    latest = planner.plan(checker, budget());
     latest.key = std::move(key);
+    if (ranks_) latest.digest = Agreement::digest(request, *ranks_, latest.blocking.rows);
   }
   return latest;
 }
 
-void Engine::queue(std::string_view verb, Call& call, Planner::Parts parts) const {
+void Engine::queue(std::string_view verb, Call& call, Planner::Parts parts,
+                   const std::optional<Merger>& peers) const {
   RowMemory& rows = parts.rows;
   const auto* sweeper = std::get_if<Sweeper>(&parts.sweep);
   rows.state = state();
+  rows.report = report_.address();
+  call.prepare.ranks_report |= peers.has_value();
   call.block.tasks = rows.tasks;
   call.block.denominators = &state()->denominators;
   call.block.spec.class_weight_scale = &state()->class_weight_scale;
@@ -120,7 +123,8 @@ void Engine::queue(std::string_view verb, Call& call, Planner::Parts parts) cons
 
   parts.chooser.start(call.block, call.prepare);
   backend_->run(call.prepare, rows);
-  if (backend_->memory() == Memory::host) report_bad_label(verb);
+  if (peers) peers->share_error(rows);
+  throw_error_on_host(verb);
   if (sweeper != nullptr) {
     sweeper->run(call.block, rows, call.work);
     // The outputs need not wait for the last of the gradient.
@@ -136,6 +140,7 @@ void Engine::queue(std::string_view verb, Call& call, Planner::Parts parts) cons
 }
 
 std::size_t Engine::dry_run(const std::function<void()>& calls) {
+  const std::lock_guard lock(mutex_);
   const std::optional<std::size_t> outer = std::exchange(dry_run_bytes_, 0);
   try {
     calls();
@@ -146,8 +151,9 @@ std::size_t Engine::dry_run(const std::function<void()>& calls) {
   return *std::exchange(dry_run_bytes_, outer);
 }
 
-void Engine::rescale(const Output& gradient, const Factor& factor) const {
-  const Region region(*backend_, "rescale");
+void Engine::rescale(const Output& gradient, const Factor& factor) {
+  const Scope scope(*this, "rescale", false);
+  if (!dry_run_bytes_) throw_earlier_error("rescale");
   Checker checker("rescale", backend_->memory());
   // A vector, such as a bias's gradient, is one row.
   Output matrix = gradient;
@@ -183,12 +189,26 @@ std::string Engine::description() const {
          (epilogue_ ? std::string(", epilogue GEMM by ") + epilogue_->name() : "");
 }
 
-void Engine::report_bad_label(std::string_view verb) const {
-  BadLabel bad{};
-  backend_->copy_to_host(&bad, &state()->bad_label, sizeof bad);
-  if (!bad.found) return;
-  backend_->fill(&state()->bad_label, sizeof bad, 0);
-  refuse_label(verb, bad);
+void Engine::refuse_if_mixed(const bool* mixed) {
+  const Scope scope(*this, "token_loss", false);
+  backend_->run(MixedRowsJob{mixed, report_.address()});
+  throw_error_on_host("token_loss");
+}
+
+void Engine::check() {
+  const Scope scope(*this, "check", true);
+  backend_->wait();
+  throw_earlier_error("Context::check");
+}
+
+void Engine::throw_earlier_error(std::string_view verb) const {
+  if (const auto error = report_.take()) refuse(verb, describe_earlier(*error));
+}
+
+void Engine::throw_error_on_host(std::string_view verb) const {
+  if (backend_->memory() != Memory::host) return;
+  backend_->wait();
+  if (const auto error = report_.take()) refuse(verb, describe(*error));
 }
 
 }  // namespace kloss::detail

@@ -98,8 +98,9 @@ class FieldTable {
            given.ids ? "targets.ids to be left out" : no_divergence(),
            no_divergence() == nullptr && !given.teacher_log_probs);
     array({of, "labels"}, given.labels, in_c.labels, index_types, per_row(), Agree::values);
-    array({of, "mask"}, given.mask, in_c.mask, Types::of(Type::boolean, Type::int32, Type::int64),
-          per_row(), Agree::values);
+    array({of, "mask"}, given.mask, in_c.mask,
+          Types::of(Type::boolean, Type::int32, Type::int64, Type::float32), per_row(),
+          Agree::values);
     array({of, "row_weights"}, given.row_weights, in_c.row_weights, float_type, per_row(),
           Agree::values);
     array({of, "class_weights"}, given.class_weights, in_c.class_weights, float_type, classes,
@@ -124,30 +125,24 @@ class FieldTable {
     option(weight("entropy_weight"), given.entropy_weight, in_c.entropy_weight);
     option(weight("divergence_weight"), given.divergence_weight, in_c.divergence_weight);
     option({{of, "beta"}, 0, 1}, r.beta, in_c.beta);
-    option({{of, "divergence_temperature"}, least_scale, most_scale, no_divergence(), 1},
-           given.divergence_temperature, in_c.divergence_temperature);
     const char* const no_top_k =
         r.targets.teacher_log_probs ? nullptr : "targets.teacher_log_probs";
     option({.name = {of, "tail"}, .lacks = no_top_k, .neutral = 0}, given.tail, in_c.tail);
     option({{of, "tail_floor"}, 0, 1, no_top_k, Objective{}.tail_floor}, given.tail_floor,
            in_c.tail_floor);
-    const bool hides_tail = no_top_k == nullptr && !TopKTeacher{given.tail}.is_normalised();
-    option({{of, "distillation_temperature"},
-            least_scale,
-            most_scale,
-            given.divergence_temperature != 1 ? "objective.divergence_temperature to be left out"
-            : hides_tail ? "objective.tail to be zero or renormalize, since a top-k does not tell "
-                           "its other columns' share at another temperature"
-                         : no_divergence(),
-            hides_tail ? 1 : OptionField{}.neutral},
+    option({{of, "distillation_temperature"}, least_scale, most_scale, no_divergence()},
            given.distillation_temperature, in_c.distillation_temperature);
     transform({"objective.transform.", ""}, given.transform, in_c.transform, in_c.row_temperatures,
-              nullptr);
-    transform({"objective.teacher_transform.", "teacher_"}, given.teacher_transform,
-              in_c.teacher_transform, in_c.teacher_row_temperatures,
-              r.teacher.probabilities ? "a teacher's logits; probabilities take none"
-              : no_top_k == nullptr   ? "a teacher's logits; a top-k takes none"
-                                      : no_divergence());
+              nullptr, nullptr);
+    const Owner of_teacher{"objective.teacher_transform.", "teacher_"};
+    transform(of_teacher, given.teacher_transform, in_c.teacher_transform,
+              in_c.teacher_row_temperatures, no_divergence(),
+              r.teacher.probabilities
+                  ? "a teacher's logits; probabilities take only one temperature"
+              : no_top_k == nullptr ? "a teacher's logits; a top-k takes only one temperature"
+                                    : no_divergence());
+    option({.name = {of_teacher, "stated"}, .agree = Agree::nothing},
+           given.teacher_transform.stated, in_c.teacher_transform_stated);
     option({{of, "vocab_size"}}, given.vocab_size, in_c.vocab_size);
     option({{of, "reduction"}}, given.reduction, in_c.reduction);
     option({{of, "divisor"}, -DBL_MAX, DBL_MAX, no_reduction()}, given.divisor.number,
@@ -157,14 +152,15 @@ class FieldTable {
           no_reduction());
   }
 
+  /// `lacks` is for the temperature, and `no_logits` for the other members.
   void transform(const Owner& of, auto& given, const kloss_transform& in_c,
-                 const kloss_input& rows_in_c, const char* lacks) const {
-    option({{of, "scale"}, least_scale, most_scale, lacks, 1}, given.scale, in_c.scale);
-    option({{of, "softcap"}, least_scale, most_softcap, lacks}, given.softcap, in_c.softcap);
+                 const kloss_input& rows_in_c, const char* lacks, const char* no_logits) const {
+    option({{of, "scale"}, least_scale, most_scale, no_logits, 1}, given.scale, in_c.scale);
+    option({{of, "softcap"}, least_scale, most_softcap, no_logits}, given.softcap, in_c.softcap);
     option({{of, "temperature"}, least_scale, most_scale, lacks, 1}, given.temperature,
            in_c.temperature);
     array({of, "row_temperatures"}, given.row_temperatures, rows_in_c, float_type, per_row(),
-          Agree::values, given.temperature != 1 ? "its temperature to be left out" : lacks);
+          Agree::values, given.temperature != 1 ? "its temperature to be left out" : no_logits);
   }
 
   void outputs() const {

@@ -59,7 +59,7 @@ Context& Context::operator=(Context&& other) noexcept = default;
 Context::~Context() = default;
 
 // NOLINTNEXTLINE(readability-make-member-function-const): it clears what it reports
-void Context::check() { Engine::of(*this).report_bad_label("Context::check"); }
+void Context::check() { Engine::of(*this).check(); }
 
 std::string Context::description() const { return Engine::of(*this).description(); }
 

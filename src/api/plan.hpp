@@ -20,6 +20,7 @@ struct Plan {
   std::vector<double> key;
   Blocking blocking{};
   std::size_t bytes = 0;
+  std::uint32_t digest = 0;  ///< of a sharded call; see Agreement::digest
 };
 
 /// The budget, and all that a request says but where its arrays are and what they hold.

@@ -8,6 +8,10 @@
 #include "api/build_facts.hpp"
 #include "lanes/host_threads.hpp"
 
+#ifdef KOKKOS_ENABLE_CUDA
+#include "lanes/cuda_driver.hpp"
+#endif
+
 namespace kloss::detail {
 namespace {
 
@@ -48,6 +52,8 @@ Context on_stream(void* stream, const ContextOptions& options) {
   return Context(Kokkos::Cuda(static_cast<cudaStream_t>(stream)), options);
 }
 #else
+struct ContextStackGuard {};
+
 int usable_device() { return 0; }
 
 Context on_stream(void* /*stream*/, const ContextOptions& /*options*/) {
@@ -81,11 +87,16 @@ void start_kokkos() {
 
 std::shared_ptr<Context> make_standalone_context(Memory memory, void* stream,
                                                  const ContextOptions& options) {
+  // First, because the guard needs a driver.
+  if (!Kokkos::is_initialized()) usable_device();
+  [[maybe_unused]] const ContextStackGuard callers_contexts;
   start_kokkos();
   auto* context = new Context(memory == Memory::host ? Context(HostSpace(), options)
                                                      : on_stream(stream, options));
   return {context, [](Context* unused) {
-            if (can_clean_up()) delete unused;
+            if (!can_clean_up()) return;
+            [[maybe_unused]] const ContextStackGuard callers_contexts;
+            delete unused;
           }};
 }
 
@@ -101,6 +112,28 @@ HostThreads::~HostThreads() {
   wanted_host_threads = 0;
 #ifdef KOKKOS_ENABLE_OPENMP
   omp_set_num_threads(former_);
+#endif
+}
+
+std::uint64_t secondary_context([[maybe_unused]] int device) {
+  unsigned long long number = 0;
+#ifdef KOKKOS_ENABLE_CUDA
+  if (CUcontext current = current_context(); is_secondary_context(current, device)) {
+    KLOSS_ASK_DRIVER(cuCtxGetId, current, &number);
+    ++number;
+  }
+#endif
+  return number;
+}
+
+void* make_stream() {
+#ifdef KOKKOS_ENABLE_CUDA
+  cudaStream_t stream = nullptr;
+  check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking),
+             "cudaStreamCreateWithFlags");
+  return stream;
+#else
+  return nullptr;
 #endif
 }
 

@@ -24,6 +24,13 @@ class HostThreads {
   int former_ = 0;
 };
 
+/// A number for this thread's CUDA context if that is not the device's primary one, such as a green
+/// context. Otherwise 0.
+std::uint64_t secondary_context(int device);
+
+/// A CUDA stream of this thread's context, which lasts as long as that does.
+void* make_stream();
+
 /// The number of the graph capture that a CUDA stream is in, or 0.
 std::uint64_t capture_of(void* stream);
 

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "comm/mpi_status.hpp"
+#include "comm/other_sizes.hpp"
 
 #if defined(OPEN_MPI) && __has_include(<mpi-ext.h>)
 #include <mpi-ext.h>
@@ -52,6 +53,15 @@ bool is_cuda_aware() {
   return supported != 0;
 }
 
+/// MPI may hang or end the job if the ranks of one collective have different sizes.
+void expect_same_size(MPI_Comm communicator, std::size_t bytes) {
+  // The second gives the least.
+  std::int64_t most[] = {static_cast<std::int64_t>(bytes), -static_cast<std::int64_t>(bytes)};
+  check_mpi(MPI_Allreduce(MPI_IN_PLACE, most, 2, MPI_INT64_T, MPI_MAX, communicator),
+            "MPI_Allreduce");
+  if (most[0] != -most[1]) throw std::invalid_argument(detail::other_sizes);
+}
+
 }  // namespace
 
 MpiCommunicator::MpiCommunicator(MPI_Comm communicator) : communicator_(communicator) {
@@ -86,6 +96,7 @@ void MpiCommunicator::all_gather(const Queue& queue, void* parts, std::size_t by
   const std::size_t words = bytes / sizeof(std::uint64_t);
   if (words > most_elements) refuse("a part of " + std::to_string(bytes) + " bytes is too large");
   char* const exposed = expose(queue, parts, bytes * size_, bytes * rank_, bytes);
+  expect_same_size(communicator_, bytes);
   check_mpi(MPI_Allgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, exposed, static_cast<int>(words),
                           MPI_UINT64_T, communicator_),
             "MPI_Allgather");

@@ -1,28 +1,10 @@
 // How much of a GPU a stream's kernels may use. MPS limits and green contexts grant only a part.
 #pragma once
 
-#include <cuda.h>
-
-#include <algorithm>
-
+#include "lanes/cuda_driver.hpp"
 #include "lanes/space.hpp"
 
 namespace kloss::detail {
-
-#if CUDART_VERSION >= 12050
-/// Calls a function of the driver. Returns false if the driver lacks it, or it does not apply.
-template <class Function, class... Arguments>
-bool ask_driver(const char* name, Arguments... arguments) {
-  void* function = nullptr;
-  int version = 0;
-  check_cuda(cudaDriverGetVersion(&version), "cudaDriverGetVersion");
-  check_cuda(cudaGetDriverEntryPointByVersion(name, &function, std::min(version, CUDA_VERSION),
-                                              cudaEnableDefault),
-             "cudaGetDriverEntryPointByVersion");
-  return function != nullptr && reinterpret_cast<Function*>(function)(arguments...) == CUDA_SUCCESS;
-}
-#define KLOSS_ASK_DRIVER(function, ...) ask_driver<decltype(function)>(#function, __VA_ARGS__)
-#endif
 
 inline int usable_multiprocessors(const Kokkos::Cuda& space) {
   // This shows the limit that MPS sets for a whole process.

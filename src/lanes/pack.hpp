@@ -3,6 +3,8 @@
 // pack and not one per column.
 #pragma once
 
+#include <type_traits>
+
 #include "lanes/scalar.hpp"
 
 namespace kloss::detail {
@@ -14,6 +16,9 @@ struct Pack {
   using Ops = Math<Part>;
   static constexpr int parts = kParts;
   static constexpr int width = kParts * kStride;
+
+  /// A set of lanes: bit i stands for the column i after the first.
+  using LaneSet = std::conditional_t<(width > 32), std::uint64_t, std::uint32_t>;
 
   Part part[kParts];
 
@@ -47,6 +52,15 @@ struct Pack {
   static KLOSS_INLINE Pack lane_numbers() {
     return of([](int i) KLOSS_LAMBDA_INLINE {
       return Ops::lane_numbers() + static_cast<float>(i * kStride);
+    });
+  }
+
+  /// This pack, with `fill` in `lanes`.
+  KLOSS_INLINE Pack replaced(LaneSet lanes, float fill) const {
+    static_assert(width <= 64);
+    return of([&](int i) KLOSS_LAMBDA_INLINE {
+      return Ops::if_set(static_cast<std::uint32_t>(lanes >> i * kStride), Ops::fill(fill),
+                         part[i]);
     });
   }
 

@@ -79,6 +79,11 @@ struct Math<float> {
   static KLOSS_INLINE float magnitude(float x) { return fabsf(x); }
   static KLOSS_INLINE float with_sign_of(float x, float sign) { return copysignf(x, sign); }
 
+  /// Lane i comes from `yes` if bit i is set.
+  static KLOSS_INLINE float if_set(std::uint32_t bits, float yes, float no) {
+    return (bits & 1) != 0 ? yes : no;
+  }
+
   /// May flush a subnormal result to 0.
   static KLOSS_INLINE float exp2(float x) {
 #ifdef __CUDA_ARCH__

@@ -42,6 +42,16 @@ inline constexpr bool is_synchronous<Kokkos::Serial> = true;
 template <class T, class Space>
 using Span = Kokkos::View<T*, typename Space::memory_space, Kokkos::MemoryUnmanaged>;
 
+/// Memory that both the space's kernels and the host can reach.
+#ifdef KLOSS_HAS_DEVICE
+template <class Space>
+using PinnedSpace =
+    std::conditional_t<is_host<Space>, Kokkos::HostSpace, Kokkos::SharedHostPinnedSpace>;
+#else
+template <class Space>
+using PinnedSpace = Kokkos::HostSpace;
+#endif
+
 inline void initialize_quietly(int device) {
 #if KOKKOS_VERSION >= 30700
   if (Kokkos::is_finalized()) throw std::invalid_argument("kloss: Kokkos has been finalized");

@@ -71,6 +71,11 @@ struct Math<Floats> {
     return bit_cast<Floats>(bit_cast<Words>(x) | (bit_cast<Words>(sign) & 0x80000000U));
   }
 
+  static KLOSS_INLINE Floats if_set(std::uint32_t bits, Floats yes, Floats no) {
+    const Words lane_bits = 1U << __builtin_convertvector(lane_numbers(), Words);
+    return (lane_bits & bits) != 0 ? yes : no;
+  }
+
   static KLOSS_INLINE Floats at_least(Floats x, Floats bound) {
 #if defined(KLOSS_AVX512)
     return _mm512_max_ps(x, bound);

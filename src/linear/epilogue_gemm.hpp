@@ -48,14 +48,16 @@ std::unique_ptr<EpilogueGemm> make_hopper_gemm(int device, void* stream, int mul
 // some of its chunks, whose logits are replaced by what is to be stored. One of the threads
 // `leads`.
 
-/// The logit of `column`, or 0 if no chunk has it.
+/// The logit of `column`, or 0 if no chunk has it. If `removes`, -inf takes its place.
 template <class Lanes, int kCount>
-KLOSS_INLINE float logit_in(const Chunk<Lanes> (&chunks)[kCount], int column) {
+KLOSS_INLINE float take_logit(Chunk<Lanes> (&chunks)[kCount], int column, bool removes) {
   Lanes found = 0;
   KLOSS_UNROLL
   for (int i = 0; i < kCount; ++i) {
     const auto lane = static_cast<float>(column - chunks[i].column);
     found = if_equal(Lanes::lane_numbers(), lane, chunks[i].student, found);
+    if (removes)
+      chunks[i].student = if_equal(Lanes::lane_numbers(), lane, -infinity, chunks[i].student);
   }
   return found.fold();
 }
@@ -74,59 +76,52 @@ struct TileEntry {
   }
 };
 
-/// Picks the chosen logits from `first` up to `end`, and calls `lift(x, column)` for each if it
-/// `lifts`. It then puts -inf in their places. `holds(column)` says whether this thread has one.
-template <class Lanes, int kCount, class Holds, class Lift>
-KLOSS_INLINE void pick_in_tile(const Block& block, int row, TileEntry first, int end, bool lifts,
-                               Chunk<Lanes> (&chunks)[kCount], Holds holds, Lift lift) {
+/// Picks the chosen logits from `first` up to `end`, and for a tail sets them aside.
+/// `holds(column)` says whether this thread has a column.
+template <class Lanes, int kCount, class Holds>
+KLOSS_INLINE void pick_in_tile(const Block& block, int row, int label, TileEntry first, int end,
+                               Chunk<Lanes> (&chunks)[kCount], Holds holds) {
   const int* next = block.chosen.of(block.tasks[row]) + first.entry;
   float* target = block.chosen.logits + std::int64_t{row} * block.chosen.count + first.entry;
   KLOSS_DO_NOT_UNROLL
   for (int column = first.column, following = 0; column < end; column = following, ++target) {
     following = *++next;
-    const float x = logit_in(chunks, column);
-    if (!holds(column - block.first_column)) continue;
-    *target = x;
-    if (!lifts) continue;
-    lift(x, column);
-    KLOSS_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      const auto lane = static_cast<float>(column - chunks[i].column);
-      chunks[i].student = if_equal(Lanes::lane_numbers(), lane, -infinity, chunks[i].student);
-    }
+    const float x = take_logit(chunks, column, block.spec.sums_tail && column != label);
+    if (holds(column - block.first_column)) *target = x;
   }
 }
 
 /// `across(fields, statistics)` joins those fields over the threads. `kUnrolled` says that the rows
 /// are not in a loop: there a branch for dropped rows saves registers, and in a loop it costs them.
-/// `kLifts` is that of a Variant.
-template <bool kUnrolled, bool kLifts, class Lanes, int kCount, class Holds, class Across>
+/// `kNeedsHoles` is that of a Variant.
+template <bool kUnrolled, bool kNeedsHoles, class Lanes, int kCount, class Holds, class Across>
 KLOSS_INLINE void tile_statistics(const EpilogueProduct& product, const Block& block, int row,
                                   int tile, int label, float reference, TileEntry chosen,
                                   bool leads, Chunk<Lanes> (&chunks)[kCount], Holds holds,
                                   Across across) {
   const LossSpec spec = block.for_row(Least{}(std::int64_t{row}, block.rows - 1)).spec;
   Statistics<float> sums = empty_statistics<float>(spec);
-  sums.student_max = raise_maxima(spec, chunks, sums).student_max;
-  across(Fields::maxima, sums);
-  if (static_cast<unsigned>(label - block.first_column) / epilogue_tile_columns ==
-          static_cast<unsigned>(tile) &&
-      label - block.first_column < block.columns) {
-    sums.label_logit = logit_in(chunks, label);
-  }
   const int end = block.first_column + Least{}(block.columns, (tile + 1) * epilogue_tile_columns);
-  ChosenCursor cursor;
+  SetAside set_aside{label};
   if (block.chosen.count > 0 && chosen.column < end) {
-    Accumulator apart(spec, Fields::first_round, sums, {});
-    pick_in_tile(block, row, chosen, end, kLifts && spec.sums_tail, chunks, holds,
-                 [&](float x, int column)
-                     KLOSS_LAMBDA_INLINE { apart.add_lifted(x, column, sums); });
-    if (!kLifts) cursor = {block.chosen.of(block.tasks[row]) + chosen.entry, chosen.column};
+    pick_in_tile(block, row, label, chosen, end, chunks, holds);
+    if (spec.sums_tail)
+      set_aside.ids = {block.chosen.of(block.tasks[row]) + chosen.entry, chosen.column};
   }
-  Accumulator accumulator(spec, Fields::first_round, sums, cursor);
+  if (label >= block.first_column + tile * epilogue_tile_columns && label < end) {
+    keep_branch();
+    sums.label_logit = take_logit(chunks, label, true);
+  }
+  Statistics<float> maxima = empty_statistics<float>(spec);
+  sums.student_max = raise_maxima(spec, chunks, maxima).student_max;
+  across(Fields::maxima, sums);
+  const Accumulator accumulator(spec, Fields::first_round, sums);
   const ExponentialStore store(spec, sums.student_max, reference);
   KLOSS_UNROLL
-  for (int i = 0; i < kCount; ++i) chunks[i].student = store.of(accumulator.add(chunks[i], sums));
+  for (int i = 0; i < kCount; ++i) {
+    if constexpr (kNeedsHoles) chunks[i].holes = set_aside.lanes_in(chunks[i]);
+    chunks[i].student = store.of(accumulator.add(chunks[i], sums));
+  }
   across(Fields::sums, sums);
   if (label < 0) {
     if constexpr (kUnrolled) keep_branch();

@@ -121,7 +121,10 @@ void EpilogueSweep::statistics(const Block& whole, const RowGroup& rows) const {
     }
     merger_.merge(parts, rows.memory, place);
     first.block.student = logits_;
-    chooser_.complete(first.block, rows.memory, place, {tiles, epilogue_tile_columns});
+    // A tile's maximum leaves out the set-aside columns, which a top-k must see.
+    const bool sets_aside = whole.spec.labels || whole.spec.sums_tail;
+    chooser_.complete(first.block, rows.memory, place,
+                      sets_aside ? Tiles{} : Tiles{tiles, epilogue_tile_columns});
   };
   // Backwards leaves the tile with the block that the gradient starts with. A top-k, which never
   // comes with a gradient, needs rising columns.

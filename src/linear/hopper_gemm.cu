@@ -219,7 +219,7 @@ class Epilogue : public Store {
           chosen = {__shfl_sync(~0U, found.entry, r, Share::sharing),
                     __shfl_sync(~0U, found.column, r, Share::sharing)};
         }
-        tile_statistics<Variant::is_lean, Variant::lifts>(
+        tile_statistics<Variant::is_lean, Variant::needs_holes>(
             product_, block, row, tile, labels[0], references[0], chosen, leads, chunks,
             [&](int column) { return share.holds(column); },
             [&](Fields fields, Statistics<float>& sums) {

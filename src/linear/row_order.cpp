@@ -44,7 +44,7 @@ RowOrder::Groups RowOrder::arrange(const RowMemory& memory, bool has_statistics)
     } else {
       backend_.fill(statistics_, rows * sizeof(PackedStatistics), 0);
     }
-    all = {{rows, tasks_, statistics_, memory.team_sums, memory.state}, 0, order_};
+    all = {{rows, tasks_, statistics_, memory.team_sums, memory.state, memory.report}, 0, order_};
   }
   return {all.part({0, kept}), all.part({kept, rows - kept})};
 }

@@ -22,7 +22,7 @@ struct RowGroup {
 
   RowGroup part(const Range& range) const {
     return {{range.count, memory.tasks + range.first, memory.statistics + range.first,
-             memory.team_sums, memory.state},
+             memory.team_sums, memory.state, memory.report},
             first + range.first,
             order};
   }

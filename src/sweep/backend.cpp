@@ -3,11 +3,13 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "lanes/call_guard.hpp"
 #include "lanes/side_space.hpp"
 #include "sweep/choose_kernel.hpp"
 #include "sweep/copy_kernel.hpp"
 #include "sweep/exponential_kernels.hpp"
 #include "sweep/host_schedule.hpp"
+#include "sweep/listed_kernel.hpp"
 #include "sweep/merge_kernels.hpp"
 #include "sweep/patch_kernels.hpp"
 #include "sweep/row_kernels.hpp"
@@ -27,11 +29,24 @@ std::unique_ptr<SweepSchedule> make_schedule(const Space& space, Schedule schedu
   return std::make_unique<TeamSchedule<Space>>(space, schedule == Schedule::portable);
 }
 
+template <class MemorySpace, class... Instance>
+std::shared_ptr<void> allocate_in(const std::string& label, std::size_t bytes,
+                                  const Instance&... space) {
+  try {
+    const auto owner = std::make_shared<Kokkos::View<char*, MemorySpace>>(
+        Kokkos::view_alloc(space..., Kokkos::WithoutInitializing, label), bytes);
+    return {owner, owner->data()};
+  } catch (const std::exception& error) {
+    throw std::runtime_error("kloss: could not allocate " + std::to_string(bytes) + " bytes for " +
+                             label + ": " + error.what());
+  }
+}
+
 template <class Space>
 class KokkosBackend final : public Backend {
  public:
   KokkosBackend(const Space& space, Schedule schedule)
-      : space_(space), schedule_(make_schedule(space, schedule)) {}
+      : space_(space), guard_(space), schedule_(make_schedule(space, schedule)) {}
 
   std::string description() const override {
     return std::string(Space::name()) + ", " + hardware(space_) + ", " + schedule_->description();
@@ -44,15 +59,12 @@ class KokkosBackend final : public Backend {
   bool capturing() const override { return is_capturing(space_); }
 
   std::shared_ptr<void> allocate(const std::string& label, std::size_t bytes) const override {
-    using Bytes = Kokkos::View<char*, typename Space::memory_space>;
-    try {
-      const auto owner = std::make_shared<Bytes>(
-          Kokkos::view_alloc(space_, Kokkos::WithoutInitializing, label), bytes);
-      return {owner, owner->data()};
-    } catch (const std::exception& error) {
-      throw std::runtime_error("kloss: could not allocate " + std::to_string(bytes) +
-                               " bytes for " + label + ": " + error.what());
-    }
+    return allocate_in<typename Space::memory_space>(label, bytes, space_);
+  }
+
+  std::shared_ptr<void> allocate_pinned(const std::string& label,
+                                        std::size_t bytes) const override {
+    return allocate_in<PinnedSpace<Space>>(label, bytes);
   }
 
   void fill(void* target, std::size_t bytes, std::uint8_t value) const override {
@@ -70,6 +82,9 @@ class KokkosBackend final : public Backend {
   }
 
   void join() const override { side_->join(); }
+
+  void begin_call(bool uses_state) override { guard_.begin(uses_state); }
+  void end_call() noexcept override { guard_.end(); }
 
   void push_region(const std::string& name) const override { Kokkos::Profiling::pushRegion(name); }
   void pop_region() const override { Kokkos::Profiling::popRegion(); }
@@ -97,6 +112,10 @@ class KokkosBackend final : public Backend {
   void run(const FinishJob& job, const RowMemory& memory) const override {
     launch_small_teams("kloss::finish", space_, RowMemory::teams(memory.rows),
                        FinishKernel{job, memory});
+  }
+
+  void run(const MixedRowsJob& job) const override {
+    launch_range("kloss::mixed_rows", space_, 1, MixedRowsKernel{job});
   }
 
   void run(const MergeJob& job) const override {
@@ -147,6 +166,11 @@ class KokkosBackend final : public Backend {
     launch_range("kloss::pick", space_, job.block.rows * job.block.chosen.count, PickKernel{job});
   }
 
+  void run(const ListedJob& job) const override {
+    launch_small_teams<8>("kloss::listed", space_, job.block.rows, ListedKernel{job},
+                          team_size_for(job.block.chosen.count));
+  }
+
   void run(const WeighJob& job) const override {
     // It waits for its reads, so more teams are worth fewer registers.
     launch_small_teams<8>("kloss::weigh", space_, job.block.rows, WeighKernel{job},
@@ -191,6 +215,7 @@ class KokkosBackend final : public Backend {
   }
 
   Space space_;
+  CallGuard<Space> guard_;
   std::unique_ptr<SweepSchedule> schedule_;
   std::optional<SideSpace<Space>> side_;
   std::unique_ptr<Backend> side_queue_;

@@ -23,6 +23,9 @@ class Backend : public Queue {
   /// Whether calls are being recorded in a graph, and not run.
   virtual bool capturing() const = 0;
   virtual std::shared_ptr<void> allocate(const std::string& label, std::size_t bytes) const = 0;
+  /// Memory that both kernels and the host can reach.
+  virtual std::shared_ptr<void> allocate_pinned(const std::string& label,
+                                                std::size_t bytes) const = 0;
   virtual void fill(void* target, std::size_t bytes, std::uint8_t value) const = 0;
 
   /// Makes the queue that `fork` needs, which cannot be done during graph capture.
@@ -32,12 +35,18 @@ class Backend : public Queue {
   /// Later work follows that queue's.
   virtual void join() const = 0;
 
+  /// Bracket each call, and leave the thread's CUDA context as it was. A call that `uses_state`
+  /// takes turns with any graph that has captured another such call.
+  virtual void begin_call(bool uses_state) = 0;
+  virtual void end_call() noexcept = 0;
+
   /// Brackets work for Kokkos's profiling tools.
   virtual void push_region(const std::string& name) const = 0;
   virtual void pop_region() const = 0;
 
   virtual void run(const PrepareJob& job, const RowMemory& memory) const = 0;
   virtual void run(const FinishJob& job, const RowMemory& memory) const = 0;
+  virtual void run(const MixedRowsJob& job) const = 0;
   virtual void run(const MergeJob& job) const = 0;
   virtual void run(const FoldJob& job) const = 0;
   virtual void run(const CollectJob& job) const = 0;
@@ -47,6 +56,7 @@ class Backend : public Queue {
   virtual void run(const ExponentialsJob& job) const = 0;
   virtual void run(const ChooseJob& job) const = 0;
   virtual void run(const PickJob& job) const = 0;
+  virtual void run(const ListedJob& job) const = 0;
   virtual void run(const WeighJob& job) const = 0;
   virtual void run(const PatchJob& job) const = 0;
   virtual void run(const SelectJob& job) const = 0;

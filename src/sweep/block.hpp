@@ -3,9 +3,10 @@
 
 #include <cstdint>
 
-#include "lanes/storage.hpp"
+#include "lanes/wide.hpp"
 #include "sweep/packed_statistics.hpp"
 #include "terms/row.hpp"
+#include "terms/set_aside.hpp"
 
 namespace kloss::detail {
 
@@ -74,7 +75,8 @@ struct ChosenColumns {
   int count = 0;
   /// For each of the caller's rows, in rising order. Padding is `no_column`, and so is one more.
   const int* columns = nullptr;
-  float* logits = nullptr;  ///< [the block's rows, count]: x at those
+  float* logits = nullptr;          ///< [the block's rows, count]: x at those
+  ListedColumns* listed = nullptr;  ///< [the block's rows], if the first round sets them aside
 
   KLOSS_INLINE const int* of(const RowTask& task) const {
     return columns + std::int64_t{task.number} * (count + 1);
@@ -114,9 +116,16 @@ struct Block {
   }
   KLOSS_INLINE int label_column(const RowTask& task) const { return place_of(task.label.column); }
 
-  /// For an Accumulator that starts at one of these columns.
-  KLOSS_INLINE ChosenCursor tail_cursor(const RowTask& task, int column) const {
-    return spec.sums_tail ? chosen.from(task, first_column + column) : ChosenCursor{};
+  /// For chunks from one of these columns on.
+  KLOSS_INLINE SetAside set_aside(const RowTask& task, int column) const {
+    return {task.label.column,
+            spec.sums_tail ? chosen.from(task, first_column + column) : ChosenCursor{}};
+  }
+
+  /// Gives `statistics` both models' x at `label`, one of these columns.
+  KLOSS_INLINE void read_label(std::int64_t row, int label, Statistics<float>& statistics) const {
+    statistics.label_logit = element(student, row, label);
+    if (spec.has_teacher()) statistics.teacher_label_logit = element(teacher, row, label);
   }
 
   KLOSS_INLINE RowFactors factors(const RowTask& task) const {

@@ -18,6 +18,7 @@ struct ChooseKernel {
     float teacher_max = -FLT_MAX;
     int first_bad = no_column;     ///< by its place
     int first_repeat = no_column;  ///< by its column
+    std::uint32_t digest = 0;
 
     static KLOSS_INLINE Sums identity() { return {}; }
     static KLOSS_INLINE void join(Sums& into, const Sums& part) {
@@ -26,6 +27,7 @@ struct ChooseKernel {
       into.teacher_max = Greatest{}(into.teacher_max, part.teacher_max);
       into.first_bad = Least{}(into.first_bad, part.first_bad);
       into.first_repeat = Least{}(into.first_repeat, part.first_repeat);
+      into.digest += part.digest;
     }
   };
 
@@ -64,6 +66,8 @@ struct ChooseKernel {
         if (teaches) one.teacher_max = element(call.teacher_log_probs, row, slot);
         if (teaches && entry > 0 && major_of(keys[entry - 1]) == major_of(keys[entry]))
           one.first_repeat = column;
+        one.digest = Digests::mixed(Digests::mixed(column + 1) +
+                                    bit_cast<std::uint32_t>(one.teacher_max + 0));
       }
       Sums::join(part, one);
     };
@@ -74,8 +78,9 @@ struct ChooseKernel {
 
     columns[call.count] = no_column;
     job.memory.teachers[row] = teacher;
-    job.memory.rows[row] = {fault_of(row, sums), static_cast<float>(sums.upstream),
-                            call.teacher.early_factors(teacher)};
+    job.memory.rows[row] = {error_in(team.league_rank(), sums, teacher),
+                            static_cast<float>(sums.upstream), call.teacher.early_factors(teacher),
+                            sums.digest, teaches && sums.count == 0 && sums.first_bad == no_column};
   }
 
   template <class Team>
@@ -91,12 +96,22 @@ struct ChooseKernel {
     call.teacher.complete(teacher, sum);
   }
 
-  KLOSS_INLINE BadLabel fault_of(std::int64_t row, const Sums& sums) const {
+  KLOSS_INLINE DataError error_in(int row, const Sums& sums, const ListedTeacher& teacher) const {
+    const ChosenCall& call = job.call;
     if (sums.first_bad != no_column) {
-      const std::int64_t id = job.call.ids.row(row).integer(sums.first_bad);
-      return {true, BadLabel::of_id, 0, row, id, job.call.vocab_size};
+      return {.found = true,
+              .cause = DataError::of_id,
+              .row = row,
+              .index = call.ids.row(row).integer(sums.first_bad),
+              .vocab_size = call.vocab_size};
     }
-    return {sums.first_repeat != no_column, BadLabel::of_repeated_id, 0, row, sums.first_repeat};
+    if (sums.first_repeat != no_column)
+      return {.found = true,
+              .cause = DataError::of_repeated_id,
+              .row = row,
+              .index = sums.first_repeat};
+    return {call.teacher.exceeds_one(teacher), DataError::of_teacher_mass,
+            static_cast<float>(teacher.mass == teacher.mass ? teacher.mass : infinity), row};
   }
 };
 

@@ -11,11 +11,13 @@ Chooser::Chooser(const Backend& backend, Communicator* communicator, const Chose
              arena.take<ChosenRow>(rows), arena.take<ListedTeacher>(rows)};
   logits_ = work.statistics ? arena.take<float>(rows * call.count) : saved;
   if (work.gradient) patches_ = arena.take<float>(group_rows * call.count);
+  if (work.both() && call.teacher_log_probs.data != nullptr)
+    listed_ = arena.take<ListedColumns>(group_rows);
 }
 
 void Chooser::start(Block& whole, PrepareJob& prepare) const {
   if (!has_ids()) return;
-  whole.chosen = {call_.count, memory_.columns, logits_};
+  whole.chosen = {call_.count, memory_.columns, logits_, listed_};
   prepare.chosen = memory_.rows;
   backend_.run(ChooseJob{call_, memory_, whole.rows});
   if (work_.statistics) backend_.fill(logits_, whole.rows * call_.count * sizeof(float), 0);
@@ -30,6 +32,10 @@ bool Chooser::delays_gradient(const Block& block) const {
   if (!has_ids()) return false;
   return block.accumulate ||
          (block.spec.has_top_k() && !call_.teacher.knows_factors_early(block.spec.top_k));
+}
+
+void Chooser::anticipate(const Block& block) const {
+  if (block.spec.sums_tail) backend_.run(ListedJob{block, nullptr});
 }
 
 void Chooser::pick(const Block& block) const {
@@ -47,6 +53,7 @@ void Chooser::complete(const Block& block, const RowMemory& rows, BlockPlace pla
   }
   if (!place.last) return;
   exchange(block);
+  if (block.spec.sums_tail) backend_.run(ListedJob{block, rows.statistics});
   weigh(block, rows);
 }
 

@@ -28,6 +28,8 @@ class Chooser {
   bool has_ids() const { return call_.count > 0; }
   const Matrix& ids() const { return call_.ids; }
 
+  /// Comes before a single read, whose teams need all of their row's set-aside columns.
+  void anticipate(const Block& block) const;
   /// Takes the chosen logits from a stored block.
   void pick(const Block& block) const;
   /// Follows each block's first round, and its picks. After a group's last, it weighs.
@@ -50,6 +52,7 @@ class Chooser {
   ChosenMemory memory_{};
   float* logits_ = nullptr;
   float* patches_ = nullptr;
+  ListedColumns* listed_ = nullptr;
   SortKey* best_ = nullptr;
 };
 

@@ -42,6 +42,14 @@ struct PickJob {
   Block block;
 };
 
+/// Reduces the chosen logits that the first round sets aside for a tail.
+struct ListedJob {
+  Block block;
+  /// If given, the logits have been picked, and these rows' first round is completed. If null, a
+  /// single read follows: the job picks the logits, and fills ChosenColumns::listed.
+  PackedStatistics* statistics;
+};
+
 /// From whole rows' statistics and chosen logits: the log-probabilities, the divergence, the
 /// factors of the unchosen columns, and the gradient of the chosen ones.
 struct WeighJob {

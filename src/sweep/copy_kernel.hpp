@@ -40,6 +40,14 @@ struct CopyKernel {
     }
   }
 
+  /// 0 stays 0, even under a factor that is infinite or NaN: a dropped row has no gradient.
+  template <class Lanes>
+  static KLOSS_INLINE Lanes scaled(const Lanes& values, float factor) {
+    if (fabsf(factor) < infinity) return values * factor;
+    keep_branch();
+    return if_equal(values, 0, values, values * factor);
+  }
+
   template <class Team, class From, class To>
   KLOSS_INLINE void copy(const Team& team, const From* source, To* target, int count,
                          float factor) const {
@@ -47,13 +55,13 @@ struct CopyKernel {
     for (int i = team.team_rank() * width; i < wide; i += team.team_size() * width) {
       Pack<float, width> values = 1;
       if (source != nullptr) values = unpack(load_wide<From, width>(source + i));
-      if (factor != 1) values = values * factor;
+      if (factor != 1) values = scaled(values, factor);
       if (job.accumulate) values = values + unpack(load_wide<To, width>(target + i));
       store_wide(target + i, pack<To>(values));
     }
     for (int i = wide + team.team_rank(); i < count; i += team.team_size()) {
       float value = source == nullptr ? 1 : widen(source[i]);
-      if (factor != 1) value *= factor;
+      if (factor != 1) value = scaled(Single(value), factor).part[0];
       if (job.accumulate) value += widen(target[i]);
       target[i] = narrow<To>(value);
     }

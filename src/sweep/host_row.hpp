@@ -18,6 +18,12 @@ inline constexpr int chunks_per_span = 16;
 /// How far ahead memory is requested. The hardware's own prefetcher stops at every page.
 inline constexpr int prefetch_bytes = 8192;
 
+/// It runs once for each row, so all variants share one copy.
+[[gnu::noinline]] inline Statistics<float> whole_row_of(const Block& block, std::int64_t row,
+                                                        const Statistics<float>& others) {
+  return whole_row(block.spec, others, block.tasks[row].label.column, block.chosen.listed + row);
+}
+
 template <class Variant>
 struct HostRow {
   static constexpr int width = HostLanes::width;
@@ -58,12 +64,12 @@ struct HostRow {
       SpanMaxima kept;
       if (has_gradient && general.gradient.type == Type::float32 &&
           general.columns <= span * std::ssize(kept)) {
-        const Statistics<float> statistics = first_round(task, &kept);
+        const Statistics<float> statistics = whole_row_of(general, row, first_round(task, &kept));
         scale_kept(task, statistics, kept);
         return statistics;
       }
     }
-    Statistics<float> statistics = first_round(task);
+    Statistics<float> statistics = whole_row_of(general, row, first_round(task));
     for (int entry = 0; entry < general.chosen.count; ++entry) pick_logit(general, row, entry);
     if (general.spec.second_round) statistics = second_round(statistics);
     if (has_gradient) write_gradient(task, statistics, true);
@@ -76,31 +82,29 @@ struct HostRow {
     const Block block = Variant::narrow(general);
     const LossSpec& spec = block.spec;
     const Readers readers(block, row);
-    const int label = block.label_column(task);
-    const float label_logit = label == no_column ? 0 : element(block.student, row, label);
     const Merge<double> merge{spec, Fields::first_round};
     Statistics<double> total = merge.identity();
+    if (const int label = block.label_column(task); label != no_column) {
+      Statistics<float> at_label;
+      block.read_label(row, label, at_label);
+      copy_fields(spec, Fields::sums, total, at_label);
+    }
     for (int begin = 0; begin < block.columns; begin += span) {
       const int end = std::min(begin + span, block.columns);
+      const SetAside set_aside = block.set_aside(task, begin);
       // Relative to the running maximum, most spans merge by plain addition.
-      Statistics<float> part;
-      part.student_max = maximum(readers.student, begin, end, total.student_max);
-      if (spec.has_teacher()) {
-        part.teacher_max = maximum(readers.teacher, begin, end, total.teacher_max);
-      }
+      Statistics<float> part = maxima(readers, begin, end, set_aside, total);
       const auto keep = [&](int column, const Shifted<HostLanes>& shifted) KLOSS_LAMBDA_INLINE {
         if constexpr (!std::is_null_pointer_v<Kept>) {
           (*kept)[begin / span] = part.student_max;
           kept_row().store(column, shifted.exp * shifted.slope);
         }
       };
-      accumulate(readers, Fields::first_round, begin, end, part, block.tail_cursor(task, begin),
-                 keep);
+      accumulate(readers, Fields::first_round, begin, end, part, set_aside, keep);
       merge.join(total, part);
     }
     Statistics<float> result;
     copy_fields(spec, Fields::first_round, result, total);
-    result.label_logit = label_logit;
     return result;
   }
 
@@ -162,25 +166,33 @@ struct HostRow {
     return {{general.gradient.data, general.gradient.pitch, Type::float32}, row, general.columns};
   }
 
-  static KLOSS_INLINE float maximum(const VectorRow& reader, int begin, int end, float floor) {
-    HostLanes best = floor;
+  /// Of the columns [begin, end), and no lower than those of `floor`.
+  static KLOSS_INLINE Statistics<float> maxima(const Readers& readers, int begin, int end,
+                                               SetAside set_aside,
+                                               const Statistics<double>& floor) {
+    HostLanes student = floor.student_max;
+    HostLanes teacher = floor.teacher_max;
     for (int column = begin; column < end; column += width) {
-      best = at_least(reader.load(column), best);
+      Chunk<HostLanes> chunk = readers.load(column);
+      set_aside.remove_from(chunk);
+      student = at_least(chunk.student, student);
+      if (readers.block.spec.has_teacher()) teacher = at_least(chunk.teacher, teacher);
     }
-    return best.greatest();
+    return {student.greatest(), teacher.greatest()};
   }
 
   /// Replaces the sums of `round` in `statistics` by those of the columns [begin, end).
   template <class Use>
   static KLOSS_INLINE void accumulate(const Readers& readers, Fields round, int begin, int end,
-                                      Statistics<float>& statistics, const ChosenCursor& chosen,
-                                      Use use) {
+                                      Statistics<float>& statistics, SetAside set_aside, Use use) {
     const LossSpec& spec = readers.block.spec;
-    Accumulator accumulator(spec, round, statistics, chosen);
+    const Accumulator accumulator(spec, round, statistics);
     Statistics<Floats> sums;
     for (int column = begin; column < end; column += width) {
       readers.template prefetch<3>(column, prefetch_bytes);
-      use(column, accumulator.add(readers.load(column), sums));
+      Chunk<HostLanes> chunk = readers.load(column);
+      if (round == Fields::first_round) set_aside.remove_from(chunk);
+      use(column, accumulator.add(chunk, sums));
     }
     for_each_field(
         spec, sums_of(round),

@@ -14,27 +14,40 @@ struct Parts {
   std::int64_t stride;
 };
 
-/// What the ranks exchange in one round. Each message is a BadLabel, then each row's words.
+/// What the ranks exchange in one round. Each message is a CallSummary, then each row's words.
 struct Messages {
   char* first;
   std::int64_t bytes;  ///< of one
   int count;
+  bool same_rows;  ///< the ranks share a vocabulary, and so their calls must agree
 
   static std::int64_t bytes_for(std::int64_t words) {
-    return std::int64_t{sizeof(BadLabel)} + round_up(words * 4, 16);
+    return std::int64_t{sizeof(CallSummary)} + round_up(words * 4, 16);
   }
-  static KLOSS_INLINE std::uint32_t* words_of(BadLabel* header) {
+  static KLOSS_INLINE std::uint32_t* words_of(CallSummary* header) {
     return reinterpret_cast<std::uint32_t*>(header + 1);
   }
-  KLOSS_INLINE BadLabel* header(int rank) const {
-    return reinterpret_cast<BadLabel*>(first + rank * bytes);
+  KLOSS_INLINE CallSummary* header(int rank) const {
+    return reinterpret_cast<CallSummary*>(first + rank * bytes);
   }
 
-  KLOSS_INLINE BadLabel first_bad_label() const {
-    BadLabel result{};
+  /// The error in the lowest row of any rank, or else the first difference between the ranks.
+  KLOSS_INLINE DataError first_error() const {
+    DataError result{};
     for (int rank = 0; rank < count; ++rank) {
-      const BadLabel& bad = *header(rank);
-      if (bad.found && (!result.found || bad.row < result.row)) result = bad;
+      const DataError& error = header(rank)->error;
+      if (!error.found || (result.found && error.row >= result.row)) continue;
+      result = error;
+      if (!same_rows) result.rank = rank;
+    }
+    if (result.found || !same_rows) return result;
+    for (int rank = 1; rank < count; ++rank) {
+      for (int part = 0; part < Digests::part_count; ++part) {
+        if (header(rank)->digests.words[part] == header(0)->digests.words[part]) continue;
+        return {.found = true,
+                .cause = static_cast<DataError::Cause>(DataError::of_other_options + part),
+                .rank = rank};
+      }
     }
     return result;
   }
@@ -53,7 +66,7 @@ struct MergeJob {
   RowMemory memory;
   BlockPlace place;
   Statistics<double>* carry;
-  BadLabel* message = nullptr;
+  CallSummary* message = nullptr;
 };
 
 /// Merges each run of `group` parts into one, so that many threads share a row of many parts.

@@ -22,15 +22,20 @@ KLOSS_INLINE bool merge_parts(const Parts& parts, const RowTask* tasks, std::int
   return good;
 }
 
-KLOSS_INLINE void store_round(const Parts& parts, const Statistics<double>& total,
-                              PackedStatistics& row) {
+/// Stores a round of all of a row's columns. With a tail, a ListedJob completes the first round.
+KLOSS_INLINE void store_round(const Parts& parts, const RowTask& task,
+                              const Statistics<double>& total, PackedStatistics& row) {
+  const bool is_first = parts.round == Fields::first_round;
   Statistics<float> statistics;
-  if (parts.round == Fields::first_round) {
+  if (is_first) {
     row = {};
   } else {
     statistics = row.load(parts.spec);
   }
   copy_fields(parts.spec, parts.round, statistics, total);
+  if (is_first && parts.spec.labels && !parts.spec.sums_tail && !task.skipped())
+    statistics =
+        with_label(spec_of_row(parts.spec, task.temperatures), statistics, task.label.column);
   row.store(parts.spec, statistics);
 }
 
@@ -39,7 +44,7 @@ struct MergeKernel {
   MergeJob job;
 
   KLOSS_INLINE void operator()(std::int64_t row) const {
-    if (row == 0 && job.message != nullptr) *job.message = job.memory.state->latest_bad_label;
+    if (row == 0 && job.message != nullptr) *job.message = job.memory.state->latest;
     if (row == job.memory.rows) return;
     const LossSpec& spec = job.parts.spec;
     const Fields round = job.parts.round;
@@ -48,7 +53,7 @@ struct MergeKernel {
     if (!job.place.last) {
       job.carry[row] = total;
     } else if (job.message == nullptr) {
-      store_round(job.parts, total, job.memory.statistics[row]);
+      store_round(job.parts, job.memory.tasks[row], total, job.memory.statistics[row]);
     } else {
       Statistics<float> own;
       copy_fields(spec, round, own, total);
@@ -91,13 +96,15 @@ struct CollectKernel {
   CollectJob job;
 
   KLOSS_INLINE void operator()(std::int64_t row) const {
-    BadLabel& reported = job.memory.state->bad_label;
-    if (row == 0 && !reported.found) reported = job.messages.first_bad_label();
+    const DataError error = job.messages.first_error();
+    if (row == 0) error.report_to(job.memory.report);
     if (row == job.memory.rows) return;
+    RowTask& task = job.memory.tasks[row];
     Statistics<double> total = empty_statistics<double>(job.parts.spec);
-    if (!merge_parts(job.parts, job.memory.tasks, row, total))
-      job.memory.tasks[row].label.column = bad_row;
-    store_round(job.parts, total, job.memory.statistics[row]);
+    const bool disagree = error.found && error.cause >= DataError::of_other_options;
+    if (!merge_parts(job.parts, job.memory.tasks, row, total) || disagree)
+      task.label.column = bad_row;
+    store_round(job.parts, task, total, job.memory.statistics[row]);
   }
 };
 

@@ -15,12 +15,22 @@ Merger::Merger(const Backend& backend, Communicator* communicator, const Block& 
 void Merger::merge(Parts parts, const RowMemory& rows, BlockPlace place) const {
   if (communicator_ == nullptr || !place.last)
     return backend_.run(MergeJob{parts, rows, place, carry_});
-  const Messages messages{messages_, Messages::bytes_for(parts.stride), communicator_->size()};
+  exchange(parts, rows, place, true);
+}
+
+void Merger::share_error(RowMemory rows) const {
+  rows.rows = 0;
+  exchange({.round = Fields::first_round}, rows, {}, false);
+}
+
+void Merger::exchange(Parts parts, const RowMemory& rows, BlockPlace place, bool same_rows) const {
+  const Messages messages{messages_, Messages::bytes_for(parts.stride), communicator_->size(),
+                          same_rows};
   backend_.run(MergeJob{parts, rows, place, carry_, messages.header(communicator_->rank())});
   communicator_->all_gather(backend_, messages.first, messages.bytes);
   if (backend_.memory() == Memory::host) {
     backend_.wait();
-    if (const BadLabel bad = messages.first_bad_label(); bad.found) throw BadLabelFound(bad);
+    if (const DataError error = messages.first_error(); error.found) throw DataErrorFound(error);
   }
   parts.words = Messages::words_of(messages.header(0));
   parts.count = messages.count;

@@ -34,13 +34,16 @@ struct StatisticsKernel {
 
     Statistics<float> result = empty_statistics<float>(spec);
     if (!task.skipped()) {
-      const float label_logit = slice.label_logit(block.label_column(task));
+      Statistics<float> at_label;
+      if (const int label = block.label_column(task); slice.holds(label))
+        block.read_label(row, label, at_label);
       if (round == Fields::first_round) {
-        result = reduce<Fields::first_round>(team, spec, slice, result, slice.tail_cursor(task));
+        result = reduce<Fields::first_round>(team, spec, slice, result, slice.set_aside(task));
       } else {
         result = reduce<Fields::second_round>(team, spec, slice, pass.rows[row].load(spec), {});
       }
-      result.label_logit = label_logit;
+      result.label_logit = at_label.label_logit;
+      result.teacher_label_logit = at_label.teacher_label_logit;
     }
     Kokkos::single(Kokkos::PerTeam(team), [&]() KLOSS_LAMBDA_INLINE {
       encode(spec, round, result,
@@ -52,16 +55,21 @@ struct StatisticsKernel {
   template <Fields kRound>
   static KLOSS_INLINE Statistics<float> reduce(const Team& team, const LossSpec& spec,
                                                const Columns& slice, Statistics<float> known,
-                                               const ChosenCursor& chosen) {
+                                               const SetAside& set_aside) {
     const int batches = Greatest{}(0, divide_up(slice.length(), batch * Columns::width));
     const Merge<Sum> merge{spec, kRound};
     Statistics<Sum> running = merge.identity();
     for (int i = team.team_rank(); i < batches; i += team.team_size()) {
       Chunk<typename Columns::Lanes> chunks[batch]{};
       slice.load(i * Columns::width, batches * Columns::width, chunks);
+      if constexpr (kRound == Fields::first_round) {
+        SetAside rising = set_aside;
+        KLOSS_UNROLL
+        for (int k = 0; k < batch; ++k) rising.remove_from(chunks[k]);
+      }
       const Statistics<float> maxima =
           kRound == Fields::first_round ? raise_maxima(spec, chunks, running) : known;
-      Accumulator accumulator(spec, kRound, maxima, chosen);
+      const Accumulator accumulator(spec, kRound, maxima);
       // Added one by one to a long sum, small terms would vanish.
       Statistics<float> sums;
       KLOSS_UNROLL

@@ -16,6 +16,7 @@ struct RowCounts {
   double class_weight = 0;
   float largest_class_weight = 0;  ///< of those that are summed, here or by the sweep
   int first_bad_row = no_column;
+  Digests digests{};
 
   static KLOSS_INLINE RowCounts identity() { return {}; }
   static KLOSS_INLINE void join(RowCounts& into, const RowCounts& part) {
@@ -23,6 +24,7 @@ struct RowCounts {
     into.class_weight += part.class_weight;
     into.largest_class_weight = Greatest{}(into.largest_class_weight, part.largest_class_weight);
     into.first_bad_row = Least{}(into.first_bad_row, part.first_bad_row);
+    into.digests.join(part.digests);
   }
 };
 
@@ -50,6 +52,7 @@ struct RowMemory {
   PackedStatistics* statistics = nullptr;
   TeamSums* team_sums = nullptr;
   SharedState* state = nullptr;
+  DataError* report = nullptr;  ///< in memory that the host can read at any time
 
   /// A call without rows still writes its loss.
   static std::int64_t teams(std::int64_t rows) {
@@ -66,9 +69,11 @@ struct Mailbox {
 
 /// What a row's ids, and the values given at them, add to its task.
 struct ChosenRow {
-  BadLabel fault;
+  DataError error;
   float upstream;  ///< the sum of its log-probabilities'
   UnchosenFactors unchosen;
+  std::uint32_t digest;  ///< of the ids, and of the values at them
+  bool lacks_teacher;    ///< a top-k teacher lists no id, which drops the row
 };
 
 /// Reads the caller's per-row arrays into tasks, and works out the denominators.
@@ -88,8 +93,9 @@ struct PrepareJob {
   bool has_own_upstream = false;
   bool mean = false;  ///< else the sums are divided by `divisor`
   Number divisor;
-  bool ranks_report = false;  ///< a bad label is reported once the ranks have exchanged theirs
-  Mailbox mailbox;            ///< blanked on the way, which saves a launch
+  bool ranks_report = false;  ///< an error is reported once the ranks have exchanged theirs
+  std::uint32_t options_digest = 0;
+  Mailbox mailbox;  ///< blanked on the way, which saves a launch
   const ChosenRow* chosen = nullptr;
 };
 
@@ -106,6 +112,12 @@ struct FinishJob {
   Vector log_sum_squares;
   std::int64_t vocab_size;
   bool beside_gradient = false;  ///< the kernel before it writes nothing else but posted statistics
+};
+
+/// Reports that a function of each row's terms has mixed rows, if `mixed` is set.
+struct MixedRowsJob {
+  const bool* mixed;
+  DataError* report;
 };
 
 /// Sets the gradient's scale to the power of two that brings these rows' largest element near the

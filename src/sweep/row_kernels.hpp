@@ -69,10 +69,19 @@ struct PrepareKernel {
     state.class_weight_scale = scale;
     state.denominators = denominators(sums, scale);
     const int row = sums.first_bad_row;
-    const BadLabel bad =
-        row == no_column ? BadLabel{} : fault_in(row, label(row), temperatures(row));
-    state.latest_bad_label = bad;
-    if (!job.ranks_report && !state.bad_label.found) state.bad_label = bad;
+    const DataError error =
+        row == no_column ? DataError{} : error_in(row, label(row), mask(row), temperatures(row));
+    if (!job.ranks_report) return error.report_to(memory.report);
+    sums.digests.words[Digests::options] = job.options_digest;
+    sums.digests.add(Digests::factors, -1, static_cast<float>(job.divisor.at(0)));
+    state.latest = {error, sums.digests};
+  }
+
+  KLOSS_INLINE double mask(std::int64_t row) const { return job.mask ? job.mask.real(row) : 1; }
+
+  /// Segment numbers may serve as a mask, but neither labels nor weights.
+  static KLOSS_INLINE bool is_mask(double value) {
+    return value >= 0 && value < infinity && value == floor(value);
   }
 
   KLOSS_INLINE std::int64_t label(std::int64_t row) const {
@@ -84,14 +93,38 @@ struct PrepareKernel {
             static_cast<float>(job.teacher_temperatures.at(row))};
   }
 
-  KLOSS_INLINE BadLabel fault_in(std::int64_t row, std::int64_t label,
-                                 const Temperatures& given) const {
+  KLOSS_INLINE DataError error_in(int row, std::int64_t label, double mask,
+                                  const Temperatures& given) const {
     const auto usable = [](float value) { return value >= least_scale && value <= most_scale; };
-    if (!usable(given.student)) return {true, BadLabel::of_student_temperature, given.student, row};
-    if (!usable(given.teacher)) return {true, BadLabel::of_teacher_temperature, given.teacher, row};
-    if (job.chosen != nullptr && job.chosen[row].fault.found) return job.chosen[row].fault;
-    return {
-        label < 0 || label >= job.vocab_size, BadLabel::of_label, 0, row, label, job.vocab_size};
+    if (!is_mask(mask)) return {true, DataError::of_mask, static_cast<float>(mask), row};
+    if (!usable(given.student))
+      return {true, DataError::of_student_temperature, given.student, row};
+    if (!usable(given.teacher))
+      return {true, DataError::of_teacher_temperature, given.teacher, row};
+    if (job.chosen != nullptr && job.chosen[row].error.found) return job.chosen[row].error;
+    return {.found = label < 0 || label >= job.vocab_size,
+            .cause = DataError::of_label,
+            .row = row,
+            .index = label,
+            .vocab_size = job.vocab_size};
+  }
+
+  /// Only what counts is compared: a dropped row may hold anything.
+  KLOSS_INLINE void add_digests(const RowTask& task, Digests& digests) const {
+    digests.add(Digests::labels, task.number, task.label.column);
+    if (job.chosen != nullptr)
+      digests.add(Digests::ids, task.number, job.chosen[task.number].digest);
+    std::uint32_t factors = 0;
+    const auto add = [&](float value) {
+      factors = Digests::mixed(factors + bit_cast<std::uint32_t>(value + 0));
+    };
+    add(task.weight);
+    add(task.upstream);
+    add(task.label.class_weight);
+    add(task.temperatures.student);
+    add(task.temperatures.teacher);
+    for_each_term(add, task.own_upstream);
+    digests.add(Digests::factors, task.number, factors);
   }
 
   KLOSS_INLINE RowTask read(std::int64_t row, RowCounts& sums) const {
@@ -111,12 +144,15 @@ struct PrepareKernel {
     }
 
     const std::int64_t label = this->label(row);
-    if ((job.labels && label == job.ignore_index) || (job.mask && job.mask.integer(row) == 0)) {
+    const double mask = this->mask(row);
+    const bool dropped = mask == 0 || (job.labels && label == job.ignore_index) ||
+                         (job.chosen != nullptr && job.chosen[row].lacks_teacher);
+    if (dropped && is_mask(mask)) {
       task.label.column = dropped_row;
       return task;
     }
     const Temperatures given = temperatures(row);
-    if (fault_in(row, label, given).found) {
+    if (error_in(task.number, label, mask, given).found) {
       task.label.column = bad_row;
       sums.first_bad_row = Least{}(sums.first_bad_row, static_cast<int>(row));
     } else {
@@ -127,6 +163,7 @@ struct PrepareKernel {
         if (job.mean) ClassWeightScale::note(task.label.class_weight, sums.largest_class_weight);
       }
     }
+    if (job.ranks_report) add_digests(task, sums.digests);
     sums.count += 1;
     sums.class_weight += task.label.class_weight;
     return task;
@@ -151,6 +188,14 @@ struct PrepareKernel {
         },
         result.factor, scaled, job.weights);
     return result;
+  }
+};
+
+struct MixedRowsKernel {
+  MixedRowsJob job;
+
+  KLOSS_INLINE void operator()(std::int64_t /*index*/) const {
+    DataError{*job.mixed, DataError::of_mixed_rows}.report_to(job.report);
   }
 };
 

@@ -52,8 +52,9 @@ struct SingleReadKernel {
     const auto chosen = slice.chosen(task);
     copies.finish();
 
-    Statistics<float> statistics = slice.first_round(block.label_column(task), chosen);
+    Statistics<float> statistics = slice.first_round(task, chosen);
     exchange(team, spec, Fields::first_round, mailbox, index, statistics);
+    statistics = whole_row(spec, statistics, task.label.column, block.chosen.listed + row);
     if (spec.second_round) {
       slice.second_round(statistics);
       mailbox += tiling.slices * word_count(spec, Fields::first_round);

@@ -24,14 +24,12 @@ class Slice {
   /// Columns, padding included, in whole granules. It is not positive if the row has ended.
   KLOSS_INLINE int length() const { return length_; }
 
-  KLOSS_INLINE ChosenCursor tail_cursor(const RowTask& task) const {
-    return block_.tail_cursor(task, begin_);
+  KLOSS_INLINE SetAside set_aside(const RowTask& task) const {
+    return block_.set_aside(task, begin_);
   }
 
-  /// The label's x if it is in this slice, and else 0.
-  KLOSS_INLINE float label_logit(int label) const {
-    return holds(label) ? widen(*reinterpret_cast<const Student*>(block_.student.at(row_, label)))
-                        : 0;
+  KLOSS_INLINE bool holds(int column) const {
+    return column >= begin_ && column - begin_ < length_;
   }
 
   /// The chunks at `first`, `first + step` and so on. All their loads start before any is used.
@@ -90,10 +88,6 @@ class Slice {
   }
 
  protected:
-  KLOSS_INLINE bool holds(int column) const {
-    return column >= begin_ && column - begin_ < length_;
-  }
-
   KLOSS_INLINE bool is_gradient_aligned() const {
     const auto address = reinterpret_cast<std::uintptr_t>(block_.gradient.at(row_, begin_));
     return (address & (width * size_of(block_.gradient.type) - 1)) == 0;

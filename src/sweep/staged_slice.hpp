@@ -47,11 +47,36 @@ class StagedSlice : Slice<typename Variant::Student> {
     if (block_.chosen.count == 0) return {};
     const int* const columns = block_.chosen.of(task);
     return {columns, columns[Least{}(CudaTeam::rank(), block_.chosen.count)],
-            Variant::lifts ? ChosenCursor{} : Base::tail_cursor(task)};
+            Variant::needs_holes ? Base::set_aside(task).ids : ChosenCursor{}};
   }
 
-  /// Gives every thread the slice's first round, and picks its chosen logits.
-  KLOSS_DEVICE_INLINE Statistics<float> first_round(int label, const Chosen& chosen) const {
+  /// Gives every thread the slice's first round, and picks its chosen logits. The set-aside columns
+  /// hold -inf meanwhile. Only the label's is restored, since the others' gradient is overwritten.
+  KLOSS_DEVICE_INLINE Statistics<float> first_round(const RowTask& task,
+                                                    const Chosen& chosen) const {
+    const int label = block_.label_column(task);
+    float label_logit = 0;
+    float teacher_label_logit = 0;
+    if (Base::holds(label)) {
+      label_logit = widen(logit(label));
+      if (spec_.has_teacher()) teacher_label_logit = element(teacher_row(), 0, label - begin_);
+    }
+    if (!spec_.sums_tail) {
+      for_each_chosen(chosen, [&](int entry, int column) {
+        block_.chosen.logits[row_ * block_.chosen.count + entry] = widen(logit(column));
+      });
+    }
+    if (Base::holds(label) || spec_.sums_tail) {
+      CudaTeam::barrier();
+      if (Base::holds(label)) replace(label, -infinity, -infinity);
+      if (spec_.sums_tail) {
+        for_each_chosen(chosen, [&](int /*entry*/, int column) {
+          if (column != label) logit(column) = Student(-infinity);
+        });
+      }
+      CudaTeam::barrier();
+    }
+
     Statistics<float> result = empty_statistics<float>(spec_);
     result.student_max = maximum<Student>(student_, spec_.student);
     if (spec_.has_teacher()) {
@@ -59,30 +84,21 @@ class StagedSlice : Slice<typename Variant::Student> {
         return maximum<decltype(type)>(teacher_, spec_.teacher);
       });
     }
-    const float label_logit = Base::holds(label) ? widen(logit(label)) : 0;
     team_.fold(fields_of(spec_, Fields::maxima, result));
-    Statistics<float> sums;
-    Accumulator accumulator(spec_, Fields::first_round, result, chosen.cursor);
-    const bool lifts = Variant::lifts && spec_.sums_tail;
-    for (int entry = CudaTeam::rank(); entry < block_.chosen.count; entry += CudaTeam::size()) {
-      const int column = entry == CudaTeam::rank() ? chosen.own : chosen.columns[entry];
-      const int place = block_.place_of(column);
-      if (!Base::holds(place)) continue;
-      const float x = widen(logit(place));
-      block_.chosen.logits[row_ * block_.chosen.count + entry] = x;
-      if (!lifts) continue;
-      accumulator.add_lifted(x, column, sums);
-      logit(place) = Student(-infinity);
+    accumulate(Fields::first_round, {task.label.column, chosen.cursor}, result);
+
+    if (Base::holds(label)) {
+      replace(label, label_logit, teacher_label_logit);
+      CudaTeam::barrier();
     }
-    if (lifts) CudaTeam::barrier();
-    accumulate(Fields::first_round, accumulator, sums, result);
     result.label_logit = label_logit;
+    result.teacher_label_logit = teacher_label_logit;
     return result;
   }
 
   /// Given the row's first round, gives every thread the slice's second.
   KLOSS_DEVICE_INLINE void second_round(Statistics<float>& statistics) const {
-    accumulate(Fields::second_round, {spec_, Fields::second_round, statistics, {}}, {}, statistics);
+    accumulate(Fields::second_round, {}, statistics);
   }
 
   KLOSS_DEVICE_INLINE void write_gradient(const RowGradient& gradient, int label) const {
@@ -112,11 +128,37 @@ class StagedSlice : Slice<typename Variant::Student> {
     return reinterpret_cast<Student*>(student_)[column - begin_];
   }
 
-  /// Adds the slice to `sums`, and replaces those of `round` in `statistics` by the team's.
-  KLOSS_DEVICE_INLINE void accumulate(Fields round, Accumulator accumulator, Statistics<float> sums,
+  KLOSS_DEVICE_INLINE Matrix teacher_row() const { return {teacher_, 0, block_.teacher.type}; }
+
+  /// One thread writes both models' x at a column. Each is a value of its model's type.
+  KLOSS_DEVICE_INLINE void replace(int column, float student, float teacher) const {
+    if (CudaTeam::rank() != 0) return;
+    logit(column) = narrow<Student>(student);
+    if (!spec_.has_teacher()) return;
+    with_storage(block_.teacher.type, [&]<class T>(T) {
+      reinterpret_cast<T*>(teacher_)[column - begin_] = narrow<T>(teacher);
+    });
+  }
+
+  /// Calls `visit(entry, column)` for this thread's share of the slice's chosen columns.
+  template <class Visit>
+  KLOSS_DEVICE_INLINE void for_each_chosen(const Chosen& chosen, Visit visit) const {
+    for (int entry = CudaTeam::rank(); entry < block_.chosen.count; entry += CudaTeam::size()) {
+      const int column =
+          block_.place_of(entry == CudaTeam::rank() ? chosen.own : chosen.columns[entry]);
+      if (Base::holds(column)) visit(entry, column);
+    }
+  }
+
+  /// Replaces the sums of `round` in `statistics` by the slice's.
+  KLOSS_DEVICE_INLINE void accumulate(Fields round, SetAside set_aside,
                                       Statistics<float>& statistics) const {
+    const Accumulator accumulator(spec_, round, statistics);
+    Statistics<float> sums;
     for_each_chunk<width>(0, length_, [&](int offset) {
-      const Lanes notes = accumulator.add(load(offset), sums).teacher;
+      Chunk<Lanes> chunk = load(offset);
+      if (round == Fields::first_round) chunk.holes = set_aside.lanes_in(chunk);
+      const Lanes notes = accumulator.add(chunk, sums).teacher;
       // Such a variant's teacher has the student's type.
       if (Variant::notes && round == Fields::second_round)
         keep_wide(teacher_ + offset * sizeof(Student), pack<Student>(notes));

@@ -21,6 +21,7 @@ Mailbox Sweeper::mailbox(const Block& block, Work work) const {
 
 void Sweeper::run(const Block& block, const RowMemory& rows, Work work) const {
   if (work.both() && reads_once(block)) {
+    chooser_.anticipate(block);
     schedule_.run(block, {Pass::single_read, rows.statistics, words_});
     chooser_.weigh(block, rows);
     return chooser_.patch(block);

@@ -71,8 +71,8 @@ struct Variant {
   static constexpr bool is_plain =
       (kServed & ~(feature::linear | feature::capped | feature::no_teacher)) == 0;
 
-  /// A column that holds -inf adds to none of its sums, so chosen ones can be lifted out.
-  static constexpr bool lifts = (kServed & ~feature::common_chosen) == 0;
+  /// A column that holds -inf may still add to its sums, unless Chunk::holes names it.
+  static constexpr bool needs_holes = (kServed & ~(feature::common_chosen | feature::storing)) != 0;
 
   /// Its one divergence leaves notes in the teacher's place.
   static constexpr bool notes = requires { Term::notes; };

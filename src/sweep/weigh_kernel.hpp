@@ -38,7 +38,7 @@ class Weighing {
     ChosenResults results;
     if (spec_.has_top_k()) {
       double value = 0 * checked(statistics_.student_sum);
-      if (listed_ > 0) value += divergence(results.unchosen);
+      if (is_taught()) value += divergence(results.unchosen);
       results.divergence = value;
     }
     if (job_.patches == nullptr) return results;
@@ -56,6 +56,10 @@ class Weighing {
   }
 
  private:
+  KLOSS_INLINE bool is_taught() const {
+    return spec_.has_top_k() && !job_.call.teacher.is_silent(teacher_);
+  }
+
   KLOSS_INLINE double divergence(UnchosenFactors& factors) {
     const TopKTeacher& teacher = job_.call.teacher;
     normalise();
@@ -98,7 +102,7 @@ class Weighing {
     const int column = columns_[entry];
     if (entry > 0 && columns_[entry - 1] == column) return 0;
     double own = 0;
-    if (spec_.has_top_k() && divergence != 0)
+    if (is_taught() && divergence != 0)
       own = (term(entry).slope - exp(log_q(entry)) * slopes_) * divergence * spec_.softening;
     const Matrix& upstream = job_.call.upstream;
     for (int same = entry; upstream.data != nullptr && columns_[same] == column; ++same)

@@ -5,9 +5,12 @@
 
 namespace kloss::detail {
 
-/// Adjacent columns of one row. Lanes outside [first, last) are not columns, and hold -inf.
+/// Adjacent columns of one row. Lanes outside [first, last) are not columns, and hold -inf. The
+/// same goes for `holes`.
 template <class Lanes>
 struct Chunk {
+  using LaneSet = typename Lanes::LaneSet;
+
   Lanes student;
   Lanes teacher;
   int column;  ///< lane 0's, in the whole vocabulary
@@ -15,14 +18,27 @@ struct Chunk {
   int last;
   int label_lane = -1;  ///< any number outside the lanes if the label is elsewhere
   bool noted = false;   ///< `teacher` holds what the second round noted in its place
+  LaneSet holes = 0;    ///< columns that the first round sets aside; see set_aside.hpp
 
-  KLOSS_INLINE bool whole() const { return first <= 0 && last >= Lanes::width; }
+  KLOSS_INLINE bool whole() const { return first <= 0 && last >= Lanes::width && holes == 0; }
 
   /// `values`, with `fill` in the lanes that are not columns.
   KLOSS_INLINE Lanes keep(const Lanes& values, float fill) const {
     const Lanes lane = Lanes::lane_numbers();
     return if_less(lane, static_cast<float>(first), fill,
-                   if_less(lane, static_cast<float>(last), values, fill));
+                   if_less(lane, static_cast<float>(last), values.replaced(holes, fill), fill));
+  }
+
+  /// The lane of a column of the whole vocabulary, or the empty set if it lies elsewhere.
+  KLOSS_INLINE LaneSet lane_of(int wanted) const {
+    const auto lane = static_cast<unsigned>(wanted - column);
+    return lane < Lanes::width ? LaneSet{1} << lane : 0;
+  }
+
+  KLOSS_INLINE void set_aside(LaneSet lanes) {
+    holes |= lanes;
+    student = student.replaced(lanes, -infinity);
+    teacher = teacher.replaced(lanes, -infinity);
   }
 };
 

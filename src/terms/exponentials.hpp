@@ -56,7 +56,7 @@ class StoredRow {
   KLOSS_INLINE bool in_range(float factor) const {
     const bool usable =
         gradient_.exp_factor() == 0 || (fabsf(factor) > 0x1p-90F && fabsf(factor) < 0x1p40F);
-    return usable && top_bits_ > -24 && top_bits_ < 56;
+    return usable && !gradient_.needs_logits() && top_bits_ > -24 && top_bits_ < 56;
   }
   static KLOSS_INLINE bool is_storable(float value) { return fabsf(value) < 0x1p60F; }
 

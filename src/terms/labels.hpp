@@ -44,9 +44,9 @@ class LabelTerms {
   static KLOSS_INLINE void finish(const LossSpec& spec, const Label& label,
                                   const Statistics<float>& row, Terms<double>& values) {
     if (!spec.labels) return;
-    const double log_sum = NormaliserTerms::log_sum(row);
+    const double log_sum = NormaliserTerms::log_sum_at_label(row);
     const double unit = ln2 * spec.student.bits;
-    values.log_prob = NormaliserTerms::log_prob(spec, row, row.label_logit);
+    values.log_prob = NormaliserTerms::below_max(spec, row, row.label_logit) - log_sum;
     values.cross_entropy =
         weighted(double{spec.label_share} * label.class_weight, -values.log_prob) + 0 * log_sum;
     if (spec.smoothed) {
@@ -55,31 +55,39 @@ class LabelTerms {
     }
   }
 
-  KLOSS_INLINE LabelTerms(const LossSpec& spec, const Label& label, const Terms<float>& factors)
+  /// `shared_factor` is what the other terms multiply q by.
+  KLOSS_INLINE LabelTerms(const LossSpec& spec, const Label& label, const Statistics<float>& row,
+                          const Terms<float>& factors, float shared_factor)
       : at_label_(factors.cross_entropy * spec.label_share * label.class_weight - factors.log_prob),
-        everywhere_(factors.cross_entropy * spec.uniform_share) {}
-
-  /// The gradient is this times q, less the target.
-  KLOSS_INLINE float probability_factor(const LossSpec& spec, const Statistics<float>& row) const {
-    return spec.smoothed ? at_label_ + everywhere_ * row.weight_sum : at_label_;
+        everywhere_(factors.cross_entropy * spec.uniform_share) {
+    if (spec.smoothed) shared_factor += everywhere_ * row.weight_sum;
+    const float inverse_sum = inverse(row.student_sum);
+    exp_factor_ = (at_label_ + shared_factor) * inverse_sum;
+    label_exp_factor_ = shared_factor * inverse_sum;
+    label_pull_ = at_label_ * (row.off_label_sum * inverse_sum);
   }
 
+  /// Off the label's column, the gradient is this times the exponential, less the smoothing.
+  KLOSS_INLINE float exp_factor() const { return exp_factor_; }
+
+  /// In the label's column, q - 1 would be all rounding, so it is the other columns' share.
   template <class Lanes>
-  KLOSS_INLINE void add_gradient(const LossSpec& spec, const Chunk<Lanes>& chunk,
-                                 Lanes& gradient) const {
-    if (spec.smoothed) {
-      gradient = spec.class_weights == nullptr
-                     ? gradient - everywhere_
-                     : gradient - scaled(spec, class_weights(spec, chunk)) * everywhere_;
-    }
+  KLOSS_INLINE Lanes gradient(const LossSpec& spec, const Chunk<Lanes>& chunk,
+                              const Shifted<Lanes>& shifted) const {
+    Lanes result = shifted.exp * exp_factor_;
     if (static_cast<unsigned>(chunk.label_lane) < Lanes::width) {
-      const auto lane = static_cast<float>(chunk.label_lane);
-      gradient = gradient - if_equal(Lanes::lane_numbers(), lane, at_label_, 0);
+      result = if_equal(Lanes::lane_numbers(), static_cast<float>(chunk.label_lane),
+                        shifted.exp * label_exp_factor_ - label_pull_, result);
     }
+    if (!spec.smoothed) return result;
+    return spec.class_weights == nullptr
+               ? result - everywhere_
+               : result - scaled(spec, class_weights(spec, chunk)) * everywhere_;
   }
 
   KLOSS_INLINE float bound(const LossSpec& spec, const Statistics<float>& row) const {
-    return fabsf(at_label_) + (spec.smoothed ? fabsf(everywhere_ * row.weight_sum) : 0);
+    return fabsf(exp_factor_) + fabsf(at_label_) +
+           (spec.smoothed ? fabsf(everywhere_ * row.weight_sum) : 0);
   }
 
  private:
@@ -94,7 +102,7 @@ class LabelTerms {
       const bool inside = lane >= chunk.first && lane < chunk.last;
       weights[lane] = inside ? spec.class_weights[chunk.column + lane] : 0;
     }
-    return Lanes::load(weights);
+    return Lanes::load(weights).replaced(chunk.holes, 0);
   }
 
   template <class Lanes>
@@ -104,6 +112,9 @@ class LabelTerms {
 
   float at_label_;
   float everywhere_;
+  float exp_factor_;
+  float label_exp_factor_;
+  float label_pull_;
 };
 
 }  // namespace kloss::detail

@@ -11,14 +11,25 @@ struct NormaliserTerms {
     return log(checked(double{row.student_sum}));
   }
 
+  /// The same, to its relative accuracy if the label has nearly all of the probability.
+  static KLOSS_INLINE double log_sum_at_label(const Statistics<float>& row) {
+    const bool leads = row.label_logit == row.student_max && row.student_sum < 2;
+    return leads ? log1p(double{row.off_label_sum}) : log_sum(row);
+  }
+
   static KLOSS_INLINE double log_sum_exp(const LossSpec& spec, const Statistics<float>& row) {
     return spec.student.logit(row.student_max) + log_sum(row);
   }
 
-  /// u - L, for one of the row's logits.
+  /// u - u(max), for one of the row's logits.
+  static KLOSS_INLINE double below_max(const LossSpec& spec, const Statistics<float>& row,
+                                       float x) {
+    return ln2 * spec.student.bits * MaxShift(spec.student, row.student_max).shifted(x);
+  }
+
+  /// u - L, likewise.
   static KLOSS_INLINE double log_prob(const LossSpec& spec, const Statistics<float>& row, float x) {
-    return ln2 * spec.student.bits * MaxShift(spec.student, row.student_max).shifted(x) -
-           log_sum(row);
+    return below_max(spec, row, x) - log_sum(row);
   }
 
   static KLOSS_INLINE void finish(const LossSpec& spec, const Statistics<float>& row,

@@ -6,7 +6,6 @@
 #include "terms/entropy.hpp"
 #include "terms/labels.hpp"
 #include "terms/moments.hpp"
-#include "terms/unchosen.hpp"
 
 namespace kloss::detail {
 
@@ -71,16 +70,11 @@ class Shifter {
 
 /// Adds chunks to the sums of one round. In the first round `known` holds maxima at least as high
 /// as the chunks'; in the second, the whole row's first round. The label's logit is one element, so
-/// the schedule reads it itself. Chunks come in rising order, from `chosen` on.
+/// the schedule reads it itself.
 class Accumulator {
  public:
-  KLOSS_INLINE Accumulator(const LossSpec& spec, Fields round, const Statistics<float>& known,
-                           const ChosenCursor& chosen)
-      : spec_(spec),
-        shifter_(spec, known),
-        chosen_(chosen),
-        round_(round),
-        max_(known.student_max) {
+  KLOSS_INLINE Accumulator(const LossSpec& spec, Fields round, const Statistics<float>& known)
+      : spec_(spec), shifter_(spec, known), round_(round), max_(known.student_max) {
     if (round != Fields::second_round) return;
     with_divergence(spec, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
       if constexpr (Term::second_round) divergence_ = Term::coefficients(spec, known, 0);
@@ -88,7 +82,7 @@ class Accumulator {
   }
 
   template <class Lanes, class Sum>
-  KLOSS_INLINE Shifted<Lanes> add(const Chunk<Lanes>& chunk, Statistics<Sum>& sums) {
+  KLOSS_INLINE Shifted<Lanes> add(const Chunk<Lanes>& chunk, Statistics<Sum>& sums) const {
     Shifted<Lanes> shifted = shifter_.shift(chunk);
     if (round_ == Fields::second_round) {
       with_divergence(spec_, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
@@ -107,7 +101,6 @@ class Accumulator {
     }
     LabelTerms::add(spec_, chunk, shifted, sums);
     EntropyTerm::add(spec_, shifted, sums);
-    UnchosenTerm::add(spec_, chosen_, chunk, shifted, sums);
     Moments::add(spec_, chunk, shifted, sums);
     if (spec_.argmax && chunk.column < sums.argmax) {
       const float lane =
@@ -118,18 +111,10 @@ class Accumulator {
     return shifted;
   }
 
-  /// Adds a chosen column that no chunk will hold. That is faster than a cursor which passes it.
-  KLOSS_INLINE void add_lifted(float x, int column, Statistics<float>& sums) {
-    const float tail = sums.tail_sum;
-    add(Chunk<Single>{x, 0, column, 0, 1}, sums);
-    sums.tail_sum = tail;
-  }
-
  private:
   const LossSpec& spec_;
   Shifter shifter_;
   DivergenceCoefficients divergence_;
-  ChosenCursor chosen_;
   Fields round_;
   float max_;
 };
@@ -148,7 +133,6 @@ KLOSS_INLINE void rescale_sums(const LossSpec& spec, const Statistics<Other>& wh
   });
   part.student_sum *= by.exp;
   part.soft_sum *= by.soft_exp;
-  part.tail_sum *= by.soft_exp;
   part.teacher_sum *= by.teacher_exp;
   if (part.student_max < whole.student_max) part.argmax = no_column;
   part.student_max = whole.student_max;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "terms/online_softmax.hpp"
+#include "terms/unchosen.hpp"
 
 namespace kloss::detail {
 
@@ -9,6 +10,11 @@ namespace kloss::detail {
 struct RowFactors : Terms<float> {
   UnchosenFactors unchosen{};  ///< to be multiplied by the divergence's
 };
+
+/// Whether the teacher's probabilities are all 0, as a row of padding's are. Its divergence is 0.
+KLOSS_INLINE bool is_untaught(const LossSpec& spec, const Statistics<float>& row) {
+  return spec.teacher.curve == Curve::logarithm && row.teacher_sum == 0;
+}
 
 /// The few coefficients from which each element of a row's gradient, with respect to x, follows.
 class RowGradient {
@@ -21,10 +27,9 @@ class RowGradient {
 
   template <class Lanes>
   KLOSS_INLINE Lanes at(const Chunk<Lanes>& chunk, const Shifted<Lanes>& shifted) const {
-    Lanes gradient = shifted.exp * exp_factor_;
-    labels_.add_gradient(spec_, chunk, gradient);
+    Lanes gradient = labels_.gradient(spec_, chunk, shifted);
     entropy_.add_gradient(spec_, shifted, gradient);
-    unchosen_.add_gradient(spec_, shifted, gradient);
+    unchosen_.add_gradient(spec_, chunk, shifted, gradient);
     if (divergence_.student != 0) {
       with_divergence(spec_, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
         Term::add_gradient(spec_, divergence_, shifted, gradient);
@@ -42,7 +47,10 @@ class RowGradient {
   }
 
   /// The gradient has this times each column's exponential, and times its cap's slope.
-  KLOSS_INLINE float exp_factor() const { return exp_factor_ + unchosen_.exp_factor(); }
+  KLOSS_INLINE float exp_factor() const { return labels_.exp_factor() + unchosen_.exp_factor(); }
+
+  /// Whether exponentials relative to the row's maximum are too small to give this gradient.
+  KLOSS_INLINE bool needs_logits() const { return unchosen_.is_far(); }
 
  private:
   friend class Row;
@@ -52,14 +60,12 @@ class RowGradient {
                            const RowFactors& factors)
       : spec_(spec),
         shifter_(spec, row),
-        labels_(spec, label, factors),
+        labels_(spec, label, row, factors, NormaliserTerms::probability_factor(spec, row, factors)),
         entropy_(spec, row, factors.entropy),
-        unchosen_(spec, row, factors.unchosen, factors.divergence * spec.softening),
-        exp_factor_((labels_.probability_factor(spec, row) +
-                     NormaliserTerms::probability_factor(spec, row, factors)) *
-                    inverse(row.student_sum)) {
+        unchosen_(spec, row, factors.unchosen, factors.divergence * spec.softening) {
+    const float factor = is_untaught(spec, row) ? 0 : factors.divergence * spec.softening;
     with_divergence(spec, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
-      divergence_ = Term::coefficients(spec, row, factors.divergence * spec.softening);
+      divergence_ = Term::coefficients(spec, row, factor);
     });
   }
 
@@ -69,7 +75,6 @@ class RowGradient {
   EntropyTerm entropy_;
   UnchosenTerm unchosen_;
   DivergenceCoefficients divergence_;
-  float exp_factor_;
 };
 
 /// One row, once its statistics are complete. The factors come afterwards, so they may depend on
@@ -85,7 +90,8 @@ class Row {
     LabelTerms::finish(spec_, label_, statistics_, values);
     EntropyTerm::finish(spec_, statistics_, values);
     with_divergence(spec_, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
-      values.divergence = Term::value(spec_, statistics_);
+      values.divergence = is_untaught(spec_, statistics_) ? 0 * checked(statistics_.student_sum)
+                                                          : Term::value(spec_, statistics_);
     });
     return values;
   }
@@ -105,8 +111,8 @@ class Row {
   /// No element of that gradient is larger, but those of chosen columns.
   KLOSS_INLINE float gradient_bound(const RowFactors& factors) const {
     const RowGradient of = gradient(factors);
-    float bound = fabsf(of.exp_factor_) + of.labels_.bound(spec_, statistics_) +
-                  of.entropy_.bound(spec_) + of.unchosen_.bound();
+    float bound =
+        of.labels_.bound(spec_, statistics_) + of.entropy_.bound(spec_) + of.unchosen_.bound();
     if (of.divergence_.student == 0) return bound;
     with_divergence(spec_, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
       bound += Term::bound(spec_, of.divergence_, soft_sum(spec_, statistics_));

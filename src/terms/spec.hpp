@@ -28,7 +28,7 @@ struct LossSpec {
   bool moments = false;
   /// In place of `divergence`, for a teacher that lists a few columns, and that no sweep reads.
   Divergence top_k = Divergence::none;
-  bool sums_tail = false;  ///< it needs the student's probability on the other columns
+  bool sums_tail = false;  ///< it needs 1 - Q, so the first round sets its columns aside
 
   const float* class_weights = nullptr;
   /// What they are multiplied by. A label's own weight already is.

@@ -19,21 +19,33 @@ struct Statistics {
   float teacher_max = -FLT_MAX;
   int argmax = no_column;  ///< the first column at the student's maximum
 
-  Sum student_sum{};    ///< of e
-  Sum label_logit{};    ///< the label's x, or 0 if the label is elsewhere
-  Sum shifted_sum{};    ///< of class weight * shifted logit
-  Sum weight_sum{};     ///< of class weight
-  Sum entropy_sum{};    ///< of e * shifted logit
-  Sum soft_sum{};       ///< of e at the divergence's temperature
-  Sum teacher_sum{};    ///< of the teacher's e
-  Sum divergence[2]{};  ///< each divergence says what it sums here
-  Sum tail_sum{};       ///< of e at the divergence's temperature, off the chosen columns
-  Sum logit_sum{};      ///< of u, in the unit of the shifted logit
-  Sum square_sum{};     ///< of e * e
+  Sum student_sum{};          ///< of e
+  Sum label_logit{};          ///< the label's x, or 0 if the label is elsewhere
+  Sum teacher_label_logit{};  ///< the same for the teacher
+  Sum shifted_sum{};          ///< of class weight * shifted logit
+  Sum weight_sum{};           ///< of class weight
+  Sum entropy_sum{};          ///< of e * shifted logit
+  Sum soft_sum{};             ///< of e at the divergence's temperature
+  Sum teacher_sum{};          ///< of the teacher's e
+  Sum divergence[2]{};        ///< each divergence says what it sums here
+  Sum logit_sum{};            ///< of u, in the unit of the shifted logit
+  Sum square_sum{};           ///< of e * e
+
+  // Only a whole row has these; see set_aside.hpp.
+  float off_label_sum = 0;  ///< of e over all columns but the label
+  float tail_max = 0;       ///< of the columns that a top-k teacher does not list
+  float tail_sum = 0;       ///< their `soft_sum`, relative to `tail_max`
 };
 
 /// A set of fields. Every objective needs the first round, of maxima and sums.
-enum class Fields { maxima = 1, sums = 2, first_round = 3, second_round = 4, all = 7 };
+enum class Fields {
+  maxima = 1,
+  sums = 2,
+  first_round = 3,
+  second_round = 4,
+  whole_row = 8,
+  all = 15
+};
 
 KLOSS_INLINE constexpr bool includes(Fields whole, Fields part) {
   return (static_cast<int>(whole) & static_cast<int>(part)) != 0;
@@ -56,13 +68,21 @@ KLOSS_INLINE void for_each_field(const LossSpec& spec, Fields fields, Visit visi
   if (includes(fields, Fields::sums)) {
     visit(Plus{}, statistics.student_sum...);
     if (spec.labels) visit(Plus{}, statistics.label_logit...);
+    if (spec.labels && spec.has_teacher()) visit(Plus{}, statistics.teacher_label_logit...);
     if (spec.smoothed) {
       visit(Plus{}, statistics.shifted_sum...);
       visit(Plus{}, statistics.weight_sum...);
     }
     if (spec.softened) visit(Plus{}, statistics.soft_sum...);
     if (spec.has_teacher()) visit(Plus{}, statistics.teacher_sum...);
-    if (spec.sums_tail) visit(Plus{}, statistics.tail_sum...);
+  }
+  // These are stored and loaded, but never combined.
+  if (includes(fields, Fields::whole_row)) {
+    if (spec.labels) visit(Plus{}, statistics.off_label_sum...);
+    if (spec.sums_tail) {
+      visit(Greatest{}, statistics.tail_max...);
+      visit(Plus{}, statistics.tail_sum...);
+    }
   }
   if (includes(fields, spec.second_round ? Fields::second_round : Fields::sums)) {
     if (spec.divergence_sums > 0) visit(Plus{}, statistics.divergence[0]...);

@@ -14,11 +14,14 @@ namespace kloss::detail {
 struct ListedTeacher {
   float max = -FLT_MAX;
   double log_sum = 0;  ///< of exp((l - max) * softening), if p is normalised
-  double mass = 0;     ///< of p, or NaN if that is no distribution, or overflows a float
+  double mass = 0;     ///< of p, or NaN if that is no distribution
   int count = 0;       ///< of S
 };
 
 struct TopKTeacher {
+  /// How far rounding may take P from 1, when S holds all of the teacher's probability.
+  static constexpr double mass_slack = 0.05;
+
   Tail tail = Tail::bucket;
   double tail_floor = 0;
   double softening = 1;  ///< 1 / its temperature
@@ -49,8 +52,15 @@ struct TopKTeacher {
   KLOSS_INLINE void complete(ListedTeacher& row, double sum) const {
     if (is_normalised()) row.log_sum = log(sum);
     row.mass = is_normalised() ? 1 + 0 * row.log_sum : sum * exp(double{row.max});
-    if (row.mass > FLT_MAX) row.mass = not_a_number;
   }
+
+  /// Whether the values cannot be log-probabilities, as raw logits usually cannot.
+  KLOSS_INLINE bool exceeds_one(const ListedTeacher& row) const {
+    return !is_normalised() && (row.mass > 1 + mass_slack || row.max > log(1 + mass_slack));
+  }
+
+  /// Whether p / P is 0 / 0. Such a row adds 0, as a dense row of zero probabilities does.
+  KLOSS_INLINE bool is_silent(const ListedTeacher& row) const { return row.log_sum == -infinity; }
 
   KLOSS_INLINE double tail_mass(const ListedTeacher& row) const {
     return tail == Tail::bucket ? Greatest{}(1 - row.mass, tail_floor) : 0;
@@ -58,7 +68,7 @@ struct TopKTeacher {
 
   /// Where the slope is -p, the student is not needed.
   KLOSS_INLINE UnchosenFactors early_factors(const ListedTeacher& row) const {
-    if (row.count == 0) return {};
+    if (is_silent(row)) return {};
     const double rest = tail_mass(row);
     return factors(-row.mass - rest, -rest);
   }
@@ -79,11 +89,11 @@ struct TopKTeacher {
   KLOSS_INLINE ClassTerm of_tail(const LossSpec& spec, const ListedTeacher& teacher,
                                  const Statistics<float>& row) const {
     if (!spec.sums_tail) return {};
-    const float sum = UnchosenTerm::floored_tail(spec, row);
-    const double p = tail_mass(teacher);
-    // The floor must not give the student a class that neither model has.
-    if (p == 0 && sum > row.tail_sum) return {};
-    return of_class(spec, log(p), log(double{sum} / soft_sum(spec, row)));
+    // Neither rounding nor `tail_floor` may give the teacher a class that the student cannot have.
+    if (row.tail_sum == 0 && 1 - teacher.mass <= mass_slack) return {};
+    const double log_q =
+        ln2 * UnchosenTerm::tail_bits(spec, row) + log(double{row.tail_sum} / soft_sum(spec, row));
+    return of_class(spec, log(tail_mass(teacher)), log_q);
   }
 
  private:

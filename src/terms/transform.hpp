@@ -38,7 +38,9 @@ struct LogitMap {
   double gain = 1;        ///< scale / temperature
   double height = 0;      ///< softcap / temperature
 
-  static LogitMap of_probabilities() { return {.curve = Curve::logarithm}; }
+  static LogitMap of_probabilities(float temperature) {
+    return {.curve = Curve::logarithm, .bits = 1 / temperature};
+  }
 
   static LogitMap of_logits(const Transform& transform) {
     LogitMap map{.floor = -FLT_MAX, .gain = double{transform.scale} / transform.temperature};

@@ -14,7 +14,7 @@ from launch import ranks
 from oracle import assert_gradient, assert_loss, double, labels_for, leaf
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, parallelize_module
@@ -75,7 +75,7 @@ def check_chosen_columns(grid):
 
     def results(hidden, weight):
         student = kloss.Linear(hidden, weight)
-        teacher = kloss.top_k(student, 4, temperature=3)
+        teacher = kloss.top_k(student, 4, temperature=3, mask=ids[:, 0] % 3)
         scores = kloss.score(student, ids, extras=["mean_logit"])
         loss = kloss.divergence(student, teacher, "jsd") + scores.log_probs.exp().sum()
         gradients = torch.autograd.grad(loss, [hidden, weight])
@@ -117,10 +117,40 @@ def check_mistakes(line, grid):
         kloss.cross_entropy(x, labels[:3])
     with pytest.raises(ValueError, match="teacher has 11 columns"):
         kloss.divergence(x, torch.zeros(8, 11, device=device), "jsd")
+    with pytest.raises(ValueError, match="teacher has 13 columns"):
+        kloss.divergence(x, torch.zeros(8, 13, device=device), "jsd")
     with pytest.raises(TypeError, match=r"no DTensor under torch\.func"):
         torch.func.grad(kloss.cross_entropy)(x.detach(), labels)
     with pytest.raises(ValueError, match="Put them on one mesh"):
         kloss.cross_entropy(x, spread(labels, grid, Shard(0), Replicate()))
+
+
+def check_a_bad_label_raises_on_all_ranks(line, grid):
+    device = line.device_type
+    x, labels = leaf(8, 12, device=device), torch.randint(12, (8,), device=device)
+    bad = labels.index_fill(0, torch.tensor(7, device=device), 99)
+    torch.compiler.reset()
+    for loss in (kloss.cross_entropy, torch.compile(kloss.cross_entropy, backend="aot_eager")):
+        for logits in (spread(x, line, Shard(0)), spread(x, grid, Shard(0), Shard(1))):
+            with pytest.raises(
+                ValueError, match=r"labels holds 99 in row \d of the mesh's rank [23]"
+            ):
+                assert whole(loss(logits, bad)).isnan()
+                kloss.check()
+            assert_loss(whole(loss(logits, labels)), F.cross_entropy(x.double(), labels))
+
+
+def check_values_for_each_row(line):
+    """A rank's one temperature is that of its one row, and a sequence's weight is broadcast."""
+    device, rank = line.device_type, dist.get_rank()
+    x, labels = leaf(4, 3, 12, device=device), torch.randint(12, (4, 3), device=device)
+    each = torch.rand(4, 1, device=device) + 0.5
+    for logits, y, values in ((x, labels, each), (x[:, 0], labels[:, 0], each[:, 0])):
+        expected = kloss.cross_entropy(logits, y, temperature=values, row_weights=values)
+        for given in (values, values[rank, None], spread(values, line, Shard(0))):
+            options = {"temperature": given, "row_weights": given}
+            actual = kloss.cross_entropy(spread(logits, line, Shard(0)), y, **options)
+            torch.testing.assert_close(whole(actual), expected)
 
 
 class Model(nn.Module):
@@ -151,7 +181,7 @@ def assert_averaged(wrap, loss, device, groups=4, tied=False, divisor=2, **toler
     for _ in range(2):
         (loss(wrapped, tokens[own], labels[own]) / divisor).backward()
     for ours, theirs in zip(model.parameters(), exact.parameters(), strict=True):
-        torch.testing.assert_close(whole(ours.grad), theirs.grad.float(), **tolerance)
+        torch.testing.assert_close(whole(ours.grad.to(device)), theirs.grad.float(), **tolerance)
 
 
 def check_data_parallel(line, grid):
@@ -180,6 +210,24 @@ def check_data_parallel(line, grid):
             assert_averaged(fsdp(mesh, "head"), loss, device)
     mixed = fsdp(line, "head", mp_policy=MixedPrecisionPolicy(torch.bfloat16))
     assert_averaged(mixed, inside, device, rtol=0.03, atol=0.002)
+
+    if device == "cuda":
+        assert_averaged(fsdp(line, "head", offload_policy=CPUOffloadPolicy()), inside, device)
+
+    # Summed over the ranks in float16, this gradient would overflow.
+    for reduce_dtype in (torch.float32, None):
+        policy = MixedPrecisionPolicy(torch.float16, reduce_dtype)
+        model = fsdp(line, "head", mp_policy=policy)(Model(False).to(device))
+        zeros = torch.zeros(1, dtype=torch.long, device=device)
+        (model(zeros, zeros) * 40000).backward()
+        assert 20000 < whole(model.head.bias.grad).abs().max() <= 40000
+
+    def gathering(model, tokens, labels):
+        layer = kloss.Linear(model(tokens), model.head.weight.full_tensor())
+        return kloss.cross_entropy(layer, labels)
+
+    with pytest.raises(ValueError, match=r"comes from full_tensor\(\)"):
+        assert_averaged(fsdp(line, "head"), gathering, device)
 
     def summing(model):
         for module in (fsdp(line, "head")(model), model.head):
@@ -247,6 +295,8 @@ if __name__ == "__main__":
         check_chosen_columns(grid)
         check_a_head_is_not_gathered(line)
         check_mistakes(line, grid)
+        check_a_bad_label_raises_on_all_ranks(line, grid)
+        check_values_for_each_row(line)
         # On gloo, the FSDP of PyTorch 2.7 sums what it means to average.
         if device == "cuda" or torch.__version__ >= "2.8":
             check_data_parallel(line, grid)

@@ -2,8 +2,10 @@
 
 import copy
 import datetime
+import gc
 import itertools
 import pickle
+import weakref
 
 import kloss
 import oracle
@@ -168,6 +170,50 @@ def check_mistakes(device):
         kloss.check()
 
 
+def check_disagreements(device):
+    """By default, rank 1 alone has other arguments. All raise, and all go on."""
+    hidden, weight = leaf(64, 8, device=device), leaf(500, 8, device=device)
+    labels, strays = labels_for((64,), 500, device), dist.get_rank() == 1
+    usual = {"logits": kloss.Linear(hidden, weight), "labels": labels, "mask": labels * 0 + 1}
+    usual |= {
+        "shard": kloss.Shard(500 * dist.get_rank()),
+        "vocab_size": 500 * dist.get_world_size(),
+    }
+    expected = kloss.cross_entropy(**usual)
+    changes = [
+        ("labels or masks", {"labels": labels.roll(1)}),
+        ("labels or masks", {"mask": labels % 2}),
+        ("options", {"temperature": 2.0}),
+    ]
+    # These change the size of a collective, which NCCL cannot tell.
+    if device == "cpu":
+        changes += [
+            ("options", {"label_smoothing": 0.1}),
+            ("budgets", {"workspace_budget": 80_000}),
+        ]
+    for text, change in changes:
+        with pytest.raises(ValueError, match=f"the ranks disagree.*{text}"):
+            assert kloss.cross_entropy(**(usual | change if strays else usual)).isnan()
+            kloss.check()
+        assert kloss.cross_entropy(**usual) == expected
+    # Budgets that give the same blocks may differ, and a new one needs no new context.
+    pools = set(kloss._process.process.pools)
+    for budget in range(1 << 24, 1 << 26, 1 << 24):
+        assert kloss.cross_entropy(**usual, workspace_budget=budget if strays else None) == expected
+    assert set(kloss._process.process.pools) == pools
+
+
+def check_a_destroyed_group_is_freed():
+    group = dist.new_group()
+    shard, reference = kloss.Shard(4 * dist.get_rank(), group), weakref.ref(group)
+    kloss.cross_entropy(leaf(2, 4).detach(), labels_for((2,), 4), shard=shard, vocab_size=4)
+    dist.barrier()
+    dist.destroy_process_group(group)
+    del group
+    gc.collect()
+    assert reference() is None
+
+
 def check_strays(device):
     """With check_calls, rank 1 alone does something else. All raise, and all go on."""
     x, labels = leaf(2, 4, device=device), labels_for((2,), 4, device)
@@ -179,7 +225,7 @@ def check_strays(device):
         "labels holds": {"labels": (labels + 1).clamp(min=0) % 4},
         "vocab_size": {"vocab_size": 5},
         "width": {"logits": x[:, :3]},
-        "a context is being made": {"workspace_budget": 1 << 20},
+        "a context is being made": {"shard": kloss.Shard(4, check_calls=True)},
         "budget is 2097152": {"workspace_budget": 1 << 21},
         "logits is a list": {"logits": []},
         "softcap is 1e": {"softcap": 1e39},
@@ -256,6 +302,7 @@ if __name__ == "__main__":
             check_sixteen_bit_linear,
             check_token_loss,
             check_mistakes,
+            check_disagreements,
             check_strays,
             check_drop_ins,
             check_ligers_shards,
@@ -265,4 +312,5 @@ if __name__ == "__main__":
         if device == "cuda":
             check_graph()
         elif dist.get_world_size() == 2:
+            check_a_destroyed_group_is_freed()
             check_a_rank_that_never_comes()

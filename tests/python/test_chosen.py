@@ -93,14 +93,16 @@ def test_teacher(device, kind, tail, source):
 
     def ours():
         logits = kloss.Linear(*inputs) if source == "linear" else inputs[0].clone()
-        return kloss.divergence(logits, teacher, kind, inplace=source == "in place", **TRANSFORM)
+        options = {"inplace": source == "in place", "teacher_transform": kloss.Transform()}
+        return kloss.divergence(logits, teacher, kind, **options, **TRANSFORM)
 
     if (tail, kind) == ("zero", "reverse_kl"):
         with pytest.raises(ValueError, match=r"TopK.tail is zero, with which a reverse KL is inf"):
             ours()
         return
     u = oracle.transformed(F.linear(*doubles) if source == "linear" else doubles[0], **TRANSFORM)
-    actual, expected = ours(), oracle.top_k_divergence(u, teacher, kind).mean()
+    taught = (teacher.ids >= 0).any(-1)
+    actual, expected = ours(), oracle.top_k_divergence(u, teacher, kind)[taught].mean()
     assert_loss(actual, expected)
     assert_same_gradients(actual, expected, inputs, doubles)
 
@@ -124,7 +126,8 @@ def test_teacher_mixes_with_labels(device, keep, temperature):
     u, divisor = F.linear(*doubles), temperature or 1
     softer = dataclasses.replace(teacher, log_probs=teacher.log_probs / divisor)
     kl = oracle.top_k_divergence(u / divisor, softer, "forward_kl") * (labels != -100)
-    expected = oracle.cross_entropy(u, labels, reduction="none") + 3 * kl
+    taught = (teacher.ids >= 0).any(-1)
+    expected = oracle.cross_entropy(u, labels, reduction="none") * taught + 3 * kl
     assert_loss(found.rows["divergence"], kl)
     assert_loss(found.loss, expected)
     assert_same_gradients(found.loss.sum(), expected.sum(), inputs, doubles)
@@ -224,7 +227,8 @@ def test_refusals(device):
         "TopK.log_probs is int64": lambda: kl(ids, ids),
         "TopK.tail is 'rest'; it must be one of 'bucket'": lambda: kl(ids, log_probs, "rest"),
         "TopK.tail_floor is 2": lambda: kl(ids, log_probs, tail_floor=2),
-        "a top-k takes none": lambda: kl(ids, log_probs, transform=kloss.Transform(temperature=2)),
+        "a top-k takes only one": lambda: kl(ids, log_probs, transform=kloss.Transform(scale=2)),
+        "TopK.log_probs holds probabilities that sum to 2 in row 0": lambda: kl(ids, log_probs * 0),
         "an extra is 'mean'": lambda: kloss.score(x, ids, extras=["mean"]),
         "k is 0; it must be a number from 1 to 1024": lambda: kloss.top_k(x, 0),
         "k is 1025": lambda: kloss.top_k(x, 1025),
@@ -234,5 +238,5 @@ def test_refusals(device):
             kloss.check()
     with pytest.raises(TypeError, match=r"kloss.top_k returns no loss, so it takes no reduction"):
         kloss.top_k(x, 2, reduction="sum")
-    with pytest.warns(kloss.UsageWarning, match="the teacher requires a gradient"):
+    with pytest.raises(ValueError, match=r"TopK.log_probs requires a gradient"):
         kl(ids, log_probs.requires_grad_())

@@ -1,5 +1,6 @@
 """Streams, graphs and memory on a GPU."""
 
+import ctypes
 import gc
 
 import kloss
@@ -102,16 +103,114 @@ def test_a_bad_label_gives_nan_and_is_named_by_check():
 def test_a_bad_temperature_is_treated_as_a_bad_label():
     x, temperature = leaf(2, 5, device="cuda"), torch.tensor([1.0, -2.0], device="cuda")
     loss = kloss.cross_entropy(x, torch.tensor([1, 2], device="cuda"), temperature=temperature)
+    with pytest.raises(ValueError, match="temperature holds -2 in row 1"):
+        kloss.check()
     loss.backward()
     assert loss.isnan() and (x.grad[1] == 0).all()
     with pytest.raises(ValueError, match="temperature holds -2 in row 1"):
         kloss.check()
 
 
-def test_check_reports_and_clears_every_stream():
-    for label in (5, 6):
+@pytest.mark.parametrize("later", ["backward", "another stream", "the CPU"])
+def test_a_bad_label_is_raised_by_a_later_call(later):
+    hidden, weight = leaf(2, 8, device="cuda"), leaf(5, 8, device="cuda")
+    loss = kloss.cross_entropy(kloss.Linear(hidden, weight), torch.tensor([1, 5], device="cuda"))
+    assert loss.isnan()
+    device = "cpu" if later == "the CPU" else "cuda"
+    with pytest.raises(ValueError, match=r"^kloss: in an earlier call.*labels holds 5 in row 1"):
+        if later == "backward":
+            loss.backward()
         with torch.cuda.stream(torch.cuda.Stream()):
-            kloss.cross_entropy(leaf(1, 5, device="cuda"), torch.tensor([label], device="cuda"))
+            kloss.cross_entropy(leaf(1, 5, device=device), torch.tensor([0], device=device))
+    assert weight.grad is None
+    kloss.check()
+
+
+def released_together(streams):
+    """What is queued next starts on all of them at once, when the CPU has long finished."""
+    torch.cuda._sleep(200_000_000)
+    for stream in streams:
+        stream.wait_stream(torch.cuda.current_stream())
+
+
+def test_two_graphs_may_be_replayed_at_once():
+    graphs, losses, expected, inputs = [], [], [], []
+    for kept in (32, 8):
+        logits = torch.randn(32, 1 << 21, device="cuda", dtype=torch.bfloat16)
+        labels = torch.arange(32, device="cuda")
+        inputs.append((logits, labels.masked_fill(labels >= kept, -100)))
+        expected.append(kloss.cross_entropy(*inputs[-1]).item())
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[-1]):
+            losses.append(kloss.cross_entropy(*inputs[-1]))
+    streams = [torch.cuda.Stream() for _ in graphs]
+    for _ in range(10):
+        released_together(streams)
+        for stream, graph in zip(streams, graphs, strict=True):
+            with torch.cuda.stream(stream):
+                graph.replay()
+        torch.cuda.synchronize()
+        assert [loss.item() for loss in losses] == expected
+
+
+def test_two_streams_may_share_a_weight_grad():
+    hidden, weight = leaf(128, 128, device="cuda").detach(), leaf(1024, 128, device="cuda")
+    labels, streams = labels_for((128,), 1024, "cuda"), [torch.cuda.Stream() for _ in range(2)]
+    (one,) = torch.autograd.grad(kloss.cross_entropy(kloss.Linear(hidden, weight), labels), weight)
+    for _ in range(20):
+        buffer, losses = torch.zeros_like(weight), []
+        released_together(streams)
+        for stream in streams:
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(1_000_000)
+                layer = kloss.Linear(hidden, weight, weight_grad=buffer)
+                losses.append(kloss.cross_entropy(layer, labels))
+        torch.autograd.backward(losses)
+        # With no wait in between: backward has ordered the additions before this stream.
+        torch.testing.assert_close(buffer, 2 * one)
+
+
+@pytest.mark.parametrize("form", ["inplace", "linear"])
+def test_a_call_stays_in_its_green_context(form):
+    green = pytest.importorskip("torch.cuda.green_contexts").GreenContext
+    step, labels = training(form)
+    expected, copy = step(), labels.clone()
+    context = green.create(num_sms=16, device_id=0)
+    context.set_context()
+    try:
+        number = kloss._core.secondary_context(0)
+        with torch.autograd.set_multithreading_enabled(False):
+            step()
+            labels.zero_()
+            torch.cuda._sleep(200_000_000)
+            labels.copy_(copy)
+            actual = step()
+        assert kloss._core.secondary_context(0) == number != 0
+    finally:
+        context.pop_context()
+    assert kloss._core.secondary_context(0) == 0
+    torch.testing.assert_close(actual, expected)
+
+
+def test_check_needs_no_stream_that_was_used():
+    driver, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    x, labels = leaf(2, 5, device="cuda").detach(), torch.tensor([1, 5], device="cuda")
+    assert driver.cuStreamCreate(ctypes.byref(handle), 0) == 0
+    with torch.cuda.stream(torch.cuda.ExternalStream(handle.value)):
+        kloss.cross_entropy(x, labels)
+    torch.cuda.synchronize(), torch.cuda.empty_cache()
+    assert driver.cuStreamDestroy_v2(handle) == 0
+    with pytest.raises(ValueError, match="holds 5 in row 1"):
+        kloss.check()
+
+
+def test_check_reports_and_clears_every_stream():
+    x, streams = leaf(1, 5, device="cuda"), [torch.cuda.Stream() for _ in range(2)]
+    for labels in torch.tensor([[[0], [0]], [[5], [6]]], device="cuda"):
+        released_together(streams)
+        for stream, label in zip(streams, labels, strict=True):
+            with torch.cuda.stream(stream):
+                kloss.cross_entropy(x, label)
     with pytest.raises(ValueError) as error:
         kloss.check()
     assert "labels holds 5" in str(error.value) and "labels holds 6" in str(error.value)

@@ -58,7 +58,13 @@ def step(model):
     (loss * torch.rand_like(loss)).sum().backward()
     model.finish_grad_sync()
     logits = model(tokens, positions, None)
-    return loss, logits, [each.main_grad.clone() for each in model.parameters()]
+    # BERT's and T5's data have the label -1, and a mask that leaves those tokens out.
+    unlabelled, evaluated = labels % 3 == 0, []
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            found = model(tokens, positions, None, labels=labels.masked_fill(unlabelled, -1))
+            evaluated.append(found * ~unlabelled)
+    return loss, logits, evaluated, [each.main_grad.clone() for each in model.parameters()]
 
 
 def check(size):

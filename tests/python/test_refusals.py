@@ -57,9 +57,6 @@ REFUSALS = {
         X, Y, divisor=2, reduction="none"
     ),
     "the term 'log_prob' needs labels": lambda: kloss.objective(X, rows=["log_prob"]),
-    "needs divergence_temperature to be left out": lambda: kloss.objective(
-        X, Y, X, "jsd", divergence_temperature=2, distillation_temperature=2
-    ),
     "distillation_temperature needs a divergence": lambda: kloss.objective(
         X, Y, distillation_temperature=2
     ),
@@ -81,11 +78,11 @@ REFUSALS = {
     "weight has rank 3": lambda: kloss.cross_entropy(kloss.Linear(X, X), Y),
     "kind is 'kl'": lambda: kloss.divergence(X, X, "kl"),
     "teacher has 4 columns": lambda: kloss.divergence(X, X[..., :4], "jsd"),
-    "probabilities take none": lambda: kloss.divergence(
+    "probabilities take only one temperature": lambda: kloss.divergence(
         X, kloss.Probabilities(X), "jsd", teacher_transform=kloss.Transform(2)
     ),
     "need a teacher": lambda: kloss.objective(X, Y, kind="jsd"),
-    "teacher needs a divergence": lambda: kloss.objective(X, Y, X),
+    "kind is None; it must be one of 'cross_entropy'": lambda: kloss.objective(X, Y, X),
     "a term is 'loss'": lambda: kloss.objective(X, Y, rows=["loss"]),
     "takes no reduction": lambda: kloss.token_terms(X, Y, reduction="sum"),
     "kloss: target is float32": lambda: liger.liger_cross_entropy(X, Y.float()),

@@ -1,22 +1,29 @@
-"""What was written against release 0.1.0, or stored by it, still works."""
+"""What earlier releases stored still opens."""
 
 import importlib.metadata
 import json
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
+import kloss
+import oracle
 import pytest
+import torch
 from test_report import report
 
 RELEASED = Path(__file__).parents[1] / "released"
 
 
-def test_the_frozen_program_runs(tmp_path):
-    command = [sys.executable, RELEASED / "program.py", tmp_path / "store"]
-    subprocess.run(command, check=True, timeout=300, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="PyTorch 2.16 wrote the file")
+def test_a_program_that_0_2_exported_still_softens_the_student_alone():
+    program = torch.export.load(RELEASED / "softened_student.pt2").module()
+    logits, teacher, temperatures = torch.randn(3, 8), torch.randn(3, 8), torch.rand(3) + 1
+    top = kloss.top_k(teacher, 2)
+    u, v = logits.double() / 2, teacher.double()
+    rows = [oracle.divergence(u, v / each, "forward_kl") for each in (3, temperatures[:, None], 1)]
+    rows += [oracle.top_k_divergence(u, top, "forward_kl")] * 2
+    found = program(logits, teacher, top.ids, top.log_probs, temperatures)
+    oracle.assert_loss(torch.stack(found), torch.stack(rows).mean(-1))
 
 
 def test_the_package_has_the_version_of_the_headers():

@@ -62,6 +62,30 @@ def test_a_head_with_a_transform(device, cap):
     assert_as_titans(head, *inputs_for(device))
 
 
+@pytest.mark.parametrize("cap", [None, 3.0])
+def test_validation(device, evaluation, cap):
+    from torchtitan.models.muse_glimmer.model import SoftCappedLinear
+
+    head = head_for(device, SoftCappedLinear, output_multiplier=0.5, output_soft_cap_temp=cap)
+    hidden, labels, counts = inputs_for(device)
+    found = []
+    for config in (FusedLoss.Config(), losses.ChunkedLossWrapper.Config()):
+        wrapper = config.build()
+        wrapper.set_lm_head(head)
+        with evaluation():
+            found.append(wrapper(hidden.clone(), labels, counts))
+    torch.testing.assert_close(*found)
+
+
+def test_a_head_that_promises_a_float32_gradient(device):
+    from torchtitan.models.common import HiMidLoLinear
+
+    head, (hidden, *rest) = head_for(device, HiMidLoLinear), inputs_for(device)
+    assert_as_titans(head, hidden, *rest)
+    with pytest.raises(TypeError, match="the float32 gradient that it promises"):
+        results(FusedLoss.Config(), head.bfloat16(), hidden.bfloat16(), *rest)
+
+
 def test_multi_token_prediction(device):
     from torchtitan.models.deepseek_v3.mtp import MTPLoss
 

@@ -71,6 +71,36 @@ def test_divergence(device, beta):
     assert_as_trls(distillation_trainer, "ChunkedDivergenceFunction", layer(device), *rest)
 
 
+@pytest.mark.parametrize("keep", [False, True])
+def test_both_seams_without_gradients(device, evaluation, keep):
+    from trl.trainer import distillation_trainer
+
+    student, teacher, targets = layer(device), layer(device), torch.arange(9, device=device)
+
+    def results():
+        with evaluation():
+            return (
+                trl.trainer.utils._ChunkedLogProbFunction.apply(*student, targets, 0.75, 512),
+                distillation_trainer.ChunkedDivergenceFunction.apply(*student, *teacher, 0.5),
+            )
+
+    expected = results()
+    adapter.patch(keep=keep)
+    torch.testing.assert_close(results(), expected, rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize("support", [False, True])
+def test_a_log_probability_near_0_keeps_its_relative_accuracy(device, support):
+    targets, weight = torch.arange(8, device=device), 24 * torch.eye(50, 8, device=device)
+    ids = torch.arange(10, device=device).expand(8, 10) if support else None
+    adapter.patch()
+    found = trl.trainer.utils._ChunkedLogProbFunction.apply(
+        torch.eye(8, device=device), weight, None, targets, 1.0, 512, None, 1.0, (), ids
+    )[0]
+    expected = torch.full_like(found, -24).exp() * -(9 if support else 49)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=0)
+
+
 def test_an_unknown_seam_is_refused_with_the_version(monkeypatch):
     from trl.trainer import distillation_trainer
 

@@ -178,8 +178,8 @@ def test_a_mixed_objective_reports_each_term(device):
         expected = terms_of(logits.double())
         result = kloss.objective(
             *(logits, labels, teacher, "reverse_kl"),
-            divergence_temperature=2,
-            teacher_transform=kloss.Transform(temperature=3),
+            distillation_temperature=2,
+            teacher_transform=kloss.Transform(temperature=1.5),
             rows=list(expected),
             reduced=list(expected),
             argmax=True,

@@ -67,6 +67,17 @@ def test_a_model_as_verl_wraps_it(device, backend):
     torch.testing.assert_close(results(backend), expected, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.parametrize("keep", [False, True])
+def test_both_seams_without_gradients(device, evaluation, keep):
+    inputs = [leaf(10, 128, device=device, spread=0.5), leaf(256, 128, device=device, spread=0.5)]
+    labels = torch.randint(256, (10,), device=device)
+    expected = FusedLinearForPPO()(*inputs, labels, 1.5)
+    adapter.patch(keep=keep)
+    for seam in (FusedLinearForPPO(), kernel.linear_cross_entropy):
+        with evaluation():
+            torch.testing.assert_close(seam(*inputs, labels, 1.5), expected, rtol=1e-4, atol=1e-5)
+
+
 def test_an_unknown_seam_is_refused_with_the_version(monkeypatch):
     monkeypatch.setattr(FusedLinearForPPO, "forward", lambda self, hidden_states: None)
     with pytest.raises(RuntimeError, match=f"does not know verl {verl.__version__}"):

@@ -11,14 +11,6 @@ TRAINED = torch.randn(3, 5, requires_grad=True)
 HEAD = torch.randn(5, 5, requires_grad=True)
 
 DOUBTFUL = [
-    ("Detach it", lambda: kloss.divergence(X, TRAINED, "jsd")),
-    ("Detach it", lambda: kloss.divergence(X, kloss.Linear(X, HEAD), "jsd")),
-    ("Detach it", lambda: kloss.objective(X, Y, kloss.Probabilities(TRAINED.exp()), "jsd")),
-    (
-        "use distillation_temperature",
-        lambda: kloss.objective(X, Y, X, "jsd", divergence_temperature=2),
-    ),
-    ("say so with vocab_size", lambda: kloss.divergence(X[:, :4], X, "jsd")),
     ("label_weight has no effect", lambda: kloss.objective(X, None, X, "jsd", label_weight=0.5)),
     ("ignore_index has no effect", lambda: kloss.objective(X, None, X, "jsd", ignore_index=0)),
     ("divergence_weight has no effect", lambda: kloss.objective(X, Y, divergence_weight=2)),
@@ -40,7 +32,7 @@ def test_a_likely_mistake_warns_once_at_its_own_line(text, call):
 
 def test_a_compiled_call_warns_and_stays_one_graph():
     torch.compiler.reset()
-    with pytest.warns(kloss.UsageWarning, match="Detach it") as caught:
+    with pytest.warns(kloss.UsageWarning, match="label_weight has no effect") as caught:
         torch.compile(DOUBTFUL[0][1], fullgraph=True, backend="aot_eager")()
     assert [each.filename for each in caught if each.category is kloss.UsageWarning] == [__file__]
 
@@ -51,8 +43,6 @@ def test_deliberate_calls_and_the_drop_ins_are_quiet():
         kloss.divergence(X, TRAINED, "jsd", beta=0.1)
     kloss.divergence(X[:, :4], X, "jsd", vocab_size=4)
     kloss.objective(X, None, X, "jsd", label_weight=0, distillation_temperature=2)
-    kloss.objective(X, Y, X, "jsd", divergence_temperature=2, teacher_transform=kloss.Transform())
-    kloss.objective(X, Y, kloss.Probabilities(X.exp()), "jsd", divergence_temperature=2)
     liger.LigerFusedLinearJSDLoss(temperature=2)(TRAINED, HEAD, TRAINED, HEAD, Y)
     liger.liger_fused_linear_jsd(TRAINED, HEAD, TRAINED, HEAD)
     fast_llm.triton_entropy_loss_forward_backward(

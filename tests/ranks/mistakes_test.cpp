@@ -125,6 +125,61 @@ TEST(ShardMistakes, InWhatTheArraysHoldAreFoundOnRequest) {
          [](Problem& p) { p.row_upstream[reference::entropy] = p.row_weights; });
 }
 
+TEST(ShardMistakes, ThatWouldGiveAWrongLossAreFoundByDefault) {
+  if (world_size() == 1) return;
+  const auto differ = [](const std::string& what, const std::function<void(Problem&)>& spoil) {
+    Problem problem{.logits = Matrix(300, 4),
+                    .labels = Labels(300),
+                    .mask = std::vector<bool>(300, true),
+                    .row_weights = std::vector<double>(300, 1),
+                    .divisor = 300,
+                    .ids = {300, 1}};
+    problem.labels->at(5) = 1;
+    if (is_last()) spoil(problem);
+    for (const ShardedPlace& place : sharded_places()) {
+      Context context = make_context(place, sharded(place.communicator, own_four()));
+      const StoredProblem stored(place.memory, problem, {.scalars_in_memory = true});
+      refused_everywhere(
+          "ranks 0 and " + std::to_string(world_size() - 1) + " have different " + what, [&] {
+            stored.call(context);
+            context.check();
+          });
+      EXPECT_TRUE(place.memory == Memory::host ? stored.outputs_untouched()
+                                               : std::isnan(stored.observe().loss.at(0)));
+      expect_working(place, context);
+    }
+  };
+  differ("labels or masks", [](Problem& p) { p.labels->back() = 3; });
+  differ("labels or masks", [](Problem& p) { std::swap(p.labels->at(5), p.labels->at(200)); });
+  differ("labels or masks", [](Problem& p) { p.mask[7] = false; });
+  differ("ids", [](Problem& p) { p.ids(299, 0) = 1; });
+  differ("weights", [](Problem& p) { p.row_weights[0] = 0.5; });
+  differ("weights, temperatures, divisors", [](Problem& p) { p.divisor = 299; });
+  differ("options", [](Problem& p) { p.transform.temperature = 2; });
+}
+
+TEST(ShardMistakes, ThatChangeAMessagesSizeAreFoundByMpi) {
+  if (world_size() == 1) return;
+  const ShardedPlace& place = sharded_places().front();
+  Context context = make_context(place, sharded(place.communicator, own_four()));
+  Problem problem = own_problem();
+  if (is_last()) problem.label_smoothing = 0.1;
+  const StoredProblem stored(place.memory, problem);
+  refused_everywhere("the ranks disagree", [&] { stored.call(context); });
+  expect_working(place, context);
+}
+
+TEST(Shards, MayHoldAnythingInARowThatAllDrop) {
+  Problem problem = own_problem();
+  problem.mask = {true, false, true};
+  problem.labels->at(1) = world_rank();
+  problem.row_weights = {1, is_last() ? nan : 2, 1};
+  for (const ShardedPlace& place : sharded_places()) {
+    const Observed observed = run(place, problem, {}, sharded(place.communicator, own_four()));
+    EXPECT_NEAR(observed.loss.at(0), std::log(4 * world_size()), 1e-6);
+  }
+}
+
 TEST(ShardMistakes, InTheOrderOfCallsAreFoundOnRequest) {
   if (world_size() == 1) return;
   for (const ShardedPlace& place : sharded_places()) {

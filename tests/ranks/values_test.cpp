@@ -81,7 +81,7 @@ TEST(Shards, TakeOneCollectiveOfAFewFloatsPerRowAndTwoRoundsTwo) {
         context.check();
         EXPECT_EQ(counter.gathered_bytes.size(),
                   divergence >= reference::Divergence::jsd ? 2U : 1U);
-        EXPECT_LE(counter.gathered_bytes.at(0), 32 + rows * 10 * sizeof(float));
+        EXPECT_LE(counter.gathered_bytes.at(0), 48 + rows * 11 * sizeof(float));
         EXPECT_EQ(counter.reductions, 0);
       }
     }
@@ -100,7 +100,7 @@ TEST(Shards, ExchangeThreeFloatsPerRowForCrossEntropyEvenWithoutRows) {
       stored.call(context);
       context.check();
     }
-    EXPECT_EQ(counter.gathered_bytes, (std::vector<std::size_t>{32, 32 + 100 * 12}));
+    EXPECT_EQ(counter.gathered_bytes, (std::vector<std::size_t>{48, 48 + 100 * 12}));
   }
 }
 

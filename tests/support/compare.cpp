@@ -33,8 +33,8 @@ Problem rounded(Problem problem, const Layout& layout) {
 
   const auto round_option = [](double& value) { value = static_cast<float>(value); };
   for (double& weight : problem.weights) round_option(weight);
-  for (double* option : {&problem.label_smoothing, &problem.beta, &problem.divergence_temperature,
-                         &problem.distillation_temperature}) {
+  for (double* option :
+       {&problem.label_smoothing, &problem.beta, &problem.distillation_temperature}) {
     round_option(*option);
   }
   for (auto* transform : {&problem.transform, &problem.teacher_transform}) {

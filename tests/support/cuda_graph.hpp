@@ -43,6 +43,10 @@ class Graph {
     cudaGraphDestroy(graph_);
   }
 
+  void launch_on(const Stream& stream) const {
+    EXPECT_EQ(cudaGraphLaunch(instance_, stream.space().cuda_stream()), cudaSuccess);
+  }
+
   void replay() const {
     EXPECT_EQ(cudaGraphLaunch(instance_, stream_), cudaSuccess);
     EXPECT_EQ(cudaStreamSynchronize(stream_), cudaSuccess);

@@ -3,7 +3,6 @@
 
 #include "lanes/wide.hpp"
 #include "linear/epilogue_gemm.hpp"
-#include "sweep/variant.hpp"
 
 namespace kloss::test {
 
@@ -52,14 +51,9 @@ class PlainEpilogue final : public detail::EpilogueGemm {
     } else {
       const float reference = product.references != nullptr ? product.references[row] : 0;
       for (int j = 0; j < columns; ++j) product.logits.row(row).set_float(first + j, value(j));
-      const auto statistics = [&]<bool kLifts>(std::bool_constant<kLifts>) {
-        tile_statistics<false, kLifts>(
-            product, block, row, tile, label, reference, detail::TileEntry::find(block, row, tile),
-            true, chunks, [](int /*column*/) { return true; }, [](auto, auto&) {});
-      };
-      using Lifting = detail::Variant<float, detail::feature::common_chosen>;
-      Lifting::serves(features_of(block)) ? statistics(std::true_type{})
-                                          : statistics(std::false_type{});
+      tile_statistics<false, true>(
+          product, block, row, tile, label, reference, detail::TileEntry::find(block, row, tile),
+          true, chunks, [](int /*column*/) { return true; }, [](auto, auto&) {});
     }
     for (int j = 0; product.stores() && j < columns; ++j)
       *reinterpret_cast<bfloat16*>(block.gradient.at(row, first + j)) = bfloat16(value(j));

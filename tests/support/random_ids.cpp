@@ -42,7 +42,8 @@ void Random::add_top_k_teacher(Problem& problem) {
   problem.tail_floor = pick({1e-8, 1e-8, 1e-3, 0.0});
   if (chance(0.2)) {
     const bool both = problem.tail >= Tail::zero && chance(0.5);
-    (both ? problem.distillation_temperature : problem.divergence_temperature) = pick({0.5, 2.0});
+    problem.distillation_temperature = pick({0.5, 2.0});
+    if (!both) problem.teacher_transform.temperature = 1 / problem.distillation_temperature;
   }
   Matrix& values = problem.teacher_log_probs = matrix(problem.ids.rows, problem.ids.columns);
   const double zeros = pick({0.0, 0.0, 0.0, 0.2});
@@ -78,7 +79,7 @@ void Random::add_chosen(Problem& problem, Layout& layout) {
       problem.ids(row, i) = masked ? -7 : teaches || chance(0.7) ? ids[i] : ids[below(ids.size())];
   }
   if (teaches) add_top_k_teacher(problem);
-  const bool softened = problem.divergence_temperature * problem.distillation_temperature != 1;
+  const bool softened = problem.distillation_temperature != 1;
   if (softened && layout.kept) layout.kept = Type::float32;
   if (!chance(teaches ? 0.15 : 0.9)) return;
   Matrix& upstream = problem.log_probs_upstream = matrix(rows, problem.ids.columns, 1);

@@ -80,16 +80,16 @@ void Random::choose_divergence(Problem& problem) {
 
 void Random::add_teacher(Problem& problem, std::size_t vocab_size) {
   choose_divergence(problem);
-  if (chance(0.3)) {
-    (vocab_size % 2 == 0 ? problem.divergence_temperature : problem.distillation_temperature) =
-        pick({0.5, 2.0, 3.0});
-  }
+  if (chance(0.3)) problem.distillation_temperature = pick({0.5, 2.0, 3.0});
   problem.teacher = logits(problem.logits.rows, vocab_size, pick({0, 0, 5, 16}));
+  if (problem.teacher.columns > vocab_size) problem.vocab_size = vocab_size;
   problem.teacher_is_probabilities = chance(0.25);
   if (!problem.teacher_is_probabilities) {
     problem.teacher_transform = transform(problem.logits.rows, problem.teacher_row_temperatures);
     return;
   }
+  if (vocab_size % 2 == 0)
+    problem.teacher_transform.temperature = 1 / problem.distillation_temperature;
   const double zeros = pick({0.0, 0.0, 0.3});
   for (std::size_t row = 0; row < problem.teacher.rows; ++row) {
     for (std::size_t j = 0; j < vocab_size; ++j) {

@@ -170,7 +170,6 @@ void StoredProblem::store_objective(const Problem& problem) {
                .divergence = static_cast<Divergence>(problem.divergence),
                .divergence_weight = weight(reference::divergence),
                .beta = static_cast<float>(problem.beta),
-               .divergence_temperature = static_cast<float>(problem.divergence_temperature),
                .transform = convert(problem.transform),
                .teacher_transform = convert(problem.teacher_transform),
                .vocab_size = problem.vocab_size,

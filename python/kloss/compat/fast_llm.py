@@ -18,7 +18,7 @@ from .._engine import run
 from .._ownership import is_plain
 from .._request import Request
 from .._results import empty_results
-from .._shards import equal_shards
+from .._shards import equal_shards, without_negatives
 from ._names import with_names
 
 __all__ = ["triton_entropy_loss_forward_backward", "triton_z_loss_forward_backward"]
@@ -102,8 +102,10 @@ def triton_entropy_loss_forward_backward(
         if entropy_loss_type == "reverse_kl":
             raise ValueError("the reverse KL needs a teacher, not labels")
         target = target.reshape(logits.shape[:-1])
-        kept = target >= 0
-        loss_mask = kept if loss_mask is None else kept & (loss_mask.reshape(kept.shape) != 0)
+        target = without_negatives(target)
+    elif target.shape[-1:] != logits.shape[-1:]:
+        shapes = f"{tuple(logits.shape)} and {tuple(target.shape)}"
+        raise ValueError(f"logits and target must have the same number of columns, not {shapes}")
     request = _request(logits, loss_mask, group, logits_scale_factor, divisor)
     if target_format == "labels":
         request.add_labels(target, -100)

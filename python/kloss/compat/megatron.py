@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._losses import cross_entropy
-from .._shards import equal_shards, over_all_classes
+from .._shards import equal_shards, over_all_classes, without_negatives
 from ._names import with_names
 
 __all__ = ["vocab_parallel_cross_entropy"]
@@ -30,7 +30,7 @@ def vocab_parallel_cross_entropy(
     size = shards.get("vocab_size") or width
     return cross_entropy(
         vocab_parallel_logits,
-        target,
+        without_negatives(target),
         label_smoothing=over_all_classes(label_smoothing, size),
         reduction="none",
         **shards,

@@ -1,1 +1,9 @@
-"""Adapters for training frameworks, which are imported only with them. See docs/frameworks.md."""
+"""Adapters for training frameworks, each imported on first use. See docs/frameworks.md."""
+
+from types import ModuleType
+
+from .._submodules import submodule
+
+
+def __getattr__(name: str) -> ModuleType:
+    return submodule(__name__, name)

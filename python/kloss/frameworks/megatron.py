@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .._arguments import Linear
 from .._losses import cross_entropy
-from .._shards import equal_shards
+from .._shards import equal_shards, without_negatives
 from ._seams import find, with_forward
 
 __all__ = ["output_processor", "patch", "unpatch", "vocab_parallel_cross_entropy"]
@@ -27,7 +27,9 @@ def vocab_parallel_cross_entropy(
 ) -> Tensor:
     """Each token's loss, from this rank's logits, which it may overwrite."""
     options = equal_shards(logits.shape[-1], tp_group)
-    return cross_entropy(logits, labels, reduction="none", inplace=True, **options)
+    return cross_entropy(
+        logits, without_negatives(labels), reduction="none", inplace=True, **options
+    )
 
 
 class _AddedToMainGrad(torch.autograd.Function):
@@ -78,7 +80,9 @@ def _head_loss(
     if fuses and hasattr(weight, "main_grad") and weight.requires_grad:
         buffer, weight = weight.main_grad, _AddedToMainGrad.apply(weight)
     head = Linear(hidden, weight, layer.bias, keep=keep, weight_grad=buffer)
-    return cross_entropy(head, labels.transpose(0, 1), reduction="none", **options)
+    return cross_entropy(
+        head, without_negatives(labels).transpose(0, 1), reduction="none", **options
+    )
 
 
 def output_processor(

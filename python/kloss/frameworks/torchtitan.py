@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -29,6 +29,18 @@ def _expect_known(head: nn.Module) -> None:
                 f"kloss cannot reproduce the {name} of this {type(head).__name__}. Use "
                 "torchtitan's own ChunkedLossWrapper"
             )
+
+
+def _expect_gradient_precision(head: Any, hidden: Tensor) -> None:
+    """kloss rounds the logits' gradient to the layer's type, for the tensor cores."""
+    promises_float32 = any(each.__name__ == "HiMidLoLinear" for each in type(head).__mro__)
+    narrow = (hidden.dtype, head.weight.dtype) != (torch.float32, torch.float32)
+    narrow = narrow or torch.is_autocast_enabled(hidden.device.type)
+    if promises_float32 and narrow and torch.is_grad_enabled():
+        raise TypeError(
+            "kloss cannot give a 16-bit HiMidLoLinear the float32 gradient that it promises. Use "
+            "torchtitan's own ChunkedLossWrapper, or make the head a plain Linear"
+        )
 
 
 def _cross_entropy(
@@ -72,11 +84,12 @@ class FusedLoss(ChunkedLossWrapper):  # type: ignore[misc]
 
     def _logits(self, hidden: Tensor) -> Any:
         head = self.lm_head
-        # FSDP wants no view as an output.
-        logits: Any = Deferred.of_layer(hidden.clone(), head.weight, head.bias, {})
-        logits = logits * getattr(head, "output_multiplier", 1)
+        _expect_gradient_precision(head, hidden)
+        scale = getattr(head, "output_multiplier", 1)
         cap = getattr(head, "output_soft_cap_temp", None)
-        return logits if cap is None else cap * torch.tanh(logits / cap)
+        # FSDP wants no view as an output.
+        logits = Deferred.of_layer(hidden.clone(), head.weight, head.bias, {})
+        return replace(logits, scale=scale if cap is None else scale / cap, cap=cap)
 
     def __call__(self, *given: Any, **named: Any) -> Any:
         if self.lm_head is None:

@@ -31,7 +31,10 @@ def _over_support(target: Tensor, targets: Tensor, ids: Tensor, log_probs: Tenso
     repeated = torch.nn.functional.pad(ids[:, 1:] == ids[:, :-1], (1, 0))
     others = (ids >= 0) & ~repeated & (ids != targets[:, None])
     ratios = (log_probs.gather(-1, order) - target[:, None]).masked_fill(~others, -torch.inf)
-    return torch.nn.functional.pad(ratios, (1, 0)).logsumexp(-1)
+    # The target's own ratio is 1. Added apart, it leaves a result near 0 its relative accuracy.
+    least = torch.finfo(ratios.dtype).min
+    rest = torch.nn.functional.pad(ratios, (1, 0), value=least).logsumexp(-1)
+    return torch.nn.functional.softplus(rest)
 
 
 def _log_probs(

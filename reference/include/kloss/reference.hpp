@@ -91,7 +91,6 @@ struct Problem {
   double label_smoothing = 0;
   Divergence divergence = Divergence::none;
   double beta = 0.5;
-  double divergence_temperature = 1;
   Transform transform{};
   Transform teacher_transform{};
   std::optional<std::size_t> vocab_size{};
@@ -138,7 +137,8 @@ struct Result {
   Table<Value> top_log_probs;
 };
 
-/// Throws std::out_of_range for a kept row whose label or id is outside the vocabulary.
+/// Throws std::out_of_range for a kept row whose label or id is outside the vocabulary, or whose
+/// top-k teacher has too much probability.
 Result evaluate(const Problem& problem);
 
 /// The nearest number of the format, ties to even.

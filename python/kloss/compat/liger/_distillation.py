@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..._arguments import Probabilities
+from ..._arguments import Probabilities, Transform
 from ..._request import Request
 from .._names import with_names
 from ._elementwise import summed
@@ -36,7 +36,7 @@ def liger_fused_linear_kl_div(
     request = linear_request(
         head(student_input, student_weight), accum_dtype, temperature=temperature, **options
     )
-    request.add_teacher(Probabilities(target), "forward_kl", None)
+    request.add_teacher(Probabilities(target), "forward_kl", Transform())
     constant = torch.xlogy(mass, mass).sum()
     # The usual one adds less than 4e-11 for each column.
     if eps > _USUAL_EPS:

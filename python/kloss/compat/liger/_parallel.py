@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ... import _checks as checks
 from ..._losses import cross_entropy, token_terms
-from ..._shards import equal_shards, over_all_classes
+from ..._shards import equal_shards, over_all_classes, without_negatives
 from .._names import with_names
 from ._shared import ModuleWithOptions
 
@@ -73,3 +73,12 @@ class LigerMegatronCrossEntropy(LigerVocabParallelCrossEntropy):
     ) -> None:
         smoothing = (label_smoothing_formula, label_smoothing_mode)
         super().__init__(ignore_index, label_smoothing, reduction, *smoothing)
+
+    def forward(
+        self,
+        vocab_parallel_logits: Tensor,
+        target: Tensor,
+        tp_group: dist.ProcessGroup | None = None,
+    ) -> Tensor:
+        target = without_negatives(target, self.ignore_index)
+        return super().forward(vocab_parallel_logits, target, tp_group)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ..._arguments import Transform
 from .._names import with_names
 from ._shared import DISTILLATION_NAMES, ModuleWithOptions, head, linear_request
 
@@ -21,7 +20,7 @@ __all__ = ["LigerFusedLinearJSDLoss", "liger_fused_linear_jsd"]
         "label_weight": "weight_hard_loss",
         "divergence_weight": "weight_soft_loss",
     }
-    | {"divergence_temperature": "temperature"}
+    | {"distillation_temperature": "temperature"}
 )
 def liger_fused_linear_jsd(
     student_input: Tensor,
@@ -44,12 +43,12 @@ def liger_fused_linear_jsd(
     request = linear_request(head(student_input, student_weight, student_bias), None)
     request.add_labels(true_labels, ignore_index)
     teacher = head(teacher_input, teacher_weight, teacher_bias)
-    request.add_teacher(teacher, "jsd", Transform(temperature=temperature))
+    request.add_teacher(teacher, "jsd", None)
     request.ask_for(reduced=["cross_entropy", "divergence"] if return_soft_hard_loss else [])
     request.fields.update(
         label_weight=weight_hard_loss,
         divergence_weight=weight_soft_loss,
-        divergence_temperature=temperature,
+        distillation_temperature=temperature,
         beta=beta,
     )
     found = request.evaluate()

@@ -84,12 +84,12 @@ def liger_cross_entropy(
     loss_dtype: torch.dtype | None = None,
     in_place: bool = False,
 ) -> Tensor | CrossEntropyOutput:
-    """As Liger does, this writes the gradient over `input` if it can, whatever `in_place`."""
+    """With `in_place`, this writes the gradient over `input` if nothing else needs that."""
     if loss_dtype not in (None, torch.float32):
         raise ValueError(f"kloss: loss_dtype is {loss_dtype}; it must be None or torch.float32")
     if size_average is not None or reduce is not None:
         raise ValueError("size_average and reduce have no effect in Liger; use reduction")
-    request = Request(input, softcap=softcap, reduction=reduction, inplace=True)
+    request = Request(input, softcap=softcap, reduction=reduction, inplace=in_place)
     request.add_labels(target, ignore_index, weight)
     extras = (return_z_loss, return_token_accuracy, return_predicted_tokens)
     dtypes = (loss_dtype or input.dtype, loss_dtype or input.dtype)

@@ -1,0 +1,51 @@
+// A Python caller has no contexts, so any call raises an error that any context's kernels have met.
+#pragma once
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "api/error_report.hpp"
+
+namespace kloss::python {
+
+/// Those of the contexts on a GPU. The interpreter's lock guards them.
+class ErrorReports {
+ public:
+  /// It is never freed: at exit Kokkos may have stopped, and a forked child lacks pinned memory.
+  static ErrorReports& all() {
+    static ErrorReports* current = [] {
+      pthread_atfork(nullptr, nullptr, [] { current = new ErrorReports; });
+      return new ErrorReports;
+    }();
+    return *current;
+  }
+
+  void add(const detail::ErrorReport& report) {
+    std::erase_if(reports_, [](const auto& old) { return old.is_last_copy() && !old.has_error(); });
+    reports_.push_back(report);
+  }
+
+  bool has_error() const {
+    return std::any_of(reports_.begin(), reports_.end(),
+                       [](const auto& report) { return report.has_error(); });
+  }
+
+  /// Throws all that there are, one to a line.
+  void throw_errors() const {
+    std::string text;
+    for (const detail::ErrorReport& report : reports_) {
+      if (const auto error = report.take())
+        text += (text.empty() ? "kloss: " : "\nkloss: ") + describe_earlier(*error);
+    }
+    if (!text.empty()) throw std::invalid_argument(text);
+  }
+
+ private:
+  std::vector<detail::ErrorReport> reports_;
+};
+
+}  // namespace kloss::python
