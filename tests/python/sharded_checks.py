@@ -172,8 +172,8 @@ def check_mistakes(device):
 
 def check_disagreements(device):
     """By default, rank 1 alone has other arguments. All raise, and all go on."""
-    hidden, weight = leaf(64, 8, device=device), leaf(500, 8, device=device)
-    labels, strays = labels_for((64,), 500, device), dist.get_rank() == 1
+    hidden, weight = leaf(2048, 8, device=device), leaf(500, 8, device=device)
+    labels, strays = labels_for((2048,), 500, device), dist.get_rank() == 1
     usual = {"logits": kloss.Linear(hidden, weight), "labels": labels, "mask": labels * 0 + 1}
     usual |= {
         "shard": kloss.Shard(500 * dist.get_rank()),
@@ -189,7 +189,7 @@ def check_disagreements(device):
     if device == "cpu":
         changes += [
             ("options", {"label_smoothing": 0.1}),
-            ("budgets", {"workspace_budget": 80_000}),
+            ("budgets", {"workspace_budget": 1_500_000}),
         ]
     for text, change in changes:
         with pytest.raises(ValueError, match=f"the ranks disagree.*{text}"):

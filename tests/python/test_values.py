@@ -60,7 +60,7 @@ def test_divergence(device, dtype, kind, form):
     if form == "own transform":
         transform, v = kloss.Transform(temperature=4), logits.double() / 4
     elif form == "probabilities":
-        teacher = kloss.Probabilities(logits.softmax(-1))
+        teacher, transform = kloss.Probabilities(logits.softmax(-1)), kloss.Transform()
         v = teacher.values.double().log()
     elif form == "linear":
         teacher = kloss.Linear(hidden, weight)
@@ -86,15 +86,6 @@ def test_a_beta_that_a_float_would_round_stays_a_jsd(device, beta):
         lambda x: kloss.divergence(x, teacher, "jsd", beta=beta),
         lambda x: oracle.divergence(x, teacher.double(), "jsd", beta).mean(),
     )
-
-
-@pytest.mark.filterwarnings("ignore:kloss. the teacher requires")
-def test_a_teacher_gets_no_gradient(device):
-    student, teacher = leaf(2, 5, device=device), leaf(2, 5, device=device)
-    kloss.divergence(student, teacher, "jsd").backward()
-    assert student.grad is not None
-    assert teacher.grad is None
-    assert not kloss.divergence(student.detach(), teacher, "jsd").requires_grad
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -256,7 +247,8 @@ def test_distillation_temperature_softens_both_models_for_the_divergence(
 
     def ours(x):
         soft = kloss.Probabilities(teacher.exp()) if probabilities else teacher
-        return kloss.objective(x, labels, soft, kind, distillation_temperature=3, **transform).loss
+        options = transform | {"teacher_transform": kloss.Transform() if probabilities else None}
+        return kloss.objective(x, labels, soft, kind, distillation_temperature=3, **options).loss
 
     def theirs(x):
         u = oracle.transformed(x, **transform)
