@@ -135,7 +135,7 @@ class Evaluation {
       teacher[j] = problem_.teacher_is_probabilities ? std::log(value) / transform.temperature
                                                      : logit(transform, value);
     }
-    if (problem_.teacher_is_probabilities && are_all_zero(teacher)) return no_term(q);
+    if (problem_.teacher_is_probabilities && are_all_zero(teacher)) return {};
     const Distribution p(teacher, problem_.distillation_temperature);
     if (!p.valid()) return undefined(not_a_number, q);
     switch (problem_.divergence) {
@@ -242,7 +242,7 @@ class Evaluation {
   void add_gradient(std::size_t row, const Transform& transform, double factor,
                     const RowTerm& part) {
     note_size(transform, factor, part.value);
-    for (std::size_t j = 0; j < vocab_size_; ++j) {
+    for (std::size_t j = 0; j < part.gradient.size(); ++j) {
       const double slope = logit_slope(transform, problem_.logits(row, j));
       result_.gradient(row, j) += factor * slope * part.gradient[j];
     }

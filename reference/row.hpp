@@ -70,7 +70,8 @@ struct Distribution {
   }
 };
 
-/// A term's value, and its derivatives by u.
+/// A term's value, and its derivatives by u. Without those it adds no gradient, whatever its
+/// factor.
 struct RowTerm {
   double value = 0;
   std::vector<Value> gradient;

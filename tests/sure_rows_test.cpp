@@ -61,6 +61,13 @@ TEST(SureLabel, StaysAccurateBesideEveryOtherTerm) {
   }
 }
 
+// The host flushes subnormal results, so the label's logit must reach the merge as it was stored.
+TEST(SetAsideLabel, TiesWithEqualSubnormalLogits) {
+  const Problem problem{Matrix(1, 4, -0x1p-130), {{3}}};
+  EXPECT_EQ(reference::evaluate(problem).argmax.at(0), 0);
+  expect_matches_reference(problem, main_layouts());
+}
+
 /// Feature 0 lifts the first `count` columns, by one of `lifts` in each row.
 reference::Linear lifting_layer(const std::vector<double>& lifts, std::size_t width,
                                 std::size_t count) {

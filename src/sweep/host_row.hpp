@@ -84,11 +84,10 @@ struct HostRow {
     const Readers readers(block, row);
     const Merge<double> merge{spec, Fields::first_round};
     Statistics<double> total = merge.identity();
-    if (const int label = block.label_column(task); label != no_column) {
-      Statistics<float> at_label;
+    // Read first, since kept exponentials may overwrite it.
+    Statistics<float> at_label;
+    if (const int label = block.label_column(task); label != no_column)
       block.read_label(row, label, at_label);
-      copy_fields(spec, Fields::sums, total, at_label);
-    }
     for (int begin = 0; begin < block.columns; begin += span) {
       const int end = std::min(begin + span, block.columns);
       const SetAside set_aside = block.set_aside(task, begin);
@@ -105,6 +104,8 @@ struct HostRow {
     }
     Statistics<float> result;
     copy_fields(spec, Fields::first_round, result, total);
+    result.label_logit = at_label.label_logit;
+    result.teacher_label_logit = at_label.teacher_label_logit;
     return result;
   }
 
