@@ -63,7 +63,8 @@ class BoundContext {
       const detail::HostThreads host(threads);
       context_ = detail::make_standalone_context(memory_, pointer(stream), options);
     }
-    if (memory_ == Memory::device) ErrorReports::all().add(engine().report());
+    if (memory_ == Memory::device)
+      detail::keeping_cuda_contexts([&] { ErrorReports::all().add(engine().report()); });
   }
 
   /// Returns false, having done nothing, if a tensor is not usual. `allocate(bytes)` gives the

@@ -129,5 +129,6 @@ class RowFunction:
         """Whether all `terms` at once give other losses or gradients than the `blocks` did."""
         whole = self.differentiate(terms, slice(None)).stacked()
         apart = torch.cat([block.stacked() for block in blocks], 1)
-        sizes = whole.abs()
-        return ((apart - whole).abs() > _SAME * (sizes + sizes.nanmean(1, keepdim=True))).any()
+        sizes = whole.abs().nan_to_num(0, 0)
+        far = (apart - whole).abs() > _SAME * (sizes + sizes.mean(1, keepdim=True))
+        return (far | (apart.isnan() != whole.isnan())).any()

@@ -14,7 +14,7 @@ from ._request import Request
 
 # The cross-entropy is the forward KL plus the teacher's entropy.
 _SWAPPED = {"forward_kl": "reverse_kl", "cross_entropy": "reverse_kl", "reverse_kl": "forward_kl"}
-# Added to a probability, so that one of 0 has a logarithm, and a gradient through that.
+# Stands in for a probability of 0, which so has a logarithm, and a gradient through that.
 _LEAST_PROBABILITY = 1e-20
 
 
@@ -59,6 +59,13 @@ def _transform(request: Request, prefix: str) -> Transform:
     return Transform(fields.get(prefix + "scale", 1.0), fields.get(prefix + "softcap"), temperature)
 
 
+def _logits_of(probabilities: Tensor) -> Tensor:
+    """A row of zeros gets no gradient. Nor does one with a NaN, which may be a dropped row."""
+    values = probabilities.float()
+    values = torch.where(values.detach().sum(-1, keepdim=True) > 0, values, values.detach())
+    return (values + (values == 0) * _LEAST_PROBABILITY).log()
+
+
 def _swapped(
     request: Request,
     logits: Tensor | Linear,
@@ -70,9 +77,12 @@ def _swapped(
     options = {**options, "scale": own.scale, "softcap": own.softcap}
     options.update(temperature=own.temperature, inplace=False)
     if isinstance(teacher, Probabilities):
-        values = teacher.values.float()
-        taught = values.detach().sum(-1, keepdim=True) != 0
-        teacher = (torch.where(taught, values, values.detach()) + _LEAST_PROBABILITY).log()
+        if "group_name" in request.fields:
+            raise ValueError(
+                "kloss: on a Shard, Probabilities get no gradient. Pass the teacher's logits, or "
+                "make the probabilities a DTensor"
+            )
+        teacher = _logits_of(teacher.values)
     swapped, fields = Request(teacher, **options), request.fields
     if "labels" in request.tensors:
         swapped.add_labels(request.tensors["labels"], fields["ignore_index"])
@@ -111,6 +121,9 @@ def evaluate_with_teacher(
     request.fields.pop("inplace", None)
     swapped = _swapped(request, logits, teacher, options)
     found, back = request.evaluate(), swapped.evaluate()
+    if "class_weights" in request.tensors:
+        # If they sum to 0, the loss is a constant.
+        back["loss"] = back["loss"].masked_fill(found["count"] == 0, 0)
     found["loss"] = _AlsoThrough.apply(found["loss"], back["loss"])
     if "rows.divergence" in found:
         rows = back["rows.divergence"] + back.get("rows.entropy", 0)

@@ -30,8 +30,7 @@ Engine::Engine(const std::any& space, const char* name, const ContextOptions& op
       state_(backend_->allocate("kloss::state", sizeof(SharedState))),
       report_(*backend_),
       workspace_(*backend_),
-      budget_(options.workspace_budget),
-      first_budget_(budget_) {
+      budget_(options.workspace_budget) {
   backend_->fill(state(), sizeof(SharedState), 0);
   if (!options.shard) return;
   const Agreement agreement(*backend_, options.shard->communicator);
@@ -96,7 +95,7 @@ void Engine::run(Verb verb, const Translate& translate, const Allocate& allocate
 }
 
 std::optional<std::size_t> Engine::budget() const {
-  return ranks_ && budget_ == first_budget_ ? ranks_->least_budget : budget_;
+  return ranks_ ? ranks_->budget_for(budget_) : budget_;
 }
 
 const Plan& Engine::plan(const Request& request, const Checker& checker, const Planner& planner) {

@@ -33,7 +33,6 @@ class Engine {
   /// The most workspace that any of `calls` would take. They are checked and planned, but not run.
   std::size_t dry_run(const std::function<void()>& calls);
 
-  /// A shard that is given its first budget again takes the least of the ranks' first budgets.
   void set_budget(std::optional<std::size_t> budget) { budget_ = budget; }
 
   /// For tests, in place of the device's own or none. All ranks must do the same.
@@ -69,7 +68,6 @@ class Engine {
   std::optional<Ranks> ranks_;
   std::optional<Agreement> agreement_;  ///< with `check_calls`
   std::optional<std::size_t> budget_;
-  std::optional<std::size_t> first_budget_;
   Plan plans_[3];                             ///< each verb's latest
   std::optional<std::size_t> dry_run_bytes_;  ///< set during `dry_run`
 };

@@ -56,9 +56,8 @@ std::string describe(const DataError& error) {
                     "set objective.tail to zero or renormalize");
     case DataError::of_mixed_rows:
       return "the function of token_loss gives a row another loss or gradient in a block than "
-             "among "
-             "all rows, so it does not treat rows apart. Take such means or sums beforehand, or "
-             "use token_terms";
+             "among all rows, so it mixes rows or is random. Take such means or random numbers "
+             "beforehand, or use token_terms";
     case DataError::of_other_options: return difference("options, shapes or workspace budgets");
     case DataError::of_other_labels: return difference("labels or masks");
     case DataError::of_other_ids: return difference("ids, or values at them");

@@ -94,10 +94,13 @@ std::shared_ptr<Context> make_standalone_context(Memory memory, void* stream,
   auto* context = new Context(memory == Memory::host ? Context(HostSpace(), options)
                                                      : on_stream(stream, options));
   return {context, [](Context* unused) {
-            if (!can_clean_up()) return;
-            [[maybe_unused]] const ContextStackGuard callers_contexts;
-            delete unused;
+            if (can_clean_up()) keeping_cuda_contexts([&] { delete unused; });
           }};
+}
+
+void keeping_cuda_contexts(const std::function<void()>& work) {
+  [[maybe_unused]] const ContextStackGuard callers_contexts;
+  work();
 }
 
 HostThreads::HostThreads(int count) {

@@ -1,6 +1,7 @@
 // For callers that know nothing of Kokkos: the C API and Python.
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "kloss/context.hpp"
@@ -11,6 +12,9 @@ namespace kloss::detail {
 /// memory queues its calls on the CUDA `stream`. The context may outlive Kokkos.
 std::shared_ptr<Context> make_standalone_context(Memory memory, void* stream,
                                                  const ContextOptions& options);
+
+/// Does `work`, and then puts back the thread's CUDA contexts, which Kokkos changes.
+void keeping_cuda_contexts(const std::function<void()>& work);
 
 /// While this lives, the thread's calls on host memory use `count` threads, and so does a BLAS that
 /// is threaded by OpenMP.

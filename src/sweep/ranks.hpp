@@ -24,10 +24,16 @@ struct Ranks {
   Communicator& communicator;
   std::vector<RankShare> shares{};
   std::int64_t total_width = 0;
-  std::optional<std::size_t> least_budget{};
+  std::vector<std::optional<std::size_t>> first_budgets{};
+  std::optional<std::size_t> least_budget{};  ///< of those
   bool all_have_epilogue = true;
 
   const RankShare& own() const { return shares.at(communicator.rank()); }
+
+  /// Any rank's first budget stands for the least, so ranks that ask for the same get the same.
+  std::optional<std::size_t> budget_for(std::optional<std::size_t> asked) const {
+    return std::ranges::count(first_budgets, asked) > 0 ? least_budget : asked;
+  }
 };
 
 }  // namespace kloss::detail

@@ -165,6 +165,9 @@ def check_mistakes(device):
         kloss.cross_entropy(x, labels, shard=shard, vocab_size=size, label_smoothing=2 * rank)
     with pytest.raises(ValueError, match=r"labels has the leading shape \(1,\).*on rank 1"):
         kloss.cross_entropy(x, labels[: 2 - (rank == 1)], shard=shard, vocab_size=size)
+    with pytest.raises(ValueError, match="on a Shard, Probabilities get no gradient"):
+        teacher = kloss.Probabilities(x.exp())
+        kloss.divergence(x, teacher, "jsd", shard=shard, vocab_size=size, teacher_gradient=True)
     with pytest.raises(ValueError, match="holds 99 in row 0"):
         kloss.cross_entropy(x, labels * 0 + 99 * (rank == 1), shard=shard, vocab_size=size)
         kloss.check()
@@ -201,6 +204,10 @@ def check_disagreements(device):
     for budget in range(1 << 24, 1 << 26, 1 << 24):
         assert kloss.cross_entropy(**usual, workspace_budget=budget if strays else None) == expected
     assert set(kloss._process.process.pools) == pools
+    # Ranks whose first budgets differed may all ask for one of them.
+    usual["shard"] = kloss.Shard(500 * dist.get_rank())
+    for budget in (1_500_000 if strays else 3_000_000, 3_000_000, 1_500_000):
+        assert_loss(kloss.cross_entropy(**usual, workspace_budget=budget), expected.double())
 
 
 def check_a_destroyed_group_is_freed():

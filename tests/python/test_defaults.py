@@ -79,6 +79,7 @@ MIXING = {
     "in the gradient alone": lambda terms, a: (terms.log_prob - terms.log_prob.detach()) * a.mean(),
     "over the terms": lambda terms, a: terms.log_prob - terms.entropy.mean(),
     "shifted": lambda terms, a: terms.log_prob * a.roll(1),
+    "NaN in a block alone": lambda terms, a: terms.log_prob * (1 + 0 * (a.max() - 2.9).sqrt()),
 }
 
 

@@ -88,6 +88,29 @@ def test_a_trained_teacher_under_pytorchs_machinery(device, wrapper):
     assert_close(found, [each.float() for each in wanted])
 
 
+def test_tiny_probabilities_get_the_gradient_of_their_logits(device):
+    student, logits = leaf(2, 4, device=device).detach(), leaf(2, 4, device=device)
+    sure = logits + torch.tensor([60, 0, 0, 0], device=device)
+    losses = [
+        kloss.divergence(student, teacher, "reverse_kl", teacher_gradient=True)
+        for teacher in (kloss.Probabilities(sure.softmax(-1)), sure)
+    ]
+    assert_close(*[torch.autograd.grad(loss, logits) for loss in losses])
+
+
+def test_a_teacher_gets_no_gradient_from_what_adds_nothing(device):
+    student, labels = leaf(2, 3, device=device), torch.tensor([0, 1], device=device)
+    p = torch.tensor([[0.5, 0.25, 0.25], [torch.nan] * 3], device=device, requires_grad=True)
+    options = {"mask": 1 - labels, "teacher_gradient": True}
+
+    def gradient(**more):
+        found = kloss.objective(student, labels, kloss.Probabilities(p), "jsd", **options, **more)
+        return torch.autograd.grad(found.loss, p)[0]
+
+    assert gradient().ne(0).any(-1).tolist() == [True, False]
+    assert gradient(class_weights=torch.zeros(3, device=device)).eq(0).all()
+
+
 def test_soft_labels_get_a_gradient_at_their_zeros_and_none_in_padding(device):
     logits = leaf(2, 3, device=device)
     p = torch.tensor([[0.5, 0.5, 0], [0, 0, 0]], device=device, requires_grad=True)
