@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks that the demo learns, reads any text, and follows the same curve on several ranks.
+# Checks that the demo learns, reads text from Windows too, and follows the same curve on several ranks.
 # usage: demo_test.sh PROGRAM [MPI LAUNCHER WITH ITS FLAGS]
 set -euo pipefail
 
@@ -20,13 +20,11 @@ awk '{ loss[NR] = $1 } END { exit !(NR == 20 && loss[10] < loss[1] && loss[20] <
   "$work/plain" || fail "The loss and the divergence do not both fall."
 
 { printf '\xef\xbb\xbf' && sed 's/$/\r/' "$work/plain.txt"; } >"$work/windows.txt"
-iconv -f UTF-8 -t UTF-16 "$work/plain.txt" >"$work/wide.txt"
-for form in windows wide; do
-  losses "$program" "$work/$form.txt" | cmp - "$work/plain" || fail "The $form text trains differently."
-done
+losses "$program" "$work/windows.txt" | cmp - "$work/plain" || fail "The Windows text trains differently."
 
 : >"$work/empty.txt"
-for name in empty missing; do
+iconv -f UTF-8 -t UTF-16 "$work/plain.txt" >"$work/wide.txt"
+for name in empty missing wide; do
   ! "$program" "$work/$name.txt" 2>"$work/error" || fail "The $name file is accepted."
   grep -F "$name.txt" "$work/error" || fail "The message does not name the $name file."
 done
