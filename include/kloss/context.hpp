@@ -45,7 +45,7 @@ class Context {
   Context& operator=(Context&& other) noexcept;
   ~Context();
 
-  /// Waits for the queued calls. Throws std::invalid_argument, naming the first row and label, if
+  /// Waits for the queued calls. Throws std::invalid_argument, naming the first row and cause, if
   /// one of them met bad data that no later call has reported.
   void check();
 
