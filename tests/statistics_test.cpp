@@ -8,7 +8,8 @@ namespace {
 
 TEST(Statistics, OfTheWidestObjectiveFitWhatForwardSaves) {
   for (int kind = 0; name_of(Divergence{kind}) != nullptr; ++kind) {
-    LossSpec spec{.labels = true, .smoothed = true, .entropy = true, .argmax = true, .moments = true};
+    LossSpec spec{
+        .labels = true, .smoothed = true, .entropy = true, .argmax = true, .moments = true};
     set_divergence(spec, Divergence{kind}, 2, 0.5);
     EXPECT_LE(word_count(spec, Fields::all), saved_width) << name_of(Divergence{kind});
     // The ranks' buffers are sized for the first round.
