@@ -12,10 +12,11 @@
 
 namespace kloss::python {
 
-/// Those of the contexts on a GPU. The interpreter's lock guards them.
+/// The reports of all contexts on a GPU. The interpreter's lock guards the list.
 class ErrorReports {
  public:
-  /// It is never freed: at exit Kokkos may have stopped, and a forked child lacks pinned memory.
+  /// The list is never freed: at exit Kokkos may have stopped, and a forked child lacks pinned
+  /// memory.
   static ErrorReports& all() {
     static ErrorReports* current = [] {
       pthread_atfork(nullptr, nullptr, [] { current = new ErrorReports; });
@@ -34,7 +35,7 @@ class ErrorReports {
                        [](const auto& report) { return report.has_error(); });
   }
 
-  /// Throws all that there are, one to a line.
+  /// Throws all reported errors, one to a line.
   void throw_errors() const {
     std::string text;
     for (const detail::ErrorReport& report : reports_) {

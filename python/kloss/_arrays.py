@@ -35,7 +35,7 @@ def has_separate_rows(matrix: Tensor) -> bool:
 
 
 def broadcast(tensor: Tensor, rows: torch.Size) -> Tensor:
-    """With the leading shape `rows`, if it differs only by dimensions of 1. Otherwise as it is."""
+    """Expands leading dimensions of 1 to `rows`. A tensor that cannot fit is returned as it is."""
     given = tensor.shape[: len(rows)]
     if given == rows or len(given) != len(rows):
         return tensor

@@ -29,7 +29,7 @@ def refuse_option(name: str) -> NoReturn:
 
 
 def within_limits(name: str, matrix: Tensor) -> None:
-    """The library checks these too, but by then a view may have been copied."""
+    """The library checks these limits too, but by then a view may have been copied."""
     if torch.compiler.is_compiling():
         return
     size = matrix.numel()

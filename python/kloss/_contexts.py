@@ -115,7 +115,7 @@ class ContextPool:
 
 @contextlib.contextmanager
 def _standing_in(other: torch.cuda.Stream) -> Iterator[None]:
-    """Work within goes on `other`, in order with that before and after on the current stream."""
+    """Runs the enclosed work on `other`, in order with the current stream's other work."""
     stream = torch.cuda.current_stream()
     other.wait_stream(stream)
     try:

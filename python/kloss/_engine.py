@@ -146,7 +146,7 @@ def rescale(gradients: Tensors, factor: Tensor) -> None:
 
 
 def refuse_if_mixed(mixed: Tensor) -> None:
-    """Treats a flag that token_loss's function has mixed rows as the library does a bad label."""
+    """If `mixed` is set, the library reports token_loss's function, as it would a bad label."""
     pool_for(mixed.device, {}, 0).use(
         _core.Context.refuse_if_mixed, mixed.data_ptr(), host_threads()
     )

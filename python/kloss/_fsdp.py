@@ -41,7 +41,7 @@ def _policy(parameter: Any, group: Any, ranks: int) -> Policy:
 
 
 def policy_for(tensor: Any) -> Policy:
-    """That of the FSDP group that holds a trained DTensor, or else a plain average."""
+    """The policy of the FSDP group that holds a trained DTensor, or else a plain average."""
     ranks: int = tensor.device_mesh.size()
     found = set()
     for parameter, group in _parameters():

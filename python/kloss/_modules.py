@@ -46,7 +46,7 @@ def _hooks(module: nn.Module) -> list[object]:
 
 
 def _has_global_hooks() -> bool:
-    """PyTorch's own, such as those of its FLOP counter, only look on."""
+    """PyTorch's own hooks, such as its FLOP counter's, change nothing and do not count."""
     hooks = [
         *all_modules._global_forward_pre_hooks.values(),
         *all_modules._global_forward_hooks.values(),

@@ -65,7 +65,7 @@ class Ranks:
         _gather_in_place(parts, self.group())
 
     def expect_same_size(self, size: int) -> None:
-        """Otherwise gloo ends the process. On a GPU, to ask would be to wait."""
+        """gloo ends the process if the sizes differ. On a GPU, this check would have to wait."""
         sizes = torch.full((self.size,), size, device="cpu")
         _gather_in_place(sizes, self.group())
         if len(set(sizes.tolist())) > 1:

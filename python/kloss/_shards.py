@@ -20,7 +20,7 @@ def equal_shards(
 
 
 def without_negatives(labels: Tensor, ignore_index: int = -100) -> Tensor:
-    """To Megatron and Fast-LLM any negative label means none; BERT's and T5's data have -1."""
+    """To Megatron and Fast-LLM a negative label drops its row; BERT's and T5's data have -1."""
     if labels.is_floating_point():
         return labels
     return labels.long().masked_fill(labels < 0, ignore_index)

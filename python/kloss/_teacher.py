@@ -14,7 +14,7 @@ from ._request import Request
 
 # The cross-entropy is the forward KL plus the teacher's entropy.
 _SWAPPED = {"forward_kl": "reverse_kl", "cross_entropy": "reverse_kl", "reverse_kl": "forward_kl"}
-# Stands in for a probability of 0, which so has a logarithm, and a gradient through that.
+# Stands in for a probability of 0, so that its logarithm is finite and passes a gradient.
 _LEAST_PROBABILITY = 1e-20
 
 
@@ -45,14 +45,14 @@ def _is_trained(teacher: Teacher) -> bool:
         parts = [teacher.log_probs]
     else:
         parts = [teacher.values if isinstance(teacher, Probabilities) else teacher]
-    # Under vmap, only the tensor within shows it.
+    # Under vmap, only the unwrapped tensor shows that it requires a gradient.
     if is_transformed() and not torch.compiler.is_compiling():
         parts += [unwrapped(part) for part in parts]
     return any(part.requires_grad for part in parts)
 
 
 def _transform(request: Request, prefix: str) -> Transform:
-    """One model's, with the temperature that is for the divergence alone."""
+    """One model's transform, with `distillation_temperature` folded into its temperature."""
     fields = request.fields
     own = request.tensors.get(prefix + "row_temperatures", fields.get(prefix + "temperature", 1.0))
     temperature = own * fields.get("distillation_temperature", 1.0)
@@ -122,7 +122,7 @@ def evaluate_with_teacher(
     swapped = _swapped(request, logits, teacher, options)
     found, back = request.evaluate(), swapped.evaluate()
     if "class_weights" in request.tensors:
-        # If they sum to 0, the loss is a constant.
+        # If the labels' class weights sum to 0, the loss is a constant.
         back["loss"] = back["loss"].masked_fill(found["count"] == 0, 0)
     found["loss"] = _AlsoThrough.apply(found["loss"], back["loss"])
     if "rows.divergence" in found:

@@ -152,8 +152,6 @@ Ranks Agreement::set_up(const ContextOptions& options, bool has_epilogue) const 
     ranks.shares.push_back(each.share);
     ranks.all_have_epilogue &= each.has_epilogue != 0;
     ranks.first_budgets.push_back(each.has_budget != 0 ? std::optional(each.budget) : std::nullopt);
-    if (each.has_budget != 0)
-      ranks.least_budget = std::min(each.budget, ranks.least_budget.value_or(each.budget));
   }
   ranks.total_width = check_coverage(ranks.shares);
   return ranks;

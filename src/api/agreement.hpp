@@ -13,8 +13,8 @@ namespace kloss::detail {
 /// Every function but `digest` waits for the device.
 class Agreement {
  public:
-  /// Of all that `compare` looks at, but for what the arrays hold. Budgets may differ, so long as
-  /// they give the same number of rows in a block.
+  /// A checksum of all that `compare` looks at, except what the arrays hold. Budgets may differ, so
+  /// long as they give the same number of rows in a block.
   static std::uint32_t digest(const Request& request, const Ranks& ranks, std::int64_t block_rows);
 
   Agreement(const Backend& backend, Communicator* communicator);

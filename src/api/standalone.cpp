@@ -87,7 +87,7 @@ void start_kokkos() {
 
 std::shared_ptr<Context> make_standalone_context(Memory memory, void* stream,
                                                  const ContextOptions& options) {
-  // First, because the guard needs a driver.
+  // Refuses a machine without a driver, before the guard would call the driver.
   if (!Kokkos::is_initialized()) usable_device();
   [[maybe_unused]] const ContextStackGuard callers_contexts;
   start_kokkos();

@@ -32,7 +32,7 @@ class HostThreads {
 /// context. Otherwise 0.
 std::uint64_t secondary_context(int device);
 
-/// A CUDA stream of this thread's context, which lasts as long as that does.
+/// A new stream in this thread's CUDA context. The stream lasts as long as the context.
 void* make_stream();
 
 /// The number of the graph capture that a CUDA stream is in, or 0.

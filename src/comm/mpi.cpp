@@ -55,7 +55,7 @@ bool is_cuda_aware() {
 
 /// MPI may hang or end the job if the ranks of one collective have different sizes.
 void expect_same_size(MPI_Comm communicator, std::size_t bytes) {
-  // The second gives the least.
+  // The greatest negated size gives the least size.
   std::int64_t most[] = {static_cast<std::int64_t>(bytes), -static_cast<std::int64_t>(bytes)};
   check_mpi(MPI_Allreduce(MPI_IN_PLACE, most, 2, MPI_INT64_T, MPI_MAX, communicator),
             "MPI_Allreduce");

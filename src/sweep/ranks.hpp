@@ -24,15 +24,20 @@ struct Ranks {
   Communicator& communicator;
   std::vector<RankShare> shares{};
   std::int64_t total_width = 0;
-  std::vector<std::optional<std::size_t>> first_budgets{};
-  std::optional<std::size_t> least_budget{};  ///< of those
+  std::vector<std::optional<std::size_t>> first_budgets{};  ///< what each context was made with
   bool all_have_epilogue = true;
 
   const RankShare& own() const { return shares.at(communicator.rank()); }
 
-  /// Any rank's first budget stands for the least, so ranks that ask for the same get the same.
+  /// Asking for any rank's first budget gives the least of the first budgets. So the answer depends
+  /// on `asked` alone, and not on which rank asks.
   std::optional<std::size_t> budget_for(std::optional<std::size_t> asked) const {
-    return std::ranges::count(first_budgets, asked) > 0 ? least_budget : asked;
+    if (std::ranges::count(first_budgets, asked) == 0) return asked;
+    std::optional<std::size_t> least;
+    for (const auto& budget : first_budgets) {
+      if (budget && (!least || *budget < *least)) least = budget;
+    }
+    return least;
   }
 };
 

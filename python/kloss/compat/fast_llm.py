@@ -101,8 +101,7 @@ def triton_entropy_loss_forward_backward(
     if target_format == "labels":
         if entropy_loss_type == "reverse_kl":
             raise ValueError("the reverse KL needs a teacher, not labels")
-        target = target.reshape(logits.shape[:-1])
-        target = without_negatives(target)
+        target = without_negatives(target.reshape(logits.shape[:-1]))
     elif target.shape[-1:] != logits.shape[-1:]:
         shapes = f"{tuple(logits.shape)} and {tuple(target.shape)}"
         raise ValueError(f"logits and target must have the same number of columns, not {shapes}")
