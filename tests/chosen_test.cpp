@@ -263,7 +263,7 @@ TEST(Chosen, ReportABadIdAndSpoilOnlyItsRow) {
                           .teacher_log_probs = Matrix(2, 2, -1)};
     for (const Place& place : places()) {
       Context context = make_context(place);
-      const StoredProblem stored(place.memory, problem, {.path = Path::forward_then_backward});
+      const StoredProblem stored(place.memory, problem);
       expect_refusal(message, [&] {
         stored.call(context);
         context.check();

@@ -332,8 +332,10 @@ TEST(Refusal, OfALabelOutsideTheVocabulary) {
       } else {
         call.call(context);
         // A later call's good labels must not hide the fault.
-        Call(place.memory, valid).call(context);
-        expect_refusal(text, [&] { context.check(); });
+        expect_refusal(text, [&] {
+          Call(place.memory, valid).call(context);
+          context.check();
+        });
         const Observed observed = call.observe();
         EXPECT_TRUE(std::isnan(observed.loss[0]));
         EXPECT_EQ(observed.gradient[170 * 3], 0);

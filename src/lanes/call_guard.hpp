@@ -31,7 +31,7 @@ class CallGuard<Kokkos::Cuda> {
   void begin(bool uses_state) {
     callers_context_ = current_context();
     expect_own_context();
-    capturing_ = uses_state && capture_number(stream_) != 0;
+    capturing_ = uses_state && is_capture_active();
     if (capturing_ && !turn_) {
       cudaEvent_t event = nullptr;
       check_cuda(cudaSetDevice(device_), "cudaSetDevice");
@@ -53,6 +53,13 @@ class CallGuard<Kokkos::Cuda> {
   }
 
  private:
+  /// False for a capture that has failed, which takes no more work.
+  bool is_capture_active() const {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    check_cuda(cudaStreamIsCapturing(stream_, &status), "cudaStreamIsCapturing");
+    return status == cudaStreamCaptureStatusActive;
+  }
+
   /// A default stream belongs to whichever context is current, and Kokkos would change that.
   void expect_own_context() const {
     const bool is_default =

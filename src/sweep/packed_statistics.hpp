@@ -31,14 +31,20 @@ KLOSS_INLINE void encode(const LossSpec& spec, Fields fields, const Statistics<f
 template <class Word>
 KLOSS_INLINE bool decode(const LossSpec& spec, Fields fields, const Word* words,
                          Statistics<float>& statistics) {
-  bool complete = true;
   for_each_field(
       spec, fields,
       [&](auto, auto& field) KLOSS_LAMBDA_INLINE {
         const std::uint32_t word = *words++;
-        complete &= word != blank_word;
         field = bit_cast<std::remove_reference_t<decltype(field)>>(word);
       },
+      statistics);
+  // Test the words only after all are loaded. A test between two loads makes the second wait for
+  // the first, which costs a single-read KL 6%.
+  bool complete = true;
+  for_each_field(
+      spec, fields,
+      [&](auto, const auto& field)
+          KLOSS_LAMBDA_INLINE { complete &= bit_cast<std::uint32_t>(field) != blank_word; },
       statistics);
   return complete;
 }

@@ -143,6 +143,7 @@ class StagedSlice : Slice<typename Variant::Student> {
   /// Calls `visit(entry, column)` for this thread's share of the slice's chosen columns.
   template <class Visit>
   KLOSS_DEVICE_INLINE void for_each_chosen(const Chosen& chosen, Visit visit) const {
+    if (block_.chosen.count == 0) return;
     for (int entry = CudaTeam::rank(); entry < block_.chosen.count; entry += CudaTeam::size()) {
       const int column =
           block_.place_of(entry == CudaTeam::rank() ? chosen.own : chosen.columns[entry]);

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from oracle import DEVICES
@@ -11,6 +13,12 @@ def device(request):
 @pytest.fixture(params=[torch.no_grad, torch.inference_mode])
 def evaluation(request):
     return request.param
+
+
+@pytest.fixture
+def without_megatron(monkeypatch):
+    """Once another test has imported Megatron, its drop-in asks it for the default group."""
+    monkeypatch.delitem(sys.modules, "megatron.core.parallel_state", raising=False)
 
 
 @pytest.fixture(autouse=True)

@@ -39,7 +39,7 @@ def test_transformer_engine(device, reduces, overwrites):
     assert_same_training([leaf(2, 4, 30, device=device)], ours, theirs)
 
 
-def test_megatron_smooths_over_the_other_classes(device):
+def test_megatron_smooths_over_the_other_classes(device, without_megatron):
     labels = torch.randint(5, (3, 2), device=device)
     target = torch.full((3, 2, 5), 0.25 / 4, device=device).scatter(-1, labels[..., None], 0.75)
     assert_same_training(

@@ -189,7 +189,7 @@ def test_ligers_drop_in_overwrites_only_on_request(device):
 @pytest.mark.parametrize(
     "loss", [megatron.vocab_parallel_cross_entropy, liger.LigerMegatronCrossEntropy()]
 )
-def test_megatrons_negative_labels_are_dropped(device, loss):
+def test_megatrons_negative_labels_are_dropped(device, loss, without_megatron):
     logits, labels = leaf(2, 5, 9, device=device), labels_for((2, 5), 9, device)
     assert torch.equal(loss(logits, labels.clamp(min=-1)), loss(logits, labels))
     kloss.check()
