@@ -1,5 +1,5 @@
 // A clipped policy-gradient loss with an entropy bonus, from a linear head in three GEMMs.
-// The program fails unless its gradients equal the finite differences of the reference.
+// The program fails unless its loss and gradients equal the reference's, by finite differences.
 #include <Kokkos_Core.hpp>
 #include <cmath>
 #include <cstdio>
@@ -11,51 +11,40 @@ using Vector = Kokkos::View<float*>;
 
 constexpr float clip = 0.2F;
 constexpr float bonus = 0.01F;
-/// As many as memory allows: a few thousand in real training.
-constexpr int block_rows = 3;
 
 struct Head {
   Matrix hidden;
   Matrix weight;
 };
 
-/// Writes the hidden gradient, and adds to the weight's, for the mean over rows of
-/// -min(r A, clip(r) A) - bonus * entropy, where r = exp(log_prob - old_log_prob).
+/// Writes the mean over rows of -min(r A, clip(r) A) - bonus * entropy, and its gradient, where
+/// r = exp(log_prob - old_log_prob).
 void policy_gradient(kloss::Context& context, const Head& head, const Kokkos::View<int*>& actions,
-                     const Vector& old_log_prob, const Vector& advantage, const Head& gradient) {
-  // docs: begin
-  const int rows = head.hidden.extent_int(0);
-  const Matrix kept("kept", block_rows, (head.weight.extent(0) + 7) / 8 * 8);
-  const Matrix saved("saved", block_rows, kloss::saved_width);
+                     const Vector& old_log_prob, const Vector& advantage,
+                     const Kokkos::View<float>& loss, const Head& gradient) {
+  const std::size_t rows = actions.size();
   const Vector log_prob("log_prob", rows);
-  const Vector d_log_prob("d_log_prob", rows);
-  const Vector d_entropy("d_entropy", rows);
-
-  for (int first = 0; first < rows; first += block_rows) {
-    const std::pair block{first, std::min(first + block_rows, rows)};
-    const std::pair count{0, block.second - first};
-    const auto part = [&](const auto& vector) { return Kokkos::subview(vector, block); };
-    const auto rows_of = [](const Matrix& matrix, std::pair<int, int> range) {
-      return Kokkos::subview(matrix, range, Kokkos::ALL);
-    };
-    const kloss::Linear layer{
-        .hidden = rows_of(head.hidden, block), .weight = head.weight, .kept = rows_of(kept, count)};
-    const kloss::Targets targets{.labels = part(actions)};
-
-    kloss::forward(context, layer, targets, {}, {.rows = {.log_prob = part(log_prob)}},
-                   rows_of(saved, count));
-    Kokkos::parallel_for(
-        Kokkos::RangePolicy<>(first, block.second), KOKKOS_LAMBDA(int i) {
-          const float ratio = expf(log_prob(i) - old_log_prob(i));
-          const bool clipped = advantage(i) > 0 ? ratio > 1 + clip : ratio < 1 - clip;
-          d_log_prob(i) = clipped ? 0 : -ratio * advantage(i) / static_cast<float>(rows);
-          d_entropy(i) = -bonus / static_cast<float>(rows);
-        });
-    kloss::backward(context, layer, targets, {}, rows_of(saved, count),
-                    {.rows = {.log_prob = part(d_log_prob), .entropy = part(d_entropy)}},
-                    kloss::LinearGradient{.hidden = rows_of(gradient.hidden, block),
-                                          .weight = kloss::add_to(gradient.weight)});
-  }
+  const Vector entropy("entropy", rows);
+  const Vector row_loss("row_loss", rows);
+  const Vector by_log_prob("by_log_prob", rows);
+  const Vector by_entropy("by_entropy", rows);
+  // docs: begin
+  const auto of_row = KOKKOS_LAMBDA(std::int64_t i) {
+    const float ratio = expf(log_prob(i) - old_log_prob(i));
+    const float limited = advantage(i) > 0 ? fminf(ratio, 1 + clip) : fmaxf(ratio, 1 - clip);
+    row_loss(i) = -limited * advantage(i) - bonus * entropy(i);
+    by_log_prob(i) = limited == ratio ? -ratio * advantage(i) : 0;
+    by_entropy(i) = -bonus;
+  };
+  const auto of_block = [&](const kloss::RowRange& block) {
+    Kokkos::parallel_for(Kokkos::RangePolicy<>(block.first, block.second), of_row);
+    const auto part = [&](const Vector& all) { return Kokkos::subview(all, block); };
+    return kloss::TokenLosses{part(row_loss),
+                              {.log_prob = part(by_log_prob), .entropy = part(by_entropy)}};
+  };
+  kloss::token_loss(context, kloss::Linear{head.hidden, head.weight}, {.labels = actions}, {},
+                    {.loss = loss, .rows = {.log_prob = log_prob, .entropy = entropy}},
+                    kloss::LinearGradient{gradient.hidden, gradient.weight}, of_block);
   // docs: end
 }
 
@@ -114,12 +103,16 @@ int main(int argc, char** argv) try {
   const Head head{filled(Matrix("hidden", 4, 3), rollout.linear->hidden.values),
                   filled(Matrix("weight", 3, 3), rollout.linear->weight.values)};
   const Head gradient{Matrix("d_hidden", 4, 3), Matrix("d_weight", 3, 3)};
+  const Kokkos::View<float> loss("loss");
   policy_gradient(context, head, filled(Kokkos::View<int*>("actions", 4), *rollout.labels),
                   filled(Vector("old", 4), old_log_probs),
-                  filled(Vector("advantage", 4), advantages), gradient);
+                  filled(Vector("advantage", 4), advantages), loss, gradient);
+  float value = 0;
+  Kokkos::deep_copy(value, loss);
+  std::printf("loss %.7f, by the reference %.7f\n", value, loss_of(rollout));
   const int wrong = misses(gradient.hidden, &reference::Linear::hidden) +
                     misses(gradient.weight, &reference::Linear::weight);
-  return wrong == 0 ? 0 : 1;
+  return wrong == 0 && reference::matches({loss_of(rollout), 1e-5}, value) ? 0 : 1;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

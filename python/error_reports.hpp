@@ -1,14 +1,13 @@
-// A Python caller has no contexts, so any call raises an error that any context's kernels have met.
+// A Python caller has no contexts, so each call raises the bad data that any context has found.
 #pragma once
 
 #include <pthread.h>
 
 #include <algorithm>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
-#include "api/error_report.hpp"
+#include "api/checks/error_report.hpp"
 
 namespace kloss::python {
 
@@ -42,7 +41,7 @@ class ErrorReports {
       if (const auto error = report.take())
         text += (text.empty() ? "kloss: " : "\nkloss: ") + describe_earlier(*error);
     }
-    if (!text.empty()) throw std::invalid_argument(text);
+    if (!text.empty()) throw detail::Refusal(text);
   }
 
  private:

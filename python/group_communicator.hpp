@@ -11,7 +11,7 @@
 
 namespace kloss::python {
 
-/// Hands each collective, as a tensor, to a kloss._ranks.Ranks.
+/// Hands each collective, as a tensor, to an object of kloss._distributed.groups.
 class GroupCommunicator final : public Communicator {
  public:
   GroupCommunicator(nanobind::object ranks, int device)

@@ -6,11 +6,11 @@
 #include "api/build_facts.hpp"
 #include "api/engine.hpp"
 #include "api/standalone.hpp"
-#include "comm/other_sizes.hpp"
+#include "comm/disagreement.hpp"
 #include "error_reports.hpp"
 #include "group_communicator.hpp"
 #include "request.hpp"
-#include "sweep/host_rows.hpp"
+#include "sweep/host/rows.hpp"
 #include "tensor.hpp"
 #include "terms/transform.hpp"
 
@@ -46,9 +46,22 @@ nb::dict build_info() {
   return info;
 }
 
+/// Each Refusal then reaches Python as `type(marked message)`.
+void raise_refusals_as(nb::object type) {
+  nb::register_exception_translator(
+      [](const std::exception_ptr& error, void* python_type) {
+        try {
+          std::rethrow_exception(error);
+        } catch (const detail::Refusal& refusal) {
+          PyErr_SetString(static_cast<PyObject*>(python_type), refusal.marked().c_str());
+        }
+      },
+      type.release().ptr());
+}
+
 class BoundContext {
  public:
-  /// A negative `device` is the host. Here and below, `threads` are the host's.
+  /// A negative `device` is the host. Here and below, `threads` is the number of host threads.
   BoundContext(int device, std::uintptr_t stream, std::optional<std::size_t> budget, int threads,
                const nb::object& ranks)
       : device_(device), memory_(device < 0 ? Memory::host : Memory::device) {
@@ -67,13 +80,14 @@ class BoundContext {
       detail::keeping_cuda_contexts([&] { ErrorReports::all().add(engine().report()); });
   }
 
-  /// Returns false, having done nothing, if a tensor is not usual. `allocate(bytes)` gives the
-  /// address of the workspace. `peers` are None, or ranks that have other rows.
+  /// Returns false, having done nothing, if a tensor needs converting; see Arguments::device.
+  /// `function` is None except for token_loss. `allocate(bytes)` returns the address of the
+  /// workspace. `peers` is None, or the ranks that have other rows.
   bool run(int verb, const nb::dict& tensors, const nb::dict& results, const nb::dict& options,
-           nb::handle device, std::optional<std::size_t> budget, int threads, nb::handle allocate,
-           const nb::object& peers) const {
+           nb::handle device, std::optional<std::size_t> budget, int threads, nb::handle function,
+           nb::handle allocate, const nb::object& peers) const {
     std::optional<detail::Request> given;
-    // With `check_calls`, the engine tells the other ranks of it.
+    // A mistake is thrown inside the engine, so that with `check_calls` it reaches all ranks.
     std::exception_ptr mistake;
     try {
       given =
@@ -85,22 +99,25 @@ class BoundContext {
     const auto translate = [&](detail::Request& request) {
       if (!given) std::rethrow_exception(mistake);
       request = *given;
+      if (!function.is_none()) request.function = token_function(function, memory_);
     };
+    detail::Embedding embedding{[&](std::size_t bytes) {
+      const nb::gil_scoped_acquire python;
+      return PyLong_AsVoidPtr(allocate(bytes).ptr());
+    }};
     std::optional<GroupCommunicator> with_peers;
-    if (!peers.is_none()) with_peers.emplace(peers, device_);
-    // As in Engine::run, a collective call is queued first.
+    if (!peers.is_none()) {
+      embedding.peers = &with_peers.emplace(peers, device_);
+      embedding.replicas = nb::cast<int>(peers.attr("replicas"));
+    }
+    // As in Engine::run, a collective call is queued before it throws an earlier call's error.
     const bool has_earlier_error = ErrorReports::all().has_error();
     if (has_earlier_error && !communicator_ && !with_peers) ErrorReports::all().throw_errors();
     {
       const nb::gil_scoped_release others;
       const detail::HostThreads host(threads);
-      const auto allocate_in_python = [&](std::size_t bytes) {
-        const nb::gil_scoped_acquire python;
-        return PyLong_AsVoidPtr(allocate(bytes).ptr());
-      };
       engine().set_budget(budget);
-      engine().run(static_cast<detail::Verb>(verb), translate, allocate_in_python,
-                   with_peers ? &*with_peers : nullptr);
+      engine().run(static_cast<detail::Verb>(verb), translate, embedding);
     }
     if (has_earlier_error) ErrorReports::all().throw_errors();
     return true;
@@ -114,12 +131,12 @@ class BoundContext {
     detail::Agreement(engine().backend(), &communicator).share_error(error);
   }
 
-  /// As `run`.
+  /// `device` and the result are as for `run`.
   bool rescale(const nb::list& gradients, nb::handle factor, nb::handle device, int threads) const {
     if (!device.is_none()) {
-      if (!is_usual(factor, device, detail::float_type.bits)) return false;
+      if (!is_readable(factor, device, detail::float_type.bits)) return false;
       for (const nb::handle gradient : gradients) {
-        if (!is_usual(gradient, device, detail::logit_types.bits)) return false;
+        if (!is_readable(gradient, device, detail::logit_types.bits)) return false;
       }
     }
     ErrorReports::all().throw_errors();
@@ -153,17 +170,14 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
 
   // Contexts that a CUDA graph has captured are kept until the process ends.
   nb::set_leak_warnings(false);
-  module.attr("SAVED_WIDTH") = kloss::saved_width;
   module.attr("MOST_IDS") = kloss::most_ids;
   module.attr("MOST_COLUMNS") = kloss::detail::most_columns;
   module.attr("MOST_ROWS") = kloss::detail::most_rows;
   module.attr("LEAST_SCALE") = kloss::detail::least_scale;
   module.attr("MOST_SCALE") = kloss::detail::most_scale;
-  module.attr("DEFAULT_BUDGET") = kloss::detail::default_budget;
-  module.attr("OTHER_SIZES") = kloss::detail::other_sizes;
-  module.attr("MOST_ROUNDINGS") = kloss::detail::most_roundings;
+  module.attr("OTHER_SIZES") = kloss::detail::other_sizes();
   module.def("build_info", kloss::python::build_info);
-  module.def("rows_per_block", kloss::detail::rows_per_block);
+  module.def("raise_refusals_as", kloss::python::raise_refusals_as);
   module.def("keeps_exponentials", kloss::python::keeps_exponentials);
   module.def("capture_of", [](std::uintptr_t stream) {
     return kloss::detail::capture_of(kloss::python::pointer(stream));
@@ -172,13 +186,13 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   module.def("make_stream",
              [] { return reinterpret_cast<std::uintptr_t>(kloss::detail::make_stream()); });
   module.def("raise_errors", [] { kloss::python::ErrorReports::all().throw_errors(); });
-  kloss::python::export_names(module);
+  kloss::python::export_table(module);
   nb::class_<BoundContext>(module, "Context")
       .def(nb::init<int, std::uintptr_t, std::optional<std::size_t>, int, nb::object>(),
            nb::arg("device"), nb::arg("stream"), nb::arg("budget").none(), nb::arg("threads"),
            nb::arg("ranks").none())
       .def("run", &BoundContext::run, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-           nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none())
+           nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none())
       .def("start_blas", &BoundContext::start_blas)
       .def("share_error", &BoundContext::share_error)
       .def("rescale", &BoundContext::rescale, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())

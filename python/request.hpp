@@ -9,21 +9,25 @@
 
 namespace kloss::python {
 
-/// Python's arguments of one call. The dictionaries go by the keys of the table of fields, and what
-/// they lack keeps its default.
+/// Python's arguments of one call, by the keys of the table of fields. A field that they lack keeps
+/// its default.
 struct Arguments {
   nanobind::dict tensors;
-  nanobind::dict results;  ///< made for the call, so they need no checks
+  nanobind::dict results;  ///< allocated for this call, so they need no checks
   nanobind::dict options;
-  /// None if Python has made sure that `array_of` can take each tensor, and the library read it.
+  /// The call's torch.device, or None if Python has already converted each tensor.
   nanobind::handle device;
 };
 
-/// Nothing if there is a `device`, and a tensor is not a usual one on it.
+/// Returns nothing if `device` is given, and a tensor is not readable on it as it is.
 std::optional<detail::Request> request_of(detail::Verb verb, Memory memory,
                                           const Arguments& arguments);
 
-/// Adds what Python needs to know of the table: the names of its enumerators, terms and options.
-void export_names(nanobind::module_& module);
+/// `function(first, end)` returns a dictionary of contiguous float32 tensors, which it keeps alive:
+/// each row's "loss", and its gradient by any of the terms.
+TokenFunction token_function(nanobind::handle function, Memory memory);
+
+/// Exports the table of fields as data; kloss/_core.pyi describes that.
+void export_table(nanobind::module_& module);
 
 }  // namespace kloss::python

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "lanes/storage.hpp"
+#include "simd/storage.hpp"
 
 namespace kloss::python {
 namespace {
@@ -56,7 +56,7 @@ Output array_of(nb::handle tensor, int rank, Memory memory) {
                {1, 1}};
   const auto shape = nb::borrow<nb::tuple>(tensor.attr(names().shape));
   const auto dimensions = static_cast<int>(shape.size());
-  // The library names a rank that is wrong.
+  // A wrong rank is passed on, so that the library refuses it by name.
   if (rank == 0 || (rank == 2 && dimensions == 0)) array.rank = dimensions;
   const int leading = dimensions - (array.rank == 2 ? 1 : 0);
   for (int axis = 0; axis < leading; ++axis) array.extent[0] *= integer(shape[axis]);
@@ -68,7 +68,7 @@ Output array_of(nb::handle tensor, int rank, Memory memory) {
   return array;
 }
 
-bool is_usual(nb::handle tensor, nb::handle device, unsigned types) try {
+bool is_readable(nb::handle tensor, nb::handle device, unsigned types) try {
   const Type type = type_of(tensor);
   if ((types >> static_cast<int>(type) & 1) == 0 || !is_contiguous(tensor) ||
       tensor.attr(names().is_neg)().is(Py_True) || !device.equal(tensor.attr(names().device))) {
@@ -81,7 +81,7 @@ bool is_usual(nb::handle tensor, nb::handle device, unsigned types) try {
   return address != 0 && address % size == 0 &&
          end <= integer(tensor.attr(names().untyped_storage)().attr(names().nbytes)());
 } catch (const nb::python_error&) {
-  // It has no memory of its own.
+  // The tensor has no memory of its own.
   return false;
 }
 

@@ -8,13 +8,13 @@
 
 namespace kloss::python {
 
-/// The array of `rank`, for which the tensor's leading dimensions count as one. Its type is one of
-/// the library's. If it has more than two dimensions, or more than `rank`, it is contiguous.
+/// Views the tensor as an array of `rank`, in which its leading dimensions count as one. If it has
+/// several of those, it must be contiguous. Its type must be one of the library's.
 Output array_of(nanobind::handle tensor, int rank, Memory memory);
 
-/// Whether `array_of` can take the tensor, and the library can read it, as it is: contiguous, on
-/// `device`, aligned, not lazily negated, and with all of its memory. `types` is a set of bits.
-bool is_usual(nanobind::handle tensor, nanobind::handle device, unsigned types);
+/// Whether the tensor needs no conversion: it is of one of `types`, contiguous, on
+/// `device`, aligned, not lazily negated, and with all of its memory.
+bool is_readable(nanobind::handle tensor, nanobind::handle device, unsigned types);
 
 bool is_contiguous(nanobind::handle tensor);
 

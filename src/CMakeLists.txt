@@ -1,7 +1,7 @@
 # Only the files that launch kernels see Kokkos. In a CUDA build, Kokkos sends those to nvcc, and the
 # rest to the host compiler, which is many times faster.
 
-# Objects of which kloss::kloss, kloss::c and the Python module each hold a copy.
+# Adds objects that are compiled once, and linked into kloss::kloss, kloss::c and the Python module.
 function(kloss_add_part name)
   add_library(${name} OBJECT ${ARGN})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
@@ -13,16 +13,18 @@ list(JOIN Kokkos_DEVICES " " back_ends)
 configure_file(api/build_facts.cpp.in build_facts.cpp @ONLY)
 
 kloss_add_part(kloss_plain ${CMAKE_CURRENT_BINARY_DIR}/build_facts.cpp
-  api/agreement.cpp api/call.cpp api/check_fields.cpp api/checker.cpp api/engine.cpp api/error_report.cpp
-  api/kloss.cpp api/plan.cpp
+  api/call.cpp api/engine.cpp api/kloss.cpp api/plan.cpp
+  api/checks/agreement.cpp api/checks/check_fields.cpp api/checks/checker.cpp api/checks/error_report.cpp
   linear/blocked_sweep.cpp linear/blocking.cpp linear/blocks.cpp linear/epilogue_sweep.cpp linear/layer_gradient.cpp
-  linear/row_order.cpp linear/source.cpp linear/staged_gemm.cpp
-  sweep/chooser.cpp sweep/host_choice.cpp sweep/merger.cpp sweep/sweeper.cpp)
+  linear/row_loop.cpp linear/source.cpp linear/gemm/choice.cpp linear/gemm/staged_gemm.cpp
+  sweep/schedule.cpp sweep/sweeper.cpp sweep/host/dispatch.cpp chosen/chosen_steps.cpp rows/merger.cpp)
 if(KLOSS_HAS_CUDA)
-  target_sources(kloss_plain PRIVATE linear/cublas_gemm.cpp)
+  target_sources(kloss_plain PRIVATE linear/gemm/cublas_gemm.cpp)
   target_link_libraries(kloss_plain PRIVATE CUDA::cublasLt)
+  target_compile_definitions(kloss_plain PRIVATE KLOSS_HAS_CUBLAS)
 endif()
-# Apart, so that the other parts' flags are the same without them, and a compiler cache serves pip's build.
+# The transports are parts of their own. The other parts then have the same flags in pip's build, which has no
+# transport, so a compiler cache serves both builds.
 if(KLOSS_HAS_MPI)
   kloss_add_part(kloss_mpi comm/mpi.cpp)
   kloss_use_transports(kloss_mpi)
@@ -32,16 +34,17 @@ if(KLOSS_HAS_NCCL)
   kloss_use_transports(kloss_nccl)
 endif()
 
-kloss_add_part(kloss_kernels api/standalone.cpp linear/kokkos_gemm.cpp sweep/backend.cpp)
+kloss_add_part(kloss_kernels launches.cpp api/standalone.cpp linear/gemm/kokkos_gemm.cpp backend/backend.cpp)
 target_link_libraries(kloss_kernels PRIVATE ${KLOSS_KOKKOS_KERNELS} Kokkos::kokkos)
+set_property(SOURCE launches.cpp PROPERTY COMPILE_OPTIONS ${KLOSS_KERNEL_FLAGS})
 if(KLOSS_KOKKOS_KERNELS)
-  set_property(SOURCE linear/kokkos_gemm.cpp PROPERTY COMPILE_DEFINITIONS KLOSS_HAS_KOKKOS_KERNELS)
+  set_property(SOURCE linear/gemm/kokkos_gemm.cpp PROPERTY COMPILE_DEFINITIONS KLOSS_HAS_KOKKOS_KERNELS)
 endif()
 
 if(KLOSS_HAS_CUTLASS)
-  kloss_add_part(kloss_hopper linear/hopper_gemm.cu)
+  kloss_add_part(kloss_hopper linear/epilogue/hopper_gemm.cu)
   kloss_use_cutlass(kloss_hopper)
-  target_compile_definitions(kloss_kernels PRIVATE KLOSS_HAS_CUTLASS)
+  target_compile_definitions(kloss_plain PRIVATE KLOSS_HAS_CUTLASS)
 endif()
 
 add_subdirectory(sweep)
@@ -65,7 +68,7 @@ kloss_embed(kloss PUBLIC)
 target_compile_features(kloss PUBLIC cxx_std_20)
 target_compile_definitions(kloss INTERFACE ${KLOSS_TRANSPORT_DEFINITIONS})
 
-kloss_add_plain_objects(kloss_c_objects api/c_api.cpp)
+kloss_add_plain_objects(kloss_c_objects api/c/c_api.cpp)
 target_include_directories(kloss_c_objects PRIVATE .)
 add_library(kloss_c SHARED $<TARGET_OBJECTS:kloss_c_objects>)
 add_library(kloss::c ALIAS kloss_c)
@@ -73,7 +76,7 @@ kloss_embed(kloss_c PRIVATE)
 set_target_properties(kloss_c PROPERTIES EXPORT_NAME c)
 if(NOT APPLE)
   # It registers a function to run at exit, so it must stay loaded.
-  target_link_options(kloss_c PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/c_api.map
+  target_link_options(kloss_c PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/c/c_api.map
                       LINKER:-z,nodelete)
   if(KLOSS_HAS_CUDA)
     # A program must link on a machine without the GPU's driver, such as a login node.

@@ -19,7 +19,7 @@ target_link_libraries(kloss_test_support PUBLIC kloss::kloss kloss::reference GT
 kloss_add_test_objects(kloss_plain_tests support/main.cpp chosen_test.cpp class_weights_test.cpp context_test.cpp
   data_errors_test.cpp distillation_test.cpp epilogue_test.cpp half_test.cpp hard_rows_test.cpp hostile_test.cpp known_answers_test.cpp
   linear_test.cpp random_test.cpp reference_test.cpp refusal_test.cpp repeatability_test.cpp rescale_test.cpp
-  statistics_test.cpp sure_rows_test.cpp teams_test.cpp workspace_test.cpp)
+  statistics_test.cpp sure_rows_test.cpp teams_test.cpp token_loss_test.cpp workspace_test.cpp)
 add_executable(kloss_tests runtime_test.cpp $<TARGET_OBJECTS:kloss_plain_tests>)
 if("CUDA" IN_LIST Kokkos_DEVICES)
   target_sources(kloss_tests PRIVATE cuda_test.cpp)
@@ -38,6 +38,14 @@ endif()
 
 add_test(NAME Dispatch.DoesNotCompileWithoutACase
          COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/dispatch_test.sh ${CMAKE_CXX_COMPILER} ${KLOSS_WARNINGS})
+
+add_library(kloss_column_major OBJECT EXCLUDE_FROM_ALL column_major_view.cpp)
+target_include_directories(kloss_column_major PRIVATE ${PROJECT_SOURCE_DIR}/include)
+target_compile_definitions(kloss_column_major PRIVATE KLOSS_TEST_COLUMN_MAJOR)
+target_link_libraries(kloss_column_major PRIVATE Kokkos::kokkos)
+add_test(NAME Views.DoNotCompileIfColumnMajor
+         COMMAND ${CMAKE_COMMAND} --build ${CMAKE_BINARY_DIR} --target kloss_column_major)
+set_tests_properties(Views.DoNotCompileIfColumnMajor PROPERTIES PASS_REGULAR_EXPRESSION "Declare the view")
 
 add_test(NAME Repeatability.AnyThreadCountGivesTheSameBits
          COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:kloss_tests>

@@ -83,8 +83,8 @@ TEST_F(CApi, PassesOnEveryTemperature) {
   targets.teacher = &teacher;
   objective.divergence = KLOSS_FORWARD_KL;
   objective.distillation_temperature = problem.distillation_temperature = 2;
-  objective.row_temperatures = in(own);
-  objective.teacher_row_temperatures = in(teachers);
+  objective.transform.row_temperatures = in(own);
+  objective.teacher_transform.row_temperatures = in(teachers);
   problem.teacher = {{0, 1, 2}, {0, -1, 1}, {3, 0, 1}};
   problem.divergence = reference::Divergence::forward_kl;
   problem.row_temperatures = {0.5, 2, 3};
@@ -137,7 +137,7 @@ TEST_F(CApi, PassesOnChosenColumns) {
     EXPECT_EQ(top_ids, expected.top_ids.values);
   };
   expect_same();
-  objective.tail_floor = &floor;
+  objective.tail_floor = floor;
   problem.tail_floor = floor;
   expect_same();
   objective.tail = KLOSS_TAIL_RENORMALIZE;

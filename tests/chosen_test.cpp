@@ -195,7 +195,7 @@ TEST(TopKTeacher, TakesThreeGemmsWithEachTail) {
       Context context = make_context(place);
       const StoredProblem stored(place.memory, problem, layout);
       stored.call(context);
-      EXPECT_EQ(blocks_made_again(context), 0);
+      EXPECT_EQ(recomputed_blocks(context), 0);
       expect_results(problem, reference::evaluate(problem), stored.observe(), layout);
     }
   }

@@ -131,7 +131,7 @@ TEST_P(Cuda, AGraphDecidesAtEachReplayWhetherToMakeABlockAgain) {
     expect_results(*problem, reference::evaluate(rounded(*problem, layout)), stored.observe(),
                    layout);
   }
-  EXPECT_EQ(blocks_made_again(context),
+  EXPECT_EQ(recomputed_blocks(context),
             context.description().find("epilogue") != std::string::npos ? 2 : 0);
 }
 

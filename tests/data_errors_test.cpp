@@ -33,6 +33,23 @@ TEST(DataError, InALabelNeedsNoCheckToBeThrown) {
   }
 }
 
+TEST(DataError, InTheLargestClassWeightThatIsSummed) {
+  for (const Place& place : places()) {
+    for (const auto& [weights, smoothing, text] :
+         {std::tuple{std::vector{1e15, 1.0, 1.0}, 0.0, "1e+15"},
+          {{1e-15, 1e-20, 1.0}, 0.0, "1e-15"},
+          {{1.0, 1.0, -1e30}, 0.5, "1e+30"}}) {
+      const Problem problem{.logits = Matrix(2, 3),
+                            .labels = Labels{0, 1},
+                            .class_weights = weights,
+                            .label_smoothing = smoothing};
+      expect_data_error(
+          std::string("the largest of targets.class_weights that the loss uses is ") + text, place,
+          StoredProblem(place.memory, problem));
+    }
+  }
+}
+
 TEST(DataError, InAMaskIsFoundEvenWhereTheLabelIsIgnored) {
   for (const Place& place : places()) {
     for (const auto& [type, value, text] : {std::tuple{Type::int64, -100.0, "-100"},

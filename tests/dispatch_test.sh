@@ -7,7 +7,7 @@ source=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-for case in Divergence:terms/divergences.hpp Type:lanes/storage.hpp; do
+for case in Divergence:terms/divergences.hpp Type:simd/storage.hpp; do
   cp -r "$source/include/kloss" "$work"
   sed -i "s/^enum class ${case%:*} {/& unheard_of,/" "$work"/kloss/*.hpp
   echo "#include \"${case#*:}\"" >"$work/file.cpp"

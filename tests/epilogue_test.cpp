@@ -54,7 +54,7 @@ Problem lifted(double lift, std::int64_t label, std::size_t features = 16) {
 }
 
 /// Checks the values, and how many blocks were made twice.
-void expect_made_again(const Problem& given, int blocks) {
+void expect_recomputed(const Problem& given, int blocks) {
   for (const Layout& layout : {fused, keeping}) {
     const Problem problem = rounded(given, layout);
     for (const Place& place : epilogue_places()) {
@@ -62,50 +62,50 @@ void expect_made_again(const Problem& given, int blocks) {
       Context context = make_context(place);
       const StoredProblem stored(place.memory, problem, layout);
       stored.call(context);
-      EXPECT_EQ(blocks_made_again(context), blocks);
+      EXPECT_EQ(recomputed_blocks(context), blocks);
       expect_results(problem, reference::evaluate(problem), stored.observe(), layout);
 
       // The next call starts afresh.
       StoredProblem(place.memory, lifted(0, 0), layout).call(context);
-      EXPECT_EQ(blocks_made_again(context), blocks);
+      EXPECT_EQ(recomputed_blocks(context), blocks);
     }
   }
 }
 
 TEST(Epilogue, MakesEachLogitOnceForUsualRows) {
-  expect_made_again(lifted(0, 0), 0);
-  expect_made_again(lifted(0, 0, 328), 0);
-  expect_made_again(lifted(40, 0), 0);
-  expect_made_again(lifted(60, 7), 0);
-  expect_made_again(lifted(3000, 7), 0);
+  expect_recomputed(lifted(0, 0), 0);
+  expect_recomputed(lifted(0, 0, 328), 0);
+  expect_recomputed(lifted(40, 0), 0);
+  expect_recomputed(lifted(60, 7), 0);
+  expect_recomputed(lifted(3000, 7), 0);
 
   Problem untrained = lifted(0, 0);
   untrained.linear->weight = Matrix(500, 16);
-  expect_made_again(untrained, 0);
+  expect_recomputed(untrained, 0);
 
   Problem offset = lifted(0, 0);
   offset.linear->bias = std::vector<double>(500, -16384);
-  expect_made_again(offset, 0);
+  expect_recomputed(offset, 0);
 
   Problem dropped = lifted(nan, -100);
   dropped.row_weights = {0, 1, 1, 1, 1};
-  expect_made_again(dropped, 0);
+  expect_recomputed(dropped, 0);
 }
 
 TEST(Epilogue, MakesABlockAgainForAHardRow) {
-  expect_made_again(lifted(64, 0), 1);
-  expect_made_again(lifted(300, 0), 1);
-  expect_made_again(lifted(-300, 7), 1);
-  expect_made_again(lifted(nan, 0), 1);
+  expect_recomputed(lifted(64, 0), 1);
+  expect_recomputed(lifted(300, 0), 1);
+  expect_recomputed(lifted(-300, 7), 1);
+  expect_recomputed(lifted(nan, 0), 1);
 
   // The two terms' multiples of q cancel, which leaves no factor for the label's entry.
   Problem cancelling = lifted(0, 0);
   cancelling.weights[reference::log_sum_exp] = -1;
-  expect_made_again(cancelling, 1);
+  expect_recomputed(cancelling, 1);
 
   Problem faint = lifted(40, 0);
   faint.upstream = {1e-20};
-  expect_made_again(faint, 1);
+  expect_recomputed(faint, 1);
 }
 
 // Only the labels' entries are out of range here, and they lie in the last block of their rows.
@@ -121,7 +121,7 @@ TEST(Epilogue, MakesAllOfARowsBlocksAgainOrNone) {
         const StoredProblem stored(place.memory, problem, layout);
         Context context = make_context(place, {.workspace_budget = budget_for(0.5, place, stored)});
         stored.call(context);
-        EXPECT_EQ(std::min<std::int64_t>(blocks_made_again(context), 2), cancels ? 2 : 0);
+        EXPECT_EQ(std::min<std::int64_t>(recomputed_blocks(context), 2), cancels ? 2 : 0);
         expect_results(problem, reference::evaluate(problem), stored.observe(), layout);
       }
     }

@@ -113,7 +113,10 @@ class Spoiler {
   }
 
   Excused whole_batch() {
-    const double value = hostile();
+    double value = hostile();
+    // Class weights beyond this range may be refused.
+    if (!problem_.class_weights.empty() && std::isnormal(value))
+      value = std::copysign(std::clamp(std::abs(value), 0x1p-48, 0x1p48), value);
     Excused all{.overflowing = std::vector<std::size_t>(value == 0 ? 0 : rows_), .factor = value};
     std::iota(all.overflowing.begin(), all.overflowing.end(), 0);
     if (!problem_.class_weights.empty()) {

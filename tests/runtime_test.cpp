@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 
 #include <Kokkos_Core.hpp>
+#include <set>
 
 #include "support/compare.hpp"
 #include "support/random_problem.hpp"
@@ -49,7 +50,8 @@ TEST(Views, KeepTheirTypeAndConstness) {
 
 TEST(Views, AreRefusedIfColumnMajor) {
   Context context{Space()};
-  const Kokkos::View<float**, Kokkos::LayoutLeft> logits("logits", 3, 4);
+  const Kokkos::View<float**, Kokkos::LayoutStride> logits("logits",
+                                                           Kokkos::LayoutStride(3, 1, 4, 3));
   expect_refusal("Kokkos::LayoutRight", [&] { forward(context, logits, {}, {}, {}); });
 }
 
@@ -91,6 +93,36 @@ TEST(WarmCalls, ReadTheLogitsInOneKernelForAnyMixOfTerms) {
     // A few floats for each row and each of up to 16 slices.
     EXPECT_LT(context.allocated_bytes(), 8 * 17 * 16 * sizeof(float) + 2048);
   }
+}
+
+TEST(Launches, AreKokkossOwnExceptInASingleReadOfStoredLogits) {
+  std::set<std::string> by_kokkos;
+  for (int seed = 0; seed < 60; ++seed) {
+    Random random(seed);
+    const bool epilogue = seed % 3 == 1;
+    auto [problem, layout] =
+        seed % 3 == 0 ? std::pair{random.problem(20, 300, seed % 2 == 0), random.layout()}
+                      : random.linear_case(epilogue, 20, 300, {1.0});
+    if (seed % 4 == 0) random.add_chosen(problem, layout);
+    for (const Place& place : epilogue ? epilogue_places() : places()) {
+      SCOPED_TRACE(testing::Message() << "seed " << seed << "; " << place.name);
+      Context context = make_context(place);
+      const StoredProblem stored(place.memory, rounded(problem, layout), layout);
+      const ToolEvents events = record_events([&] { stored.call(context); });
+      const bool reads_once = std::ranges::count(events.kernels, "kloss::single_read") > 0;
+      if (!reads_once) {
+        EXPECT_EQ(events.chained, std::vector<std::string>{});
+        by_kokkos.insert(events.kernels.begin(), events.kernels.end());
+      } else if (problem.linear || problem.teacher_linear) {
+        for (const std::string& label : events.chained) EXPECT_EQ(label, "kloss::single_read");
+      } else if (!events.chained.empty()) {
+        EXPECT_EQ(events.chained, events.kernels);
+      }
+    }
+  }
+  for (const std::string name : {"prepare", "statistics", "merge", "gradient", "finish", "copy",
+                                 "references", "factors", "sort_ids", "chosen_terms"})
+    EXPECT_TRUE(by_kokkos.contains("kloss::" + name)) << name;
 }
 
 TEST(Profiling, ShowsEachVerbAsARegionEvenIfItThrows) {

@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "sweep/packed_statistics.hpp"
+#include "rows/packed_statistics.hpp"
 #include "terms/divergences.hpp"
 
 namespace kloss::detail {

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <utility>
 #include <variant>
 
 #include "kloss/array.hpp"
@@ -9,7 +11,7 @@
 
 namespace kloss {
 
-/// Logits that are never stored whole: hidden times the weight's transpose, plus the bias.
+/// The logits hidden * transpose(weight) + bias. They are materialized only a block at a time.
 struct Linear {
   Input hidden{};  ///< [rows, features] of float32, bfloat16 or float16
   Input weight{};  ///< [width, features] of the same type
@@ -20,13 +22,13 @@ struct Linear {
   /// Lets a GPU round float32 operands to TF32, in all three GEMMs.
   bool allow_tf32 = false;
   /// Optional, for the student: [rows, width rounded up to a multiple of 8], with rows on 16-byte
-  /// boundaries. `forward` fills it, and one `backward` with the same targets, `skip_dropped_rows`
-  /// included, uses it up in place of a GEMM. It is float32 or, where the epilogue GEMM serves the
-  /// layer, bfloat16.
+  /// boundaries. `forward` saves the logits there, so that `backward` need not recompute them. That
+  /// `backward` must have the same targets, `skip_dropped_rows` included, and overwrites it. It is
+  /// float32 or, where the epilogue GEMM serves the layer, bfloat16.
   Output kept{};
 };
 
-/// The student's logits: [rows, width] of float32, bfloat16 or float16, or the layer that makes
+/// The student's logits: [rows, width] of float32, bfloat16 or float16, or the layer that computes
 /// them.
 using Logits = std::variant<Input, Linear>;
 
@@ -43,18 +45,18 @@ inline constexpr int most_ids = 1024;
 
 /// What the student is compared with, and which rows count. Every member is optional.
 struct Targets {
-  Input labels{};         ///< [rows] of int32 or int64
-  Teacher teacher{};      ///< goes with Objective::divergence
-  Input mask{};           ///< [rows] of bool or whole numbers from 0, which drops its row
-  Input row_weights{};    ///< [rows] of float32; they enter no denominator
-  Input class_weights{};  ///< [vocab_size] of float32, adjacent
-  std::int64_t ignore_index = -100;  ///< the label that drops its row
-  /// Leaves dropped rows out of a Linear's GEMMs. The call then waits for the device to count them.
+  Input labels{};                    ///< [rows] of int32 or int64
+  Teacher teacher{};                 ///< goes with Objective::divergence
+  Input mask{};                      ///< [rows] of bool or whole numbers; a row with 0 is ignored
+  Input row_weights{};               ///< [rows] of float32; they enter no denominator
+  Input class_weights{};             ///< [vocab_size] of float32, adjacent
+  std::int64_t ignore_index = -100;  ///< a row with this label is ignored
+  /// Leaves ignored rows out of a Linear's GEMMs. The call then waits for the device to count them.
   bool skip_dropped_rows = false;
   /// [rows, K] of int32 or int64: chosen columns, or -1 as padding. It excludes `teacher`.
   Input ids{};
   /// [rows, K] of float32, bfloat16 or float16: a teacher's log p at `ids`, which may then not
-  /// repeat. It goes with Objective::divergence and Objective::tail. A row without ids is dropped.
+  /// repeat. It goes with Objective::divergence and Objective::tail. A row without ids is ignored.
   Input teacher_log_probs{};
 };
 
@@ -63,13 +65,13 @@ struct Outputs {
   Output loss{};             ///< the objective: a scalar, or [rows] with Reduction::none
   Terms<Output> rows{};      ///< [rows]: a term's own value, without any weight
   Terms<Output> reduced{};   ///< scalars: `loss` is their sum, each times its term's weight
-  Output argmax{};           ///< [rows] of int32 or int64; -1 for a dropped row
-  Output count{};            ///< a scalar of int32 or int64: the rows kept
+  Output argmax{};           ///< [rows] of int32 or int64; -1 for an ignored row
+  Output count{};            ///< a scalar of int32 or int64: the rows that are not ignored
   Output log_probs{};        ///< [rows, K]: log q at Targets::ids, and 0 at padding
   Output mean_logit{};       ///< [rows]: the mean of u
   Output log_sum_squares{};  ///< [rows]: log sum q^2
   /// In `forward`, [rows, k] of int32 or int64: the likeliest columns in falling order, the lowest
-  /// first among equals. It has -1 past the vocabulary's size, and for a dropped row.
+  /// first among equals. It has -1 past the vocabulary's size, and for an ignored row.
   Output top_ids{};
   Output top_log_probs{};  ///< [rows, k]: log q at those
 };
@@ -77,7 +79,7 @@ struct Outputs {
 /// The floats per row that `forward` saves for `backward`, with one more for each of K ids.
 inline constexpr int saved_width = 16;
 
-/// The gradients of what follows with respect to the outputs, in float32. With no member given,
+/// The gradients of the caller's own result by kloss's outputs, in float32. With no member given,
 /// the loss has the gradient 1; otherwise an absent member counts as 0.
 struct Upstream {
   Factor loss{};        ///< a scalar, or [rows] with Reduction::none
@@ -85,7 +87,7 @@ struct Upstream {
   Input log_probs{};    ///< [rows, K], for Outputs::log_probs
 };
 
-/// Where one gradient goes: an array with the shape of what it is the gradient of.
+/// Where one gradient goes. The array has the shape of the input that it belongs to.
 struct Destination {
   Output array{};
   bool accumulate = false;
@@ -114,5 +116,17 @@ struct LinearGradient {
 
 /// For stored logits, an array of their type; pass the logits themselves to overwrite them.
 using Gradient = std::variant<Destination, LinearGradient>;
+
+/// The rows [first, second). Kokkos::subview takes it as it is.
+using RowRange = std::pair<std::int64_t, std::int64_t>;
+
+/// What the function of `token_loss` returns. Each array is float32, with one element for each row
+/// of its RowRange. An absent array counts as zeros, and ignored rows' elements may hold anything.
+struct TokenLosses {
+  Input loss{};             ///< each row's loss
+  Terms<Input> gradient{};  ///< its derivative by each term, which must be in Outputs::rows
+};
+
+using TokenFunction = std::function<TokenLosses(const RowRange& rows)>;
 
 }  // namespace kloss

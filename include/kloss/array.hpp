@@ -10,12 +10,16 @@
 
 #include "kloss/half.hpp"
 
+namespace Kokkos {
+struct LayoutLeft;
+}
+
 namespace kloss {
 
 /// An element type. `boolean` is any one-byte integer, and true where it is not 0.
 enum class Type { float32, bfloat16, float16, float64, int32, int64, boolean };
 
-/// Who can reach an array. Managed and pinned memory is `shared`.
+/// Which processors can access an array. Managed and pinned memory is `shared`.
 enum class Memory { host, device, shared };
 
 namespace detail {
@@ -84,6 +88,10 @@ struct Array {
         memory(detail::memory_of<typename View::memory_space>()),
         rank(static_cast<int>(View::rank)) {
     static_assert(static_cast<int>(View::rank) <= 2, "kloss takes views of rank 0, 1 or 2");
+    static_assert(static_cast<int>(View::rank) < 2 ||
+                      !std::is_same_v<typename View::array_layout, Kokkos::LayoutLeft>,
+                  "kloss needs a matrix's columns to be adjacent. Declare the view "
+                  "Kokkos::LayoutRight; a CUDA view is column-major by default");
     if constexpr (static_cast<int>(View::rank) > 0) {
       for (int axis = 0; axis < rank; ++axis) {
         extent[axis] = static_cast<std::int64_t>(view.extent(axis));
@@ -92,7 +100,7 @@ struct Array {
     }
   }
 
-  /// What may be written may be read.
+  /// An Output converts to an Input.
   template <class Writable>
   requires std::is_same_v<const Writable, Void> Array(const Array<Writable>& other)
       : Array(other.data, other.type, other.memory, other.rank, other.extent, other.stride) {}

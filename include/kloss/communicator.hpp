@@ -18,7 +18,7 @@ class Queue {
   /// The cudaStream_t, or null if the execution space is not CUDA.
   virtual void* stream() const = 0;
 
-  /// These return when all queued work, and their own, is done. During graph capture they throw.
+  /// These wait for all queued work, and for their own copy. During graph capture they throw.
   virtual void wait() const = 0;
   virtual void copy_to_host(void* target, const void* source, std::size_t bytes) const = 0;
   virtual void copy_from_host(void* target, const void* source, std::size_t bytes) const = 0;
@@ -33,8 +33,8 @@ class Communicator {
   virtual int rank() const = 0;
   virtual int size() const = 0;
 
-  /// `parts` holds size() parts of `bytes` each, a multiple of 8, in rank order. This rank's is
-  /// filled in; fills in the others.
+  /// `parts` holds size() parts of `bytes` each, a multiple of 8, in rank order. This rank's part
+  /// is filled in already, and the call fills in the others.
   virtual void all_gather(const Queue& queue, void* parts, std::size_t bytes) = 0;
   /// Replaces each value by its sum over the ranks.
   virtual void all_reduce(const Queue& queue, float* values, std::size_t count) = 0;

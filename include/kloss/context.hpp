@@ -22,16 +22,17 @@ enum class Schedule {
 
 struct ContextOptions {
   Schedule schedule = Schedule::automatic;
-  /// With a shard, making the context and each call on it are collective: all ranks make the same
+  /// With a shard, creating the context and each call on it are collective: all ranks make the same
   /// calls, with the same labels, options and outputs, each on its own columns.
   std::optional<Shard> shard{};
   /// The most bytes of workspace that a call may use; of several ranks' budgets, the smallest
-  /// counts. The default is 1100 MiB, or more for a call that needs over half of that.
+  /// counts. The default is 1100 MiB. By default, a call whose minimum workspace m exceeds 550 MiB
+  /// gets m + min(m, 1100 MiB).
   std::optional<std::size_t> workspace_budget{};
 };
 
-/// Queues calls on one execution space instance, and owns their workspace. Once it has met a shape,
-/// a call of that shape allocates nothing and does not wait for the device.
+/// Queues calls on one execution space instance, and owns their workspace. After the first call of
+/// a shape, another call of that shape allocates nothing and does not wait for the device.
 ///
 /// Threads that share a context take turns, and so do the CUDA graphs that captured it. Destroy it
 /// before Kokkos::finalize, and after the last replay of any such graph.
@@ -57,7 +58,7 @@ class Context {
   std::size_t workspace_bytes(const std::function<void()>& calls) const;
 
   /// Later calls use this memory, of the execution space, and allocate none. It holds nothing from
-  /// one call to the next, and may overlap no argument. Null goes back to allocating.
+  /// one call to the next, and may overlap no argument. With null, the context allocates again.
   void use_workspace(void* memory, std::size_t bytes);
 
   /// The bytes of workspace that the context has allocated.

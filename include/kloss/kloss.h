@@ -72,7 +72,7 @@ typedef struct {
   kloss_input bias;   /* [width] */
   int32_t round_logits;
   int32_t probabilities; /* a teacher's `values` are probabilities */
-  int64_t allow_tf32;
+  int32_t allow_tf32;
   kloss_output kept; /* [rows, width rounded up to a multiple of 8] */
 } kloss_source;
 
@@ -85,7 +85,7 @@ typedef struct {
   kloss_input row_weights;
   kloss_input class_weights;
   int64_t class_count; /* the length of `class_weights` */
-  int64_t skip_dropped_rows;
+  int32_t skip_dropped_rows;
   int64_t id_count;
   kloss_input ids;               /* [rows, id_count] */
   kloss_input teacher_log_probs; /* [rows, id_count] */
@@ -95,6 +95,7 @@ typedef struct {
   float scale;
   float temperature;
   float softcap; /* 0 for none */
+  kloss_input row_temperatures;
 } kloss_transform;
 
 enum {
@@ -112,7 +113,7 @@ typedef struct {
   size_t size;
   float label_weight;
   float divergence_weight;
-  float beta;
+  double beta;
   kloss_transform transform;
   kloss_transform teacher_transform;
   int32_t reduction;
@@ -124,16 +125,14 @@ typedef struct {
   float entropy_weight;
   int64_t vocab_size; /* 0 for the width over all ranks */
   kloss_factor divisor;
-  double distillation_temperature;      /* 0 for none */
-  kloss_input row_temperatures;         /* of `transform` */
-  kloss_input teacher_row_temperatures; /* of `teacher_transform` */
-  int64_t tail;
-  const double* tail_floor; /* NULL for 1e-8 */
-  /* Set it if the student has a transform, and `teacher_transform` is meant to be none. */
-  int64_t teacher_transform_stated;
+  float distillation_temperature; /* 0 for none */
+  int32_t tail;
+  double tail_floor;
+  /* Set this if the student has a transform, and the teacher is meant to have none. */
+  int32_t teacher_transform_stated;
 } kloss_objective;
 
-/* Indices into arrays of terms, which have room for later ones. */
+/* Indices into the arrays of terms. */
 enum {
   KLOSS_CROSS_ENTROPY,
   KLOSS_Z_LOSS,
@@ -141,14 +140,14 @@ enum {
   KLOSS_LOG_PROB,
   KLOSS_ENTROPY,
   KLOSS_DIVERGENCE,
-  KLOSS_TERM_CAPACITY = 12
+  KLOSS_TERM_COUNT
 };
 
 typedef struct {
   size_t size;
   kloss_output loss;
-  kloss_output rows[KLOSS_TERM_CAPACITY];
-  kloss_output reduced[KLOSS_TERM_CAPACITY];
+  kloss_output rows[KLOSS_TERM_COUNT];
+  kloss_output reduced[KLOSS_TERM_COUNT];
   kloss_output argmax;
   kloss_output count;
   kloss_output log_probs; /* [rows, id_count] */
@@ -162,13 +161,13 @@ typedef struct {
 typedef struct {
   size_t size;
   kloss_factor loss; /* its array is a scalar, or [rows] with KLOSS_NO_REDUCTION */
-  kloss_input rows[KLOSS_TERM_CAPACITY];
+  kloss_input rows[KLOSS_TERM_COUNT];
   kloss_input log_probs; /* [rows, id_count] */
 } kloss_upstream;
 
 typedef struct {
   kloss_output array;
-  int64_t accumulate;
+  int32_t accumulate;
 } kloss_destination;
 
 /* Each has the shape of its namesake in the source. */
@@ -178,7 +177,7 @@ typedef struct {
   kloss_destination hidden;
   kloss_destination weight;
   kloss_destination bias;
-  int64_t partial_hidden;
+  int32_t partial_hidden;
 } kloss_gradient;
 
 enum { KLOSS_HOST, KLOSS_DEVICE };
@@ -194,15 +193,16 @@ typedef struct {
   void* nccl_comm;      /* an ncclComm_t */
   int64_t shard_start;
   int64_t shard_width;
-  int64_t check_calls;
+  int32_t check_calls;
 } kloss_context_options;
 
 /* clang-format off */
 #define KLOSS_SOURCE_INIT {.size = sizeof(kloss_source)}
 #define KLOSS_TARGETS_INIT {.size = sizeof(kloss_targets), .ignore_index = -100}
 #define KLOSS_OBJECTIVE_INIT                                                                  \
-  {.size = sizeof(kloss_objective), .label_weight = 1, .divergence_weight = 1, .beta = 0.5F,  \
-   .transform = {1, 1, 0}, .teacher_transform = {1, 1, 0}, .reduction = KLOSS_MEAN}
+  {.size = sizeof(kloss_objective), .label_weight = 1, .divergence_weight = 1, .beta = 0.5,   \
+   .transform = {1, 1, 0}, .teacher_transform = {1, 1, 0}, .reduction = KLOSS_MEAN,           \
+   .tail_floor = 1e-8}
 #define KLOSS_OUTPUTS_INIT {.size = sizeof(kloss_outputs)}
 #define KLOSS_UPSTREAM_INIT {.size = sizeof(kloss_upstream)}
 #define KLOSS_GRADIENT_INIT {.size = sizeof(kloss_gradient)}

@@ -25,7 +25,7 @@ void forward_backward(Context& context, const Logits& logits, const Targets& tar
                       const Upstream& upstream = {});
 
 /// Writes the outputs and, if given, `saved`: packed float32 of shape [rows, saved_width], or
-/// [rows, saved_width + K] with K ids. Only `backward` can read it, and only whole.
+/// [rows, saved_width + K] with K ids. Only `backward` can read it, and needs all its rows.
 void forward(Context& context, const Logits& logits, const Targets& targets,
              const Objective& objective, const Outputs& outputs, const Output& saved = {});
 
@@ -33,6 +33,19 @@ void forward(Context& context, const Logits& logits, const Targets& targets,
 void backward(Context& context, const Logits& logits, const Targets& targets,
               const Objective& objective, const Input& saved, const Upstream& upstream,
               const Gradient& gradient);
+
+/// Like `forward_backward`, for a loss that `function` computes from each row's own terms.
+///
+/// The rows come in consecutive blocks. For each, kloss queues the block's per-row outputs, calls
+/// `function`, and queues the block's gradient, so a Linear takes three GEMMs. `function` must
+/// queue its work on the context's execution space instance, and may not use the context itself.
+///
+/// kloss applies the row weights and the reduction, and multiplies the gradient by `upstream`. The
+/// objective's term weights must keep their defaults, and are not used. Targets::ids are refused.
+/// If `function` throws or returns a wrong array, earlier blocks have been written.
+void token_loss(Context& context, const Logits& logits, const Targets& targets,
+                const Objective& objective, const Outputs& outputs, const Gradient& gradient,
+                const TokenFunction& function, const Factor& upstream = {});
 
 /// Multiplies a finished gradient by a scalar, which rounds it a second time. If the factor turns
 /// out to be 1, the gradient is neither read nor written. 0 stays 0, whatever the factor.

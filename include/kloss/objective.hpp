@@ -16,7 +16,8 @@ struct Transform {
   float temperature = 1;
   /// In place of `temperature`: [rows] of float32. A value out of range counts as a bad label.
   Input row_temperatures{};
-  /// False only in the default of Objective::teacher_transform, so that `{}` there states "none".
+  /// Leave this alone. It is false only in Objective::teacher_transform's default, which tells that
+  /// from an explicit `{}`.
   bool stated = true;
 };
 
@@ -43,7 +44,8 @@ enum class Reduction { none, sum, mean };
 
 /// A weighted sum of terms. A term whose weight is 0 costs nothing unless it is an output.
 struct Objective {
-  /// Weighs the cross-entropy with the labels, if there are labels. At 0 they only drop rows.
+  /// Weighs the cross-entropy with the labels, if there are labels. At 0, the labels only
+  /// select the rows to ignore.
   float label_weight = 1;
   float label_smoothing = 0;
   float z_weight = 0;
@@ -54,10 +56,10 @@ struct Objective {
   Divergence divergence = Divergence::none;
   float divergence_weight = 1;
   /// The teacher's share of the JSD's mixture. 0 means forward KL and 1 reverse KL.
-  float beta = 0.5F;
+  double beta = 0.5;
 
   Transform transform{};
-  /// If the student has a transform, state this one too, be it as `{}`. A teacher's probabilities
+  /// If the student has a transform, set this one too; `{}` means none. A teacher's probabilities
   /// or top-k take only a temperature, which divides log p.
   Transform teacher_transform{.stated = false};
   /// Columns at or past this are padding. The default is the student's width, over all ranks, and
@@ -68,7 +70,7 @@ struct Objective {
   /// Divides the sum over rows, in place of the mean's own denominators.
   Factor divisor{};
 
-  /// Divides both models' u, for the divergence alone.
+  /// Divides both models' u once more, for the divergence only.
   std::optional<float> distillation_temperature{};
 
   // For Targets::teacher_log_probs.

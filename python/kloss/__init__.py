@@ -4,19 +4,26 @@ from ._build import __version__ as __version__
 from ._build import build_info
 
 # isort: split
+from . import _stored_names  # noqa: F401
 from . import compat as compat
 from . import frameworks as frameworks
-from ._arguments import Linear, Probabilities, TopK, Transform
-from ._chosen import Scores, score, top_k
-from ._contexts import check
-from ._losses import Result, TokenTerms, cross_entropy, divergence, objective, token_terms
-from ._messages import UsageWarning
-from ._patch import patch, unpatch
-from ._shard import Shard
+from ._linear import Linear
+from ._losses import Result, cross_entropy, divergence, objective
+from ._models.patch import PatchedForward, patch, unpatch
+from ._runtime.call import MOST_IDS
+from ._runtime.contexts import check
+from ._runtime.errors import ArgumentError
+from ._runtime.usage_warning import UsageWarning
+from ._scores import Scores, TokenTerms, score, token_terms, top_k
+from ._shards import Shard
+from ._teachers import Probabilities, TopK, Transform
 from ._token_loss import TokenLoss, token_loss
 
 __all__ = [
+    "MOST_IDS",
+    "ArgumentError",
     "Linear",
+    "PatchedForward",
     "Probabilities",
     "Result",
     "Scores",
@@ -38,3 +45,8 @@ __all__ = [
     "top_k",
     "unpatch",
 ]
+
+# So that a pickle names public paths only.
+for _name in __all__:
+    if callable(globals()[_name]):
+        globals()[_name].__module__ = __name__

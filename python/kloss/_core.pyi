@@ -2,18 +2,15 @@ from collections.abc import Callable
 
 import torch
 
-from ._ranks import Peers, Ranks
+from ._distributed.groups import Peers, Ranks
 
-SAVED_WIDTH: int
 MOST_IDS: int
 MOST_COLUMNS: int
 MOST_ROWS: int
 # Inclusive, and rounded to float32: the first is just below 1e-6.
 LEAST_SCALE: float
 MOST_SCALE: float
-DEFAULT_BUDGET: int
 OTHER_SIZES: str
-MOST_ROUNDINGS: int
 # An enumerator is passed as its index in one of these.
 VERBS: tuple[str, ...]
 TYPES: tuple[str, ...]
@@ -23,10 +20,14 @@ TAILS: tuple[str, ...]
 TERMS: tuple[str, ...]
 KEYS: dict[str, str]  # of each field, by its name in C++
 REAL_OPTIONS: tuple[str, ...]
+DEFAULTS: dict[str, float]  # of each option that has one
+# Each array's types, its shape, and whether it must be contiguous. An extent (axis, plus, multiple)
+# is that axis's size plus `plus`, rounded up to a multiple of `multiple`.
+ARRAYS: dict[str, tuple[list[str], list[tuple[str, int, int]], bool]]
 
 def build_info() -> dict[str, str | None]: ...
 def keeps_exponentials(device: int, type: int, features: int, two_softmaxes: bool, /) -> bool: ...
-def rows_per_block(rows: int, most: int, /) -> int: ...
+def raise_refusals_as(kind: type[Exception], /) -> None: ...
 def capture_of(stream: int, /) -> int: ...
 def secondary_context(device: int, /) -> int: ...
 def make_stream() -> int: ...
@@ -45,6 +46,7 @@ class Context:
         device: torch.device | None,
         budget: int | None,
         threads: int,
+        function: Callable[[int, int], dict[str, torch.Tensor]] | None,
         allocate: Callable[[int], int],
         peers: Peers | None,
         /,

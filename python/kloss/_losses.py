@@ -1,61 +1,25 @@
-"""The public functions. docs/losses.md has their formulas, and docs/pytorch.md their options."""
-
-from __future__ import annotations
+"""cross_entropy, divergence and objective. docs/losses.md has their formulas."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypedDict
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from . import _doubts as doubts
-from ._agreement import sharing_mistakes
-from ._arguments import Linear, Teacher, Transform
-from ._request import Request
-from ._shard import Shard
-from ._teacher import evaluate_with_teacher
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from ._linear import Linear
+from ._ops.given_gradient import evaluate_into
+from ._ops.public_function import public_function
+from ._ops.request import EXTRAS, Request
+from ._ops.teacher_gradient import detach_teacher, evaluate_with_teacher_gradient
+from ._runtime.usage_warning import warn
+from ._shards import Shard
+from ._teachers import Teacher, TopK, Transform
 
 Kind = Literal["cross_entropy", "forward_kl", "reverse_kl", "jsd", "tvd"]
-
-
-class Options(TypedDict, total=False):
-    """What every function takes."""
-
-    scale: float
-    softcap: float | None
-    temperature: float | Tensor
-    vocab_size: int | None
-    shard: Shard | None
-    mask: Tensor | None
-    skip_dropped_rows: bool
-    workspace_budget: int | None
-
-
-class LossOptions(Options, total=False):
-    """What every function that returns a loss takes."""
-
-    reduction: Literal["none", "sum", "mean"]
-    divisor: float | Tensor | None
-    row_weights: Tensor | None
-    inplace: bool
-
-
-class TokenTerms(NamedTuple):
-    log_prob: Tensor
-    log_sum_exp: Tensor
-    entropy: Tensor
-    argmax: Tensor
-
-
-_ROW_TERMS = TokenTerms._fields[:-1]
-# The outputs that fill a TokenTerms, in its order.
-TOKEN_OUTPUTS = (*["rows." + term for term in _ROW_TERMS], "argmax")
+Reduction = Literal["none", "sum", "mean"]
 
 
 class Result(NamedTuple):
-    """`loss` and `rows` are differentiable."""
+    """`loss` and the terms in `rows` are differentiable. `kept_rows` counts those not ignored."""
 
     loss: Tensor
     rows: dict[str, Tensor]
@@ -64,25 +28,67 @@ class Result(NamedTuple):
     kept_rows: Tensor
 
 
-@sharing_mistakes
+def _is_set(value: object, *neutral: float) -> bool:
+    """A tensor counts as set, since reading it might wait for the GPU."""
+    return isinstance(value, Tensor) or all(value != each for each in neutral)
+
+
+def _add_divergence_options(
+    request: Request, kind: Kind | None, beta: float, temperature: float | None
+) -> None:
+    request.given["beta"] = beta
+    if temperature is not None:
+        request.given["distillation_temperature"] = temperature
+    if kind != "jsd" and _is_set(beta, 0.5):
+        warn("beta has no effect unless kind is 'jsd'. Leave it out")
+
+
+def _warn_if_set(name: str, value: object, neutral: tuple[float, ...], absent: str) -> None:
+    if _is_set(value, *neutral):
+        warn(f"{name} has no effect without the argument {absent}. Give that, or leave it out")
+
+
+@public_function
 def cross_entropy(
     logits: Tensor | Linear,
     labels: Tensor,
     *,
     class_weights: Tensor | None = None,
-    ignore_index: int = -100,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
-    **options: Unpack[LossOptions],
+    ignore_index: int = -100,
+    mask: Tensor | None = None,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float | Tensor = 1.0,
+    reduction: Reduction = "mean",
+    divisor: float | Tensor | None = None,
+    row_weights: Tensor | None = None,
+    inplace: bool = False,
+    vocab_size: int | None = None,
+    shard: Shard | None = None,
+    skip_dropped_rows: bool = False,
+    workspace_budget: int | None = None,
 ) -> Tensor:
-    """Cross-entropy with the labels, plus `z_loss` times the squared log-sum-exp."""
-    request = Request(logits, **options)
-    request.add_labels(labels, ignore_index, class_weights)
-    request.fields.update(label_smoothing=label_smoothing, z_weight=z_loss)
+    """The cross-entropy with the labels, in float32.
+
+    Args:
+        logits: [..., V], or a Linear.
+        labels: [...], integers.
+        class_weights: [V], as PyTorch's `weight`.
+        label_smoothing: the share of each label that is spread over all classes.
+        z_loss: the weight of the squared log-sum-exp, which is added to the loss.
+    """
+    request = Request(logits, mask, vocab_size, shard, skip_dropped_rows, workspace_budget)
+    request.add_transform(scale, softcap, temperature)
+    request.add_reduction(reduction, divisor, row_weights, inplace)
+    request.add_labels(labels, ignore_index)
+    request.add_class_weights(class_weights)
+    request.given.update(label_smoothing=label_smoothing, z_weight=z_loss)
     return request.evaluate()["loss"]
 
 
-@sharing_mistakes
+@public_function
 def divergence(
     logits: Tensor | Linear,
     teacher: Teacher,
@@ -92,47 +98,42 @@ def divergence(
     teacher_transform: Transform | None = None,
     distillation_temperature: float | None = None,
     teacher_gradient: bool = False,
-    **options: Unpack[LossOptions],
+    mask: Tensor | None = None,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float | Tensor = 1.0,
+    reduction: Reduction = "mean",
+    divisor: float | Tensor | None = None,
+    row_weights: Tensor | None = None,
+    inplace: bool = False,
+    vocab_size: int | None = None,
+    shard: Shard | None = None,
+    skip_dropped_rows: bool = False,
+    workspace_budget: int | None = None,
 ) -> Tensor:
-    """How far the student is from the teacher, whose logits by default have its transform.
+    """The student's divergence from the teacher, in float32.
 
-    `distillation_temperature` softens both models. A teacher that requires a gradient is refused,
-    unless `teacher_gradient` asks for that gradient, which takes a second pass.
+    Args:
+        logits: the student's, [..., V], or a Linear.
+        teacher: logits [..., V], a Linear, Probabilities or a TopK.
+        kind: "cross_entropy", "forward_kl", "reverse_kl", "jsd" or "tvd".
+        beta: the teacher's share of the mixture in "jsd".
+        teacher_transform: by default, a teacher's logits take the student's transform.
+        distillation_temperature: softens both models.
+        teacher_gradient: gives the teacher its gradient, by a second pass. Without this, a teacher
+            that requires a gradient is refused.
     """
-    request = Request(logits, **options)
+    request = Request(logits, mask, vocab_size, shard, skip_dropped_rows, workspace_budget)
+    request.add_transform(scale, softcap, temperature)
+    request.add_reduction(reduction, divisor, row_weights, inplace)
     request.add_teacher(teacher, kind, teacher_transform)
-    request.fields["beta"] = beta
-    if distillation_temperature is not None:
-        request.fields["distillation_temperature"] = distillation_temperature
-    doubts.about_beta(beta, kind)
-    return evaluate_with_teacher(request, logits, teacher, teacher_gradient, options)["loss"]
+    _add_divergence_options(request, kind, beta, distillation_temperature)
+    if detach_teacher(request, teacher_gradient):
+        return evaluate_with_teacher_gradient(request, logits, teacher)["loss"]
+    return request.evaluate()["loss"]
 
 
-@sharing_mistakes
-def token_terms(
-    logits: Tensor | Linear, labels: Tensor, *, ignore_index: int = -100, **options: Unpack[Options]
-) -> TokenTerms:
-    """Each token's terms, of which all but the argmax are differentiable."""
-    request = request_for_rows("token_terms", logits, options)
-    request.add_labels(labels, ignore_index)
-    return terms_of(request)
-
-
-def request_for_rows(function: str, logits: Tensor | Linear, options: Options) -> Request:
-    for name in ("reduction", "divisor", "row_weights", "inplace"):
-        if name in options:
-            raise TypeError(f"kloss.{function} returns no loss, so it takes no {name}")
-    return Request(logits, reduction="none", **options)
-
-
-def terms_of(request: Request) -> TokenTerms:
-    request.ask_for(rows=_ROW_TERMS)
-    request.fields.update(label_weight=0.0, argmax=1)
-    found = request.evaluate()
-    return TokenTerms(*[found[name] for name in TOKEN_OUTPUTS])
-
-
-@sharing_mistakes
+@public_function
 def objective(
     logits: Tensor | Linear,
     labels: Tensor | None = None,
@@ -141,7 +142,6 @@ def objective(
     *,
     label_weight: float = 1.0,
     class_weights: Tensor | None = None,
-    ignore_index: int = -100,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     log_sum_exp_weight: float = 0.0,
@@ -155,24 +155,71 @@ def objective(
     rows: Sequence[str] = (),
     reduced: Sequence[str] = (),
     argmax: bool = False,
-    **options: Unpack[LossOptions],
+    ids: Tensor | None = None,
+    detach_rows: bool = False,
+    gradient: Tensor | None = None,
+    accumulate: bool = False,
+    ignore_index: int = -100,
+    mask: Tensor | None = None,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float | Tensor = 1.0,
+    reduction: Reduction = "mean",
+    divisor: float | Tensor | None = None,
+    row_weights: Tensor | None = None,
+    inplace: bool = False,
+    vocab_size: int | None = None,
+    shard: Shard | None = None,
+    skip_dropped_rows: bool = False,
+    workspace_budget: int | None = None,
 ) -> Result:
-    """Any weighted sum of terms, in one sweep.
+    """Any weighted sum of terms, in one pass over the logits.
 
-    `rows` and `reduced` name the terms to report, without their weights, out of "cross_entropy",
-    "z_loss", "log_sum_exp", "log_prob", "entropy" and "divergence". The teacher's options are those
-    of `divergence`; `distillation_temperature` leaves the other terms alone.
+    The terms are "cross_entropy", "z_loss", "log_sum_exp", "log_prob", "entropy" and "divergence".
+
+    Args:
+        logits: [..., V], or a Linear.
+        labels: [...], integers.
+        teacher, kind, beta, teacher_transform, teacher_gradient: as for `divergence`.
+        distillation_temperature: softens both models, for the divergence alone.
+        class_weights, label_smoothing: as for `cross_entropy`.
+        label_weight: the weight of the cross-entropy.
+        z_loss, log_sum_exp_weight, log_prob_weight, entropy_weight, divergence_weight: the weights
+            of the other terms.
+        rows: the terms to report for each row, [...], without their weights. It may also name
+            "mean_logit", "log_sum_squares", and "log_probs", which is [..., K].
+        reduced: the terms to report after the reduction, without their weights.
+        argmax: whether to report each row's likeliest id, [...].
+        ids: [..., K], the integers at which "log_probs" are taken. A TopK teacher brings its own.
+        detach_rows: reports `rows` without a gradient, so that forward can compute the loss's.
+        gradient: [..., V]. The loss's gradient by stored logits is written here, without autograd.
+        accumulate: adds to `gradient`, in place of overwriting it.
     """
-    request = Request(logits, **options)
+    request = Request(logits, mask, vocab_size, shard, skip_dropped_rows, workspace_budget)
+    request.add_transform(scale, softcap, temperature)
+    request.add_reduction(reduction, divisor, row_weights, inplace)
     request.add_class_weights(class_weights)
     if labels is not None:
         request.add_labels(labels, ignore_index)
+    else:
+        _warn_if_set("label_weight", label_weight, (1, 0), "labels")
+        _warn_if_set("ignore_index", ignore_index, (-100,), "labels")
     if teacher is not None:
         request.add_teacher(teacher, kind, teacher_transform)
     elif kind is not None or teacher_transform is not None or teacher_gradient:
         raise ValueError("kloss: kind, teacher_transform and teacher_gradient need a teacher")
+    else:
+        _warn_if_set("divergence_weight", divergence_weight, (1, 0), "teacher")
+    if "log_probs" in rows and ids is None and not isinstance(teacher, TopK):
+        raise ValueError("kloss: the rows' log_probs need ids")
+    if ids is not None:
+        if teacher is not None:
+            raise ValueError("kloss: ids cannot go with a teacher; use score for them")
+        request.add_ids(ids)
+    _add_divergence_options(request, kind, beta, distillation_temperature)
     request.ask_for(rows, reduced)
-    request.fields.update(
+    request.set_flags(argmax=argmax, detached_rows=detach_rows, row_count=True)
+    request.given.update(
         label_weight=label_weight,
         label_smoothing=label_smoothing,
         z_weight=z_loss,
@@ -180,24 +227,21 @@ def objective(
         log_prob_weight=log_prob_weight,
         entropy_weight=entropy_weight,
         divergence_weight=divergence_weight,
-        beta=beta,
-        argmax=int(argmax),
-        row_count=1,
     )
-    if distillation_temperature is not None:
-        request.fields["distillation_temperature"] = distillation_temperature
-    doubts.about_beta(beta, kind)
-    if labels is None:
-        doubts.about_absent("labels", label_weight=label_weight, ignore_index=ignore_index)
-    if teacher is None:
-        doubts.about_absent("teacher", divergence_weight=divergence_weight)
-        found = request.evaluate()
+    if gradient is None and accumulate:
+        raise ValueError("kloss: accumulate needs a gradient to add to")
+    if gradient is not None and teacher_gradient:
+        raise ValueError("kloss: gradient bypasses autograd, so it takes no teacher_gradient")
+    if teacher is not None and detach_teacher(request, teacher_gradient):
+        found = evaluate_with_teacher_gradient(request, logits, teacher)
+    elif gradient is not None:
+        found = evaluate_into(request, gradient, accumulate)
     else:
-        found = evaluate_with_teacher(request, logits, teacher, teacher_gradient, options)
+        found = request.evaluate()
     return Result(
         found["loss"],
-        {term: found["rows." + term] for term in rows},
-        {term: found["reduced." + term] for term in reduced},
+        {name: found[name if name in EXTRAS else "rows." + name] for name in rows},
+        {name: found["reduced." + name] for name in reduced},
         found.get("argmax"),
         found["count"],
     )

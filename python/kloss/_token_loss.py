@@ -1,29 +1,22 @@
-"""A loss that the caller writes for each token, differentiated between a block's GEMMs."""
-
-from __future__ import annotations
+"""token_loss: a loss that the caller writes for each token."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from ._agreement import sharing_mistakes
-from ._arguments import Linear
-from ._autograd import Finished, has_tangents
-from ._call import NO_REDUCTION, Schedule, trained_bits
-from ._engine import refuse_if_mixed
-from ._losses import LossOptions, TokenTerms, terms_of
-from ._ownership import is_plain
-from ._request import Request
-from ._row_blocks import RowBlocks
-from ._row_function import RowFunction
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-_OF_THE_LAYER = ("hidden", "weight", "bias", "weight_grad")
+from ._linear import Linear
+from ._losses import Reduction
+from ._ops.autograd import apply_plain
+from ._ops.forward_plan import ForwardPlan
+from ._ops.public_function import public_function
+from ._ops.request import Request
+from ._ops.row_function import RowFunction
+from ._runtime.call import trained_bits
+from ._runtime.torch_private import has_tangents, is_plain
+from ._scores import TERM_OUTPUTS, TokenTerms
+from ._shards import Shard
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,69 +27,72 @@ class TokenLoss:
     terms: TokenTerms
 
 
-@sharing_mistakes
+@public_function
 def token_loss(
     logits: Tensor | Linear,
     labels: Tensor,
     function: Callable[..., Tensor],
     *per_token: Tensor,
     ignore_index: int = -100,
-    **options: Unpack[LossOptions],
+    mask: Tensor | None = None,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float | Tensor = 1.0,
+    reduction: Reduction = "mean",
+    divisor: float | Tensor | None = None,
+    row_weights: Tensor | None = None,
+    inplace: bool = False,
+    vocab_size: int | None = None,
+    shard: Shard | None = None,
+    skip_dropped_rows: bool = False,
+    workspace_budget: int | None = None,
 ) -> TokenLoss:
-    """Reduces `function(terms, *slices)`, which gives one loss for each row of a block.
+    """Reduces a loss that `function` computes from each token's terms, in three GEMMs.
 
-    `terms` are the block's `TokenTerms`, and `slices` its rows of each of `per_token`, all with one
-    leading dimension. The function is refused if it trains anything but the logits, or if it mixes
-    rows: after several blocks, it runs once more on all rows, and the results are compared.
+    The function is refused if it trains anything but the logits, or if it mixes rows: after several
+    blocks it runs once more on all rows, and the results are compared.
+
+    Args:
+        logits: [..., V], or a Linear.
+        labels: [...], integers.
+        function: `function(terms, *slices)` returns [n] losses for a block of n rows. `terms` are
+            the block's TokenTerms, and `slices` are its rows of each of `per_token`.
+        per_token: tensors of shape [...], or with further dimensions after those.
     """
-    request = Request(logits, **options)
+    request = Request(logits, mask, vocab_size, shard, skip_dropped_rows, workspace_budget)
+    request.add_transform(scale, softcap, temperature)
+    request.add_reduction(reduction, divisor, row_weights, inplace)
     request.add_labels(labels, ignore_index)
-    objective = RowFunction(request, function, per_token)
-    schedule = _early_schedule(request)
-    # What is left asks for each row's terms.
-    request.fields["reduction"] = NO_REDUCTION
-    request.fields.pop("divisor", None)
-    for name in ("divisor", "row_weights"):
-        request.tensors.pop(name, None)
-    if schedule is not None:
-        return _in_blocks(request, objective, schedule)
-    terms = terms_of(request)
-    rows = objective.losses(TokenTerms(*[objective.flat(term) for term in terms]), slice(None))
-    return TokenLoss(objective.reduced(rows), TokenTerms(*[term.detach() for term in terms]))
+    request.ask_for(TokenTerms._fields)
+    rows = RowFunction(request, function, per_token)
+    if (plan := _plan_with_callback(request)) is not None:
+        found = dict(zip(plan.outputs, apply_plain(plan, request.tensors, rows.run), strict=True))
+        return TokenLoss(found["loss"], TokenTerms(*[found[name] for name in TERM_OUTPUTS]))
+
+    # Otherwise autograd differentiates the function, and backward takes the terms' gradients.
+    request.given.update(label_weight=0.0, row_count=1)
+    found = request.evaluate()
+    losses = rows.losses(rows.terms_in(found), slice(None))
+    if divisor is None:
+        divisor = found["count"] if reduction == "mean" else 1
+    loss = losses.view(rows.shape) if reduction == "none" else _divided_sum(losses, divisor)
+    return TokenLoss(loss, TokenTerms(*[found[name].detach() for name in TERM_OUTPUTS]))
 
 
-def _early_schedule(request: Request) -> Schedule | None:
-    """If a Linear's gradient can be made in forward, and nothing has to see how."""
+def _plan_with_callback(request: Request) -> ForwardPlan | None:
+    """None unless forward can compute the gradient, and no mode or compiler needs to see how."""
     tensors = request.tensors
-    if torch.compiler.is_compiling() or "logits" in tensors:
+    if torch.compiler.is_compiling() or not is_plain(tensors.values()) or has_tangents():
         return None
-    trained = trained_bits(tensors)
-    if not trained or not is_plain(tensors.values()) or has_tangents():
+    if not (trained := trained_bits(tensors)):
         return None
-    layer = {name: each for name, each in tensors.items() if name in _OF_THE_LAYER}
-    schedule = Schedule(layer, request.options() | {"gradients": trained})
-    return schedule if schedule.early else None
+    plan = ForwardPlan(tensors, request.options() | {"gradients": trained, "detached_rows": 1})
+    return plan if plan.computes_gradient else None
 
 
-def _in_blocks(request: Request, objective: RowFunction, schedule: Schedule) -> TokenLoss:
-    blocks = RowBlocks(
-        request.tensors, request.options() | {"gradients": schedule.options["gradients"]}
-    )
-    done, found = [], []
-    # The function's own graph ends here, so a checkpoint or an offloader must not take it.
-    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-        for rows in blocks:
-            found.append(blocks.forward(rows))
-            done.append(objective.differentiate(found[-1], rows))
-            blocks.backward(rows, done[-1].gradients)
-        terms = TokenTerms(*[torch.cat(parts) for parts in zip(*found, strict=True)])
-        loss = objective.reduced(torch.cat([block.losses for block in done]))
-        if len(done) > 1:
-            mixed = objective.mixes_rows(terms, done)
-            refuse_if_mixed(mixed)
-            loss = loss.masked_fill(mixed, torch.nan)
-    layer = [request.tensors[name] for name in schedule.names]
-    return TokenLoss(
-        Finished.apply((schedule, loss, blocks.sums), *layer),
-        TokenTerms(*[term.view(objective.shape) for term in terms]),
-    )
+def _divided_sum(losses: Tensor, divisor: float | Tensor) -> Tensor:
+    """As in the library, a divisor of 0 gives a loss of 0."""
+    divisor = divisor.reshape(()) if isinstance(divisor, Tensor) else divisor
+    exact = losses.new_ones((), dtype=torch.float64) * divisor
+    inverse = torch.where(exact == 0, 0, 1 / exact)
+    return torch.where(exact == 0, 0, losses.sum(dtype=torch.float64) * inverse).float()

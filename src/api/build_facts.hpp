@@ -2,7 +2,7 @@
 
 namespace kloss::detail {
 
-/// What CMake found. That which the build lacks is empty.
+/// What CMake found. A string is empty if the build lacks that dependency.
 struct BuildFacts {
   const char* version;
   const char* compiler;

@@ -1,6 +1,6 @@
 #include "api/call.hpp"
 
-#include "api/check_fields.hpp"
+#include "api/checks/check_fields.hpp"
 
 namespace kloss::detail {
 namespace {
@@ -13,7 +13,7 @@ bool is_identity(const Transform& transform) {
   return transform.scale == 1 && !transform.softcap && !has_temperature(transform);
 }
 
-/// Whether the student's transform is meant for the teacher too, only the caller knows.
+/// Only the caller knows whether the student's transform is meant for the teacher too.
 void expect_teacher_transform(const Request& request, const Checker& checker) {
   const Objective& objective = request.objective;
   if (objective.divergence == Divergence::none || objective.teacher_transform.stated ||
@@ -21,19 +21,19 @@ void expect_teacher_transform(const Request& request, const Checker& checker) {
     return;
   }
   constexpr const char* state_none =
-      "set objective.teacher_transform = {} (in C, teacher_transform_stated)";
+      "`set objective.teacher_transform = {} (in C, teacher_transform_stated)`";
   if (request.teacher.probabilities || request.targets.teacher_log_probs) {
     if (!has_temperature(objective.transform)) return;
     checker.refuse(
-        "objective.transform.temperature would soften the student alone, since the teacher gives "
-        "no logits. To soften both, give it as objective.distillation_temperature. If the "
+        "`objective.transform.temperature` would soften the student alone, since the teacher gives "
+        "no logits. To soften both, give it as `objective.distillation_temperature`. If the "
         "teacher's values were taken at that temperature, ",
         state_none);
   }
   if (is_identity(objective.transform)) return;
   checker.refuse(
-      "objective.transform is set, but objective.teacher_transform is not. Give it the teacher's "
-      "own scale, cap and temperature, or for none, ",
+      "`objective.transform` is set, but `objective.teacher_transform` is not. Give it the "
+      "teacher's own scale, cap and temperature, or for none, ",
       state_none);
 }
 
@@ -43,12 +43,13 @@ TopKTeacher top_k_teacher(const Objective& objective, const Checker& checker) {
                              objective.distillation_temperature.value_or(1);
   const TopKTeacher teacher{objective.tail, objective.tail_floor, 1 / temperature};
   if (teacher.is_normalised()) return teacher;
-  // One of the two temperatures may be the other's inverse, rounded.
+  // One temperature may be the rounded inverse of the other, which leaves the teacher unsoftened.
   if (std::abs(temperature - 1) < 1e-6) return {objective.tail, objective.tail_floor};
-  checker.refuse(objective.distillation_temperature ? "objective.distillation_temperature"
-                                                    : "objective.teacher_transform.temperature",
-                 " needs objective.tail to be zero or renormalize, since a top-k does not tell its "
-                 "other columns' share at another temperature");
+  checker.refuse(
+      objective.distillation_temperature ? "`objective.distillation_temperature`"
+                                         : "`objective.teacher_transform.temperature`",
+      " needs `objective.tail` to be zero or renormalize, since a top-k does not tell its "
+      "other columns' share at another temperature");
 }
 
 ChosenCall chosen_call(const Request& request, const Checker& checker, std::int64_t vocab_size) {
@@ -71,9 +72,14 @@ LossSpec make_spec(const Request& request, std::int64_t vocab_size) {
   const Outputs& outputs = request.outputs;
   LossSpec spec{.student = LogitMap::of_logits(objective.transform)};
   spec.labels = static_cast<bool>(request.targets.labels);
-  spec.weights = {spec.labels ? objective.label_weight : 0, objective.z_weight,
-                  objective.log_sum_exp_weight, objective.log_prob_weight,
-                  objective.entropy_weight};
+  if (request.verb != Verb::token_loss) {
+    spec.weights = {spec.labels ? objective.label_weight : 0,
+                    objective.z_weight,
+                    objective.log_sum_exp_weight,
+                    objective.log_prob_weight,
+                    objective.entropy_weight,
+                    objective.divergence != Divergence::none ? objective.divergence_weight : 0};
+  }
   spec.row_temperatures =
       objective.transform.row_temperatures || objective.teacher_transform.row_temperatures;
   spec.smoothed = objective.label_smoothing > 0;
@@ -83,19 +89,18 @@ LossSpec make_spec(const Request& request, std::int64_t vocab_size) {
   spec.class_weights = static_cast<const float*>(vector_of(request.targets.class_weights).data);
   spec.argmax = static_cast<bool>(outputs.argmax);
   spec.moments = outputs.mean_logit || outputs.log_sum_squares;
-  // A mean of u would show the error of a cap's faster form.
+  // The mean of u needs the cap's more accurate form.
   if (spec.moments && spec.student.curve == Curve::capped) spec.student.high_cap = true;
   // When `forward` saves, it cannot know which terms will get an upstream gradient.
   spec.entropy = objective.entropy_weight != 0 || outputs.rows.entropy || outputs.reduced.entropy ||
                  request.upstream.rows.entropy || (request.verb == Verb::forward && request.saved);
   if (objective.divergence == Divergence::none) return spec;
-  spec.weights.divergence = objective.divergence_weight;
   spec.teacher = request.teacher.probabilities
                      ? LogitMap::of_probabilities(objective.teacher_transform.temperature)
                      : LogitMap::of_logits(objective.teacher_transform);
   spec.teacher.bits /= objective.distillation_temperature.value_or(1);
   set_divergence(spec, objective.divergence, objective.distillation_temperature.value_or(1),
-                 request.beta);
+                 objective.beta);
   return spec;
 }
 
@@ -112,7 +117,7 @@ std::optional<LinearSource> linear_source(const Checker& checker, const char* na
   const Linear& layer = source.layer;
   const std::int64_t features = layer.hidden.extent[1];
   if (features < 1 || features > most_columns) {
-    checker.refuse(name, ".hidden has ", features, " columns; it must have from 1 to ",
+    checker.refuse(Name{{name}, ".hidden"}, " has ", features, " columns; it must have from 1 to ",
                    most_columns);
   }
   return {{operand_of(layer.hidden), operand_of(layer.weight),
@@ -126,6 +131,7 @@ std::optional<Sink> sink(const Destination& destination) {
   return Sink{operand_of(destination.array), destination.accumulate};
 }
 
+/// Sets `suits_epilogue`, and checks `kept` against it.
 void consider_epilogue(const Checker& checker, bool has_epilogue, Call& call) {
   LinearCall& linear = call.linear;
   const LinearSource& source = *linear.student;
@@ -134,24 +140,16 @@ void consider_epilogue(const Checker& checker, bool has_epilogue, Call& call) {
                                                    spec.has_teacher() || spec.softened);
   const bool keeps_exponentials = source.kept && source.kept->type == Type::bfloat16;
   if (source.kept && call.block.width > 0 && !source.kept->is_aligned())
-    checker.refuse("logits.kept must have rows that start on 16-byte boundaries");
+    checker.refuse("`logits.kept` must have rows that start on 16-byte boundaries");
   if (keeps_exponentials && !(can && source.is_aligned())) {
     checker.refuse(
-        "logits.kept is bfloat16, which needs an epilogue GEMM, no targets.teacher, no temperature "
-        "for the divergence alone, and a bfloat16 layer with rows on 16-byte boundaries; make it "
-        "float32");
+        "`logits.kept` is bfloat16, which needs an epilogue GEMM, no `targets.teacher`, no "
+        "temperature for the divergence alone, and a bfloat16 layer with rows on 16-byte "
+        "boundaries; make it float32");
   }
   linear.suits_epilogue = source.kept
                               ? keeps_exponentials
-                              : can && (!call.work.both() || linear.exponentials_suffice(spec));
-}
-
-template <class Array>
-Terms<Vector> vectors_of(const Terms<Array>& arrays) {
-  Terms<Vector> vectors;
-  for_each_term([](Vector& vector, const Array& array) { vector = vector_of(array); }, vectors,
-                arrays);
-  return vectors;
+                              : can && (!call.work.both() || linear.can_store_exponentials(spec));
 }
 
 PrepareJob prepare_job(const Request& request, const LossSpec& spec, std::int64_t vocab_size,
@@ -160,7 +158,10 @@ PrepareJob prepare_job(const Request& request, const LossSpec& spec, std::int64_
   const Upstream& upstream = request.upstream;
   bool own_upstream = static_cast<bool>(upstream.log_probs);
   for_each_term([&](const Input& array) { own_upstream = own_upstream || array; }, upstream.rows);
-  return {.weights = spec.weights,
+  return {.reduction = {spec.weights,
+                        request.objective.reduction == Reduction::mean && !divisor,
+                        {vector_of(divisor.array), divisor.number.value_or(1)},
+                        own_upstream},
           .labels = vector_of(request.targets.labels),
           .mask = vector_of(request.targets.mask),
           .row_weights = {vector_of(request.targets.row_weights)},
@@ -173,10 +174,7 @@ PrepareJob prepare_job(const Request& request, const LossSpec& spec, std::int64_
           .upstream = {vector_of(upstream.loss.array),
                        upstream.loss.number.value_or(own_upstream ? 0 : 1)},
           .own_upstream = vectors_of(upstream.rows),
-          .has_own_upstream = own_upstream,
-          .mean = request.objective.reduction == Reduction::mean && !divisor,
-          .divisor = {vector_of(divisor.array), divisor.number.value_or(1)},
-          .ranks_report = sharded && request.verb != Verb::backward};
+          .tells_shards = sharded && request.verb != Verb::backward};
 }
 
 }  // namespace
@@ -187,7 +185,7 @@ bool epilogue_serves(Type type, std::int64_t features, bool two_softmaxes) {
 
 Call check_request(const Request& request, Checker& checker, const Ranks* ranks,
                    bool has_epilogue) {
-  Call call{.work = {request.verb != Verb::backward, request.verb != Verb::forward}};
+  Call call{.work = request.work()};
   Block& block = call.block;
   const std::int64_t vocab_size = check_fields(request, checker, ranks, block);
   expect_teacher_transform(request, checker);
@@ -196,7 +194,7 @@ Call check_request(const Request& request, Checker& checker, const Ranks* ranks,
   if (request.targets.teacher_log_probs) set_top_k(block.spec, call.chosen.teacher);
   if (block.spec.top_k == Divergence::reverse_kl && request.objective.tail == Tail::zero) {
     checker.refuse(
-        "objective.tail is zero, with which a reverse KL is infinite; choose bucket or "
+        "`objective.tail` is zero, with which a reverse KL is infinite; choose bucket or "
         "renormalize");
   }
   block.student = matrix_of(request.logits.values);

@@ -1,10 +1,10 @@
 // A request that has been checked, as the jobs that carry it out.
 #pragma once
 
-#include "api/checker.hpp"
+#include "api/checks/checker.hpp"
+#include "chosen/chosen_call.hpp"
 #include "linear/linear_call.hpp"
-#include "sweep/chosen_jobs.hpp"
-#include "sweep/ranks.hpp"
+#include "rows/ranks.hpp"
 
 namespace kloss::detail {
 
@@ -22,22 +22,30 @@ struct Call {
 /// unless the vocabulary is sharded.
 Call check_request(const Request& request, Checker& checker, const Ranks* ranks, bool has_epilogue);
 
-/// Whether an epilogue GEMM can make such a student's logits, given rows on 16-byte boundaries.
-/// It has `two_softmaxes` with a teacher's logits, or with a temperature for the divergence alone.
+/// Whether an epilogue GEMM can compute such a student's logits, given rows on 16-byte boundaries.
+/// A call has `two_softmaxes` if it has a dense teacher, or a temperature for the divergence alone.
 bool epilogue_serves(Type type, std::int64_t features, bool two_softmaxes);
 
 // An array that has been checked, as kernels read it.
 
-/// A vector is any number of equal rows.
+/// A vector becomes a matrix with a pitch of 0, so that every row is the vector.
 inline Matrix matrix_of(const Input& array) {
   return {const_cast<void*>(array.data), array.rank == 2 ? array.stride[0] : 0, array.type};
 }
 
-/// A scalar is any number of equal elements.
+/// A scalar becomes a vector with a stride of 0.
 inline Vector vector_of(const Input& array) {
   if (!array) return {};
   const bool scalar = array.rank == 0 || array.extent[0] == 1;
   return {const_cast<void*>(array.data), scalar ? 0 : array.stride[0], array.type};
+}
+
+template <class Array>
+Terms<Vector> vectors_of(const Terms<Array>& arrays) {
+  Terms<Vector> vectors;
+  for_each_term([](Vector& vector, const Array& array) { vector = vector_of(array); }, vectors,
+                arrays);
+  return vectors;
 }
 
 }  // namespace kloss::detail

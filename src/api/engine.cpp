@@ -2,31 +2,35 @@
 
 #include <utility>
 
+#include "api/checks/check_fields.hpp"
+
 namespace kloss::detail {
 
-/// One call, during which no other thread uses the context. Kokkos's tools see it as a region.
+/// One call, during which no other thread uses the context. Kokkos Tools see it as a region.
 class Engine::Scope {
  public:
-  Scope(Engine& engine, const char* verb, bool uses_state)
-      : lock_(engine.mutex_), backend_(*engine.backend_) {
-    backend_.begin_call(uses_state);
-    backend_.push_region(std::string("kloss::") + verb);
+  Scope(Engine& engine, const char* verb, bool uses_state) : lock_(engine.mutex_), engine_(engine) {
+    if (engine.in_call_)
+      refuse(verb, "the function of token_loss cannot use the same context; give it another one");
+    engine.backend_->begin_call(std::string("kloss::") + verb, uses_state);
+    engine.in_call_ = true;
   }
   Scope(const Scope&) = delete;
   ~Scope() {
-    backend_.pop_region();
-    backend_.end_call();
+    engine_.in_call_ = false;
+    engine_.backend_->end_call();
   }
 
  private:
   std::lock_guard<std::recursive_mutex> lock_;
-  Backend& backend_;
+  Engine& engine_;
 };
 
 Engine::Engine(const std::any& space, const char* name, const ContextOptions& options)
-    : backend_(make_backend(space, name, options.schedule)),
-      gemm_(make_gemm(space, *backend_)),
-      epilogue_(options.schedule == Schedule::automatic ? make_epilogue_gemm(space) : nullptr),
+    : backend_(make_backend(space, name)),
+      kernels_(*backend_, options.schedule),
+      gemm_(make_gemm(*backend_)),
+      epilogue_(options.schedule == Schedule::automatic ? make_epilogue_gemm(*backend_) : nullptr),
       state_(backend_->allocate("kloss::state", sizeof(SharedState))),
       report_(*backend_),
       workspace_(*backend_),
@@ -45,53 +49,55 @@ Engine& Engine::of(const Context& context) {
   return *context.engine_;
 }
 
-void Engine::run(Verb verb, const Translate& translate, const Allocate& allocate,
-                 Communicator* peers) {
-  const Scope scope(*this, name_of(verb), true);
-  // Other ranks may not have seen an earlier error yet, and would wait for this one's collectives.
-  const bool throws_last = (ranks_ || peers != nullptr) && report_.has_error();
-  if (!ranks_ && peers == nullptr && !dry_run_bytes_) throw_earlier_error(name_of(verb));
+void Engine::run(Verb verb, const Translate& translate, const Embedding& embedding) {
+  const char* const name = name_of(verb);
+  const Scope scope(*this, name, true);
+  // Other ranks may not have seen an earlier error yet, and would wait for this rank's collectives.
+  // So a collective call is queued before it throws that error.
+  const bool collective = ranks_ || embedding.peers != nullptr;
+  const bool throws_last = collective && report_.has_error();
+  if (!collective && !dry_run_bytes_) throw_earlier_error(name);
   const Ranks* const ranks = ranks_ ? &*ranks_ : nullptr;
-  const bool together = agreement_ && !dry_run_bytes_;
+  const bool compares_calls = agreement_ && !dry_run_bytes_;
   Request request{verb};
   Call call;
+  std::optional<RowFunction> function;
   std::optional<Planner::Parts> parts;
-  std::optional<Merger> with_peers;
+  PeerMessage* peer_messages = nullptr;
   try {
-    Checker checker(name_of(verb), backend_->memory());
+    Checker checker(name, backend_->memory());
     translate(request);
     call = check_request(request, checker, ranks, epilogue_ != nullptr);
-    const Planner planner(
-        call,
-        {*backend_, *gemm_, epilogue_.get(), ranks != nullptr ? &ranks->communicator : nullptr},
-        ranks);
-    const Plan& chosen = plan(request, checker, planner);
+    if (verb == Verb::token_loss) {
+      call.linear.function = &function.emplace(
+          *backend_, call.finish, [&](const Range& rows) { return call_function(request, rows); });
+    }
+    Communicator* const shards = ranks != nullptr ? &ranks->communicator : nullptr;
+    const Planner planner(call, {*backend_, kernels_, *gemm_, epilogue_.get(), shards}, ranks);
+    const Plan& planned = plan(request, checker, planner);
     if (call.linear) gemm_->start();
     if (dry_run_bytes_) {
-      dry_run_bytes_ = std::max(*dry_run_bytes_, chosen.bytes);
+      dry_run_bytes_ = std::max(*dry_run_bytes_, planned.bytes);
       return;
     }
-    call.prepare.options_digest = chosen.digest;
-    const std::size_t needed =
-        chosen.bytes + (peers != nullptr ? Merger::bytes_to_share_error(*peers) : 0);
-    void* const memory = allocate ? allocate(needed) : workspace_.reserve(needed);
-    const auto bytes = static_cast<std::int64_t>(needed);
-    checker.expect_apart({{}, "the workspace"},
-                         {memory, Type::boolean, backend_->memory(), 2, {1, bytes}, {0, 1}}, true);
-    Arena arena(memory);
-    parts.emplace(planner.lay_out(chosen.blocking, arena));
-    if (peers != nullptr) with_peers.emplace(*backend_, peers, Block{}, false, arena);
+    call.prepare.options_digest = planned.digest;
+    const int peers = embedding.peers != nullptr ? embedding.peers->size() : 0;
+    const std::size_t peer_bytes = round_up(peers * sizeof(PeerMessage), Arena::alignment);
+    Arena arena(take_workspace(planned.bytes + peer_bytes, embedding, checker));
+    parts.emplace(planner.lay_out(planned.blocking, arena));
+    peer_messages = arena.take<PeerMessage>(peers);
   } catch (const std::exception& error) {
-    if (together) agreement_->share_error(error.what());
+    const auto* refusal = dynamic_cast<const Refusal*>(&error);
+    if (compares_calls) agreement_->share_error(refusal ? refusal->marked() : error.what());
     throw;
   }
-  if (together) agreement_->compare(request, *ranks, budget());
+  if (compares_calls) agreement_->compare(request, *ranks, budget());
   try {
-    queue(name_of(verb), call, *parts, with_peers);
+    queue(name, call, *parts, embedding, peer_messages);
   } catch (const DataErrorFound& found) {
-    refuse(name_of(verb), describe(found.error));
+    refuse(name, describe(found.error));
   }
-  if (throws_last) throw_earlier_error(name_of(verb));
+  if (throws_last) throw_earlier_error(name);
 }
 
 std::optional<std::size_t> Engine::budget() const {
@@ -108,34 +114,63 @@ const Plan& Engine::plan(const Request& request, const Checker& checker, const P
   return latest;
 }
 
-void Engine::queue(std::string_view verb, Call& call, Planner::Parts parts,
-                   const std::optional<Merger>& peers) const {
-  RowMemory& rows = parts.rows;
-  const auto* sweeper = std::get_if<Sweeper>(&parts.sweep);
+void* Engine::take_workspace(std::size_t bytes, const Embedding& embedding, Checker& checker) {
+  void* const memory = embedding.allocate ? embedding.allocate(bytes) : workspace_.reserve(bytes);
+  const Input as_row{
+      memory, Type::boolean, backend_->memory(), 2, {1, static_cast<std::int64_t>(bytes)}, {0, 1}};
+  checker.expect_apart({{}, "the workspace"}, as_row, true);
+  return memory;
+}
+
+RowLossVectors Engine::call_function(const Request& request, const Range& rows) {
+  const TokenLosses results = request.function({rows.first, rows.first + rows.count});
+  Checker checker(name_of(request.verb), backend_->memory());
+  check_token_losses(request, results, rows.count, checker);
+  return {vector_of(results.loss), vectors_of(results.gradient)};
+}
+
+void Engine::queue(std::string_view verb, Call& call, const Planner::Parts& parts,
+                   const Embedding& embedding, PeerMessage* peer_messages) {
+  RowMemory rows = parts.rows;
   rows.state = state();
   rows.report = report_.address();
-  call.prepare.ranks_report |= peers.has_value();
+  call.prepare.memory = call.finish.memory = rows;
   call.block.tasks = rows.tasks;
   call.block.denominators = &state()->denominators;
-  call.block.spec.class_weight_scale = &state()->class_weight_scale;
-  if (sweeper != nullptr) call.prepare.mailbox = sweeper->mailbox(call.block, call.work);
+  const RowFunction* const function = call.linear.function;
+  const auto* sweeper = std::get_if<Sweeper>(&parts.sweep);
+  if (sweeper != nullptr && function == nullptr && call.work.both() &&
+      sweeper->reads_once(call.block)) {
+    backend_->chains_launches = true;
+    call.prepare.mailbox = sweeper->mailbox(call.block, call.work);
+    call.finish.polls_statistics = rows.rows > 0;
+  }
 
-  parts.chooser.start(call.block, call.prepare);
-  backend_->run(call.prepare, rows);
-  if (peers) peers->share_error(rows);
+  Communicator* const peers = embedding.peers;
+  if (peers != nullptr) call.prepare.peer_message = peer_messages + peers->rank();
+  parts.chosen.start(call.block, call.prepare);
+  launch(*backend_, call.prepare);
+  if (peers != nullptr) {
+    peers->all_gather(*backend_, peer_messages, sizeof(PeerMessage));
+    launch(*backend_, PeersJob{call.prepare.reduction, rows, peer_messages, peers->size(),
+                               embedding.replicas});
+  }
   throw_error_on_host(verb);
-  if (sweeper != nullptr) {
-    sweeper->run(call.block, rows, call.work);
-    // The outputs need not wait for the last of the gradient.
-    call.finish.beside_gradient = call.work.both() && rows.rows > 0;
-  } else if (const auto* blocked = std::get_if<BlockedSweep>(&parts.sweep)) {
+
+  if (const auto* blocked = std::get_if<BlockedSweep>(&parts.sweep)) {
     blocked->run(call.block, rows);
+  } else if (const auto* epilogue = std::get_if<EpilogueSweep>(&parts.sweep)) {
+    epilogue->run(call.block, rows);
+  } else if (function != nullptr) {
+    sweeper->before_gradient(call.block, rows, call.work);
+    function->run(rows, {0, rows.rows});
+    sweeper->gradient(call.block, rows);
   } else {
-    std::get<EpilogueSweep>(parts.sweep).run(call.block, rows);
+    sweeper->run(call.block, rows, call.work);
   }
   if (!call.work.statistics) return;
-  backend_->run(call.finish, rows);
-  parts.chooser.save(rows.rows);
+  launch(*backend_, call.finish);
+  parts.chosen.save(rows.rows);
 }
 
 std::size_t Engine::dry_run(const std::function<void()>& calls) {
@@ -165,11 +200,8 @@ void Engine::rescale(const Output& gradient, const Factor& factor) {
   checker.check({{{}, "factor"}}, factor.number);
   if (factor.number == 1.0 || dry_run_bytes_) return;
   const Rows values{matrix_of(matrix)};
-  backend_->run(CopyJob{values,
-                        values,
-                        matrix.extent[0],
-                        matrix.extent[1],
-                        {vector_of(factor.array), factor.number.value_or(1)}});
+  const Number factors{vector_of(factor.array), factor.number.value_or(1)};
+  launch(*backend_, CopyJob{values, values, matrix.extent[0], matrix.extent[1], factors});
 }
 
 void Engine::set_epilogue(std::unique_ptr<EpilogueGemm> epilogue) {
@@ -177,20 +209,20 @@ void Engine::set_epilogue(std::unique_ptr<EpilogueGemm> epilogue) {
   for (Plan& stale : plans_) stale = {};
 }
 
-std::int64_t Engine::blocks_made_again() const {
+std::int64_t Engine::recomputed_blocks() const {
   std::int64_t count = 0;
-  backend_->copy_to_host(&count, &state()->blocks_made_again, sizeof count);
+  backend_->copy_to_host(&count, &state()->recomputed_blocks, sizeof count);
   return count;
 }
 
 std::string Engine::description() const {
-  return backend_->description() +
+  return backend_->description() + ", " + kernels_.description() +
          (epilogue_ ? std::string(", epilogue GEMM by ") + epilogue_->name() : "");
 }
 
 void Engine::refuse_if_mixed(const bool* mixed) {
   const Scope scope(*this, "token_loss", false);
-  backend_->run(MixedRowsJob{mixed, report_.address()});
+  launch(*backend_, MixedRowsJob{mixed, report_.address()});
   throw_error_on_host("token_loss");
 }
 

@@ -18,18 +18,18 @@ void set_source(detail::Source& source, const Linear& layer) { source.layer = la
 
 void run(Context& context, Verb verb, const Logits& logits, const Targets& targets,
          const Objective& objective, const Outputs& outputs, const Input& saved,
-         const Upstream& upstream, const Gradient& gradient) {
+         const Upstream& upstream, const Gradient& gradient, const TokenFunction& function = {}) {
   Engine::of(context).run(verb, [&](Request& request) {
     request = {verb,
                {},
                {},
-               objective.beta,
                targets,
                objective,
                outputs,
                {const_cast<void*>(saved.data), saved.type, saved.memory, saved.rank, saved.extent,
                 saved.stride},
                upstream};
+    request.function = function;
     std::visit([&](const auto& given) { set_source(request.logits, given); }, logits);
     std::visit([&](const auto& given) { set_source(request.teacher, given); }, targets.teacher);
     const auto* layer = std::get_if<LinearGradient>(&gradient);
@@ -91,6 +91,13 @@ void backward(Context& context, const Logits& logits, const Targets& targets,
               const Objective& objective, const Input& saved, const Upstream& upstream,
               const Gradient& gradient) {
   run(context, Verb::backward, logits, targets, objective, {}, saved, upstream, gradient);
+}
+
+void token_loss(Context& context, const Logits& logits, const Targets& targets,
+                const Objective& objective, const Outputs& outputs, const Gradient& gradient,
+                const TokenFunction& function, const Factor& upstream) {
+  run(context, Verb::token_loss, logits, targets, objective, outputs, {}, {.loss = upstream},
+      gradient, function);
 }
 
 void rescale(Context& context, const Output& gradient, const Factor& factor) {

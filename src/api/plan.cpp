@@ -3,10 +3,10 @@
 namespace kloss::detail {
 namespace {
 
-/// A block of logits within this has few enough slices for one launch.
+/// A block of logits within this many bytes has few enough slices for one launch.
 constexpr std::size_t most_useful_budget = std::size_t{1} << 43;
 
-/// Leaves the blocks as much again as the call must have, but at most `default_budget`.
+/// A call whose minimum workspace m exceeds half of `default_budget` gets m + min(m, that budget).
 std::size_t default_budget_for(std::size_t least) {
   return std::max(default_budget, least + std::min(least, default_budget));
 }
@@ -31,8 +31,8 @@ std::vector<double> plan_key(const Request& request, std::optional<std::size_t> 
   return key;
 }
 
-Planner::Planner(const Call& call, const Tools& tools, const Ranks* ranks)
-    : call_(call), tools_(tools), shape_(call.block) {
+Planner::Planner(const Call& call, const Resources& resources, const Ranks* ranks)
+    : call_(call), resources_(resources), shape_(call.block) {
   if (ranks == nullptr) return;
   if (!call.linear) shape_.student.pitch = 1;
   for (const RankShare& share : ranks->shares) {
@@ -44,13 +44,13 @@ Planner::Planner(const Call& call, const Tools& tools, const Ranks* ranks)
 Plan Planner::plan(const Checker& checker, std::optional<std::size_t> budget) const {
   const auto expect_budget = [&](std::size_t least) {
     if (!budget || *budget >= least) return;
-    checker.refuse("the workspace budget is ", *budget, " bytes",
-                   tools_.communicator != nullptr ? " on one of the ranks" : "",
+    checker.refuse("`the workspace budget` is ", *budget, " bytes",
+                   resources_.communicator != nullptr ? " on one of the ranks" : "",
                    "; this call needs at least ", least);
   };
   if (!call_.linear) {
-    if (shape_.rows * tools_.backend.schedule().slices(shape_) > most_rows) {
-      checker.refuse("logits has ", shape_.rows, " rows of ", shape_.width,
+    if (shape_.rows * resources_.kernels.slices(shape_) > most_rows) {
+      checker.refuse("`logits` has ", shape_.rows, " rows of ", shape_.width,
                      " columns, too many for one launch; split the batch");
     }
     Plan only = with({});
@@ -59,7 +59,7 @@ Plan Planner::plan(const Checker& checker, std::optional<std::size_t> budget) co
   }
   const auto& student = call_.linear.student;
   const bool aligned = student && student->is_aligned();
-  const bool suits = call_.linear.suits_epilogue && (aligned || tools_.communicator != nullptr);
+  const bool suits = call_.linear.suits_epilogue && (aligned || resources_.communicator != nullptr);
   auto [blocking, least] = fit(suits, budget);
   if (!blocking && suits && !student->kept) {
     const std::size_t with_epilogue = least;
@@ -69,8 +69,8 @@ Plan Planner::plan(const Checker& checker, std::optional<std::size_t> budget) co
   if (!blocking) expect_budget(least);
   if (!blocking->epilogue || aligned) return with(*blocking);
 
-  // Only this rank knows that it cannot take the epilogue. If it has the others' groups of rows, it
-  // makes the same collectives.
+  // This rank's layer is not aligned for the epilogue GEMM, which the other ranks cannot know. It
+  // keeps their groups of rows, so that all ranks still run the same collectives.
   blocking->epilogue = false;
   least = with({blocking->rows, std::min<std::int64_t>(block_granule, shape_.columns),
                 blocking->wide_weight_gradient})
@@ -82,7 +82,7 @@ Plan Planner::plan(const Checker& checker, std::optional<std::size_t> budget) co
 
 BlockPlanner Planner::block_planner(bool epilogue) const {
   return {call_.linear, shape_,
-          call_.work,   tools_,
+          call_.work,   resources_,
           epilogue,     [this](const Blocking& blocking) { return with(blocking).bytes; }};
 }
 
@@ -109,19 +109,21 @@ Planner::Parts Planner::lay_out(const Blocking& blocking, Arena& arena) const {
   const std::int64_t count = shape_.rows;
   const RowMemory rows{count, arena.take<RowTask>(count),
                        call_.saved != nullptr ? call_.saved : arena.take<PackedStatistics>(count),
-                       arena.take<TeamSums>(RowMemory::teams(count))};
-  const Chooser chooser(
-      tools_.backend, tools_.communicator, call_.chosen, call_.work, count,
+                       arena.take<TeamSums>(RowMemory::teams(count).count)};
+  const ChosenSteps chosen(
+      resources_.backend, resources_.communicator, call_.chosen, call_.work, count,
       call_.linear ? blocking.rows : count,
       call_.saved != nullptr ? reinterpret_cast<float*>(call_.saved + count) : nullptr, arena);
   if (!call_.linear)
-    return {rows, chooser,
-            Sweeper(tools_.backend, tools_.communicator, chooser, shape_, false, arena)};
+    return {rows, chosen,
+            Sweeper(resources_.kernels,
+                    Merger(resources_.backend, resources_.communicator, shape_, false, arena),
+                    chosen, shape_, arena)};
   if (blocking.epilogue)
-    return {rows, chooser,
-            EpilogueSweep(tools_, call_.linear, chooser, shape_, call_.work, blocking, arena)};
-  return {rows, chooser,
-          BlockedSweep(tools_, call_.linear, chooser, shape_, call_.work, blocking, arena)};
+    return {rows, chosen,
+            EpilogueSweep(resources_, call_.linear, chosen, shape_, call_.work, blocking, arena)};
+  return {rows, chosen,
+          BlockedSweep(resources_, call_.linear, chosen, shape_, call_.work, blocking, arena)};
 }
 
 }  // namespace kloss::detail

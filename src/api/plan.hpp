@@ -1,4 +1,4 @@
-// How a call is cut into blocks within the workspace budget, and where it keeps what.
+// How a call is cut into blocks within the workspace budget, and how that is laid out.
 #pragma once
 
 #include <variant>
@@ -11,11 +11,11 @@
 
 namespace kloss::detail {
 
-/// Holds 4096 rows of 16-bit exponentials at a vocabulary of 128K, where row blocks reach full
-/// speed.
+/// This holds 4096 rows of 16-bit exponentials at a vocabulary of 128K, which is enough for the
+/// GEMMs to reach their full speed.
 inline constexpr std::size_t default_budget = std::size_t{1100} << 20;
 
-/// It holds no address, so every call with the same key can use it.
+/// A plan holds no address, so every call with the same key can use it.
 struct Plan {
   std::vector<double> key;
   Blocking blocking{};
@@ -23,7 +23,7 @@ struct Plan {
   std::uint32_t digest = 0;  ///< of a sharded call; see Agreement::digest
 };
 
-/// The budget, and all that a request says but where its arrays are and what they hold.
+/// The budget, and everything in a request except its arrays' addresses and contents.
 std::vector<double> plan_key(const Request& request, std::optional<std::size_t> budget);
 
 class Planner {
@@ -31,11 +31,11 @@ class Planner {
   /// A call's memory, and what sweeps its logits.
   struct Parts {
     RowMemory rows;
-    Chooser chooser;
+    ChosenSteps chosen;
     std::variant<Sweeper, BlockedSweep, EpilogueSweep> sweep;
   };
 
-  Planner(const Call& call, const Tools& tools, const Ranks* ranks);
+  Planner(const Call& call, const Resources& resources, const Ranks* ranks);
 
   /// Throws std::invalid_argument if no blocking fits the budget. All ranks choose alike.
   Plan plan(const Checker& checker, std::optional<std::size_t> budget) const;
@@ -43,14 +43,14 @@ class Planner {
 
  private:
   BlockPlanner block_planner(bool epilogue) const;
-  /// The fastest blocking, or the least bytes and no blocking if the budget is below those.
+  /// The fastest blocking within the budget, if there is one, and the least workspace of any.
   std::pair<std::optional<Blocking>, std::size_t> fit(bool epilogue,
                                                       std::optional<std::size_t> budget) const;
   Plan with(const Blocking& blocking) const;
 
   const Call& call_;
-  Tools tools_;
-  Block shape_;  ///< the call's block, as wide and as ill aligned as any rank's can be
+  Resources resources_;
+  Block shape_;  ///< the call's block, with the greatest width and least alignment of any rank
 };
 
 }  // namespace kloss::detail

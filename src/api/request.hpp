@@ -3,10 +3,11 @@
 
 #include "kloss/arguments.hpp"
 #include "kloss/kloss.h"
+#include "rows/block.hpp"
 
 namespace kloss::detail {
 
-enum class Verb { forward_backward, forward, backward };
+enum class Verb { forward_backward, forward, backward, token_loss };
 
 /// Stored `values`, or else a layer.
 struct Source {
@@ -19,13 +20,11 @@ struct Source {
   std::int64_t width() const { return is_linear() ? layer.weight.extent[0] : values.extent[1]; }
 };
 
-/// What the verb does not take is absent.
+/// The arguments that the verb does not take are absent.
 struct Request {
   Verb verb;
   Source logits{};
   Source teacher{};  ///< in place of Targets::teacher
-  /// In place of Objective::beta, which cannot come as near to 1 as Python's.
-  double beta = Objective{}.beta;
   Targets targets{};
   Objective objective{};
   Outputs outputs{};
@@ -33,9 +32,12 @@ struct Request {
   Upstream upstream{};
   Destination gradient{};
   LinearGradient layer_gradient{};
+  TokenFunction function{};
+
+  Work work() const { return {verb != Verb::backward, verb != Verb::forward}; }
 };
 
-/// The same as the C API takes it.
+/// The same arguments in the C API's structs.
 struct CRequest {
   kloss_source logits;
   kloss_source teacher;
@@ -47,13 +49,14 @@ struct CRequest {
   kloss_gradient gradient;
 };
 
-// Each is null for a number that is no enumerator.
+// Each of these returns null for a number that is not an enumerator.
 
 constexpr const char* name_of(Verb verb) {
   switch (verb) {
     case Verb::forward_backward: return "forward_backward";
     case Verb::forward: return "forward";
     case Verb::backward: return "backward";
+    case Verb::token_loss: return "token_loss";
   }
   return nullptr;
 }

@@ -4,12 +4,13 @@
 
 #include <cstdlib>
 #include <mutex>
+#include <utility>
 
 #include "api/build_facts.hpp"
-#include "lanes/host_threads.hpp"
+#include "backend/host_threads.hpp"
 
 #ifdef KOKKOS_ENABLE_CUDA
-#include "lanes/cuda_driver.hpp"
+#include "backend/cuda/driver.hpp"
 #endif
 
 namespace kloss::detail {
@@ -19,7 +20,8 @@ namespace {
 /// It is compiled for the same GPUs as every other kernel.
 __global__ void architecture_probe() {}
 
-/// The current one. Kokkos would abort if there were none, or if its kernels could not run there.
+/// The current GPU. Throws if there is none, or if it cannot run this build, where Kokkos would
+/// abort.
 int usable_device() {
   int device = 0;
   if (const cudaError_t status = cudaGetDevice(&device); status != cudaSuccess) {
@@ -40,15 +42,9 @@ int usable_device() {
 }
 
 Context on_stream(void* stream, const ContextOptions& options) {
-  const int device = usable_device();
-  // Kokkos asks the driver for the stream's device, which needs this thread to have one.
-  check_cuda(cudaSetDevice(device), "cudaSetDevice");
-  if (const int first = Kokkos::Cuda().cuda_device(); KOKKOS_VERSION < 40300 && device != first) {
-    throw std::invalid_argument(
-        "kloss: Kokkos started on GPU " + std::to_string(first) +
-        ", and before 4.3 cannot use GPU " + std::to_string(device) +
-        " too. Choose the device before kloss's first call, or build with a later Kokkos");
-  }
+  // Kokkos asks the driver for the stream's device, and the driver needs a current context for
+  // that.
+  check_cuda(cudaSetDevice(usable_device()), "cudaSetDevice");
   return Context(Kokkos::Cuda(static_cast<cudaStream_t>(stream)), options);
 }
 #else
@@ -65,11 +61,11 @@ Context on_stream(void* /*stream*/, const ContextOptions& /*options*/) {
 }
 #endif
 
-/// The one that first made a context.
+/// The process that created the first context.
 pid_t owner_process = 0;
 
-/// Not once Kokkos has stopped, nor in a forked child, which has neither the threads nor the device
-/// that Kokkos would wait for. Either would end the program.
+/// Destroying a context would abort the program after Kokkos has stopped. It would also abort a
+/// forked child, which has neither the threads nor the GPU that Kokkos waits for.
 bool can_clean_up() { return getpid() == owner_process && Kokkos::is_initialized(); }
 
 void start_kokkos() {
@@ -103,8 +99,7 @@ void keeping_cuda_contexts(const std::function<void()>& work) {
   work();
 }
 
-HostThreads::HostThreads(int count) {
-  wanted_host_threads = count;
+HostThreads::HostThreads(int count) : outer_(std::exchange(wanted_host_threads, count)) {
 #ifdef KOKKOS_ENABLE_OPENMP
   former_ = omp_get_max_threads();
   omp_set_num_threads(count);
@@ -112,7 +107,7 @@ HostThreads::HostThreads(int count) {
 }
 
 HostThreads::~HostThreads() {
-  wanted_host_threads = 0;
+  wanted_host_threads = outer_;
 #ifdef KOKKOS_ENABLE_OPENMP
   omp_set_num_threads(former_);
 #endif

@@ -13,7 +13,7 @@ namespace kloss::detail {
 std::shared_ptr<Context> make_standalone_context(Memory memory, void* stream,
                                                  const ContextOptions& options);
 
-/// Does `work`, and then puts back the thread's CUDA contexts, which Kokkos changes.
+/// Does `work`, and then restores the thread's CUDA contexts, which Kokkos changes.
 void keeping_cuda_contexts(const std::function<void()>& work);
 
 /// While this lives, the thread's calls on host memory use `count` threads, and so does a BLAS that
@@ -25,7 +25,8 @@ class HostThreads {
   ~HostThreads();
 
  private:
-  int former_ = 0;
+  int outer_;       ///< of an enclosing HostThreads
+  int former_ = 0;  ///< OpenMP's own setting
 };
 
 /// A number for this thread's CUDA context if that is not the device's primary one, such as a green

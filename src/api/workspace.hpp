@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "sweep/backend.hpp"
+#include "backend/backend.hpp"
 
 namespace kloss::detail {
 
@@ -14,7 +14,7 @@ class Workspace {
  public:
   explicit Workspace(const Backend& backend) : backend_(backend) {}
 
-  /// Null goes back to the context's own memory.
+  /// With null, the context uses its own memory again.
   void borrow(void* memory, std::size_t bytes) {
     if (memory != nullptr) release();
     borrowed_ = memory;

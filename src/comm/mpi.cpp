@@ -5,8 +5,9 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "backend/refusal.hpp"
+#include "comm/disagreement.hpp"
 #include "comm/mpi_status.hpp"
-#include "comm/other_sizes.hpp"
 
 #if defined(OPEN_MPI) && __has_include(<mpi-ext.h>)
 #include <mpi-ext.h>
@@ -20,16 +21,14 @@ using detail::check_mpi;
 /// MPI counts are ints.
 constexpr std::size_t most_elements = INT_MAX;
 
-[[noreturn]] void refuse(const std::string& reason) {
-  throw std::invalid_argument("kloss::MpiCommunicator: " + reason);
-}
+[[noreturn]] void refuse(const std::string& reason) { detail::refuse("MpiCommunicator", reason); }
 
 std::string_view environment(const char* name) {
   const char* const value = std::getenv(name);
   return value == nullptr ? "" : value;
 }
 
-/// Asked of the library that is loaded, because Cray's may stand in for an MPICH.
+/// This asks the loaded library, since Cray's may replace the MPICH that kloss was built with.
 bool is_cray() {
   char version[MPI_MAX_LIBRARY_VERSION_STRING];
   int length = 0;
@@ -59,7 +58,7 @@ void expect_same_size(MPI_Comm communicator, std::size_t bytes) {
   std::int64_t most[] = {static_cast<std::int64_t>(bytes), -static_cast<std::int64_t>(bytes)};
   check_mpi(MPI_Allreduce(MPI_IN_PLACE, most, 2, MPI_INT64_T, MPI_MAX, communicator),
             "MPI_Allreduce");
-  if (most[0] != -most[1]) throw std::invalid_argument(detail::other_sizes);
+  if (most[0] != -most[1]) throw detail::Refusal(detail::other_sizes());
 }
 
 }  // namespace
@@ -83,7 +82,7 @@ char* MpiCommunicator::expose(const Queue& queue, void* buffer, std::size_t byte
                               std::size_t first, std::size_t count) {
   char* const original = static_cast<char*>(buffer);
   if (queue.memory() == Memory::host || cuda_aware_) {
-    // MPI knows nothing of streams, and this may be a context's second one.
+    // MPI knows nothing of streams, so the queue's work must have ended.
     queue.wait();
     return original;
   }

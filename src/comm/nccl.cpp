@@ -34,8 +34,7 @@ cudaStream_t stream_of(const Queue& queue) {
   return static_cast<cudaStream_t>(queue.stream());
 }
 
-/// Destroying waits for the collectives and for the other ranks, which after a failure may be
-/// never.
+/// ncclCommDestroy waits for the collectives and the other ranks, and so may hang after a failure.
 [[maybe_unused]] ncclResult_t destroy_or_abort(ncclComm_t communicator) {
   ncclResult_t status = ncclSuccess;
   const bool healthy = ncclCommGetAsyncError(communicator, &status) == ncclSuccess &&
@@ -68,7 +67,7 @@ void NcclCommunicator::all_reduce(const Queue& queue, float* values, std::size_t
 #ifdef KLOSS_HAS_MPI
 OwnedNccl make_nccl(MPI_Comm communicator) {
   const MpiCommunicator ranks(communicator);
-  // The status travels too, so that no rank waits for a rank 0 that has thrown.
+  // The status is broadcast too, so that no rank waits for a rank 0 that has thrown.
   struct {
     ncclUniqueId id;
     ncclResult_t status;

@@ -6,15 +6,14 @@
 
 namespace kloss::detail {
 
-/// Sweeps logits that exist only one block at a time.
+/// Materializes the logits one block at a time, and sweeps each block as it would stored logits.
 ///
-/// Rows come in groups, and a group's columns in blocks. With one block of columns, each logit is
-/// made once: these are row blocks. With several, it is made again for each pass: vocabulary
-/// blocks.
+/// If a group's columns fit in one block, each logit is computed once. With several blocks, each
+/// logit is recomputed for every round and for the gradient.
 class BlockedSweep {
  public:
   /// Takes its memory from `arena`. `shape` has the call's rows, and at least its columns.
-  BlockedSweep(const Tools& tools, const LinearCall& call, const Chooser& chooser,
+  BlockedSweep(const Resources& resources, const LinearCall& call, const ChosenSteps& chosen,
                const Block& shape, Work work, const Blocking& blocking, Arena& arena);
 
   void run(const Block& whole, const RowMemory& memory) const;
@@ -24,26 +23,27 @@ class BlockedSweep {
 
   void sweep_in_one_block(const Block& whole, const RowGroup& rows) const;
   void sweep_in_several_blocks(const Block& whole, const RowGroup& rows) const;
-  Block make_block(const Block& whole, const RowGroup& rows, const Range& columns) const;
-  void choose_scale(const Block& whole, const RowGroup& rows) const;
-  void pass_on(const Block& whole, const Block& block, const RowGroup& rows, const Range& columns,
-               bool last) const;
-  void finish_stored_gradient(const Block& whole, const RowGroup& left_out) const;
+  Block materialize(const Block& whole, const RowGroup& rows, const Range& columns) const;
+  /// Calls the function of token_loss, and chooses the scale of a float16 gradient.
+  void prepare_gradient(const Block& whole, const RowGroup& rows) const;
+  /// Takes a block's gradient to where the caller wants it.
+  void deliver_gradient(const Block& whole, const Block& block, const RowGroup& rows,
+                        const Range& columns, bool last) const;
 
-  Tools tools_;
-  LinearCall call_;
+  Resources resources_;
+  const LinearCall& call_;
   Work work_;
   Blocking blocking_;
-  /// A float16 gradient is scaled into its range. For some terms, only the statistics tell how far.
-  bool scales_;
-  bool scale_needs_statistics_;
-  RowOrder order_;
+  bool scales_;  ///< a float16 gradient is scaled into its range
+  /// Whether `prepare_gradient` needs the statistics, which rules out a single read.
+  bool needs_statistics_;
+  RowLoop loop_;
   BlockSource student_;
   BlockSource teacher_;
-  Chooser chooser_;
+  ChosenSteps chosen_;
   Sweeper sweeper_;
   std::optional<LayerGradient> layer_;
-  Matrix gradient_;  ///< of a block of logits that is in the workspace
+  Matrix gradient_;  ///< of a block whose logits are in the workspace
   std::span<char> scratch_;
 };
 

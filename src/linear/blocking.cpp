@@ -6,8 +6,11 @@
 namespace kloss::detail {
 namespace {
 
-// The model counts one GEMM over the whole call as 1. These are the rows, or columns, of a block at
-// which another cost comes to as much, from GEMMs timed alone on an H100.
+/// Each group of rows rounds a 16-bit weight gradient. With more groups, it is summed in float32.
+constexpr std::int64_t most_roundings = 16;
+
+// The cost model's unit is one GEMM over the whole call. A block of n rows, or n columns, adds each
+// of these constants divided by n. They come from GEMMs timed alone on an H100.
 constexpr double operand_reread = 100;
 constexpr double per_byte_of_sums = 100;
 constexpr double collective = 200;
@@ -17,12 +20,12 @@ constexpr double host_share = 0.1;
 }  // namespace
 
 BlockPlanner::BlockPlanner(const LinearCall& call, const Block& shape, Work work,
-                           const Tools& tools, bool epilogue, Bytes bytes)
+                           const Resources& resources, bool epilogue, Bytes bytes)
     : call_(call),
       shape_(shape),
       work_(work),
-      sharded_(tools.communicator != nullptr),
-      on_host_(tools.backend.memory() == Memory::host),
+      sharded_(resources.communicator != nullptr),
+      on_host_(resources.backend.memory() == Memory::host),
       epilogue_(epilogue),
       bytes_(std::move(bytes)) {}
 
@@ -44,7 +47,7 @@ std::size_t BlockPlanner::least_bytes() const {
   std::size_t least = bytes_(whole());
   for_each_height([&](Blocking blocking) {
     least = std::min(least, bytes_(blocking));
-    // Whole rows need no carries, so a few of them can take less.
+    // Whole rows carry no statistics from block to block, so a few of them can take less memory.
     blocking.columns = shape_.columns;
     least = std::min(least, bytes_(blocking));
   });

@@ -7,30 +7,28 @@
 
 namespace kloss::detail {
 
-/// Each group of rows rounds a 16-bit weight gradient once.
-inline constexpr std::int64_t most_roundings = 16;
-
 class BlockPlanner {
  public:
   /// The workspace that a blocking takes.
   using Bytes = std::function<std::size_t(const Blocking&)>;
 
-  BlockPlanner(const LinearCall& call, const Block& shape, Work work, const Tools& tools,
+  BlockPlanner(const LinearCall& call, const Block& shape, Work work, const Resources& resources,
                bool epilogue, Bytes bytes);
 
   /// One block for everything.
   Blocking whole() const;
   std::size_t least_bytes() const;
-  /// The fastest, by a model. `budget` is at least `least_bytes()`.
+  /// The fastest blocking, by a cost model. `budget` is at least `least_bytes()`.
   Blocking choose(std::size_t budget) const;
-  /// The fewest blocks of columns that fit with these rows; no columns if none does. They are
-  /// nearly equal, unless a wider first one saves work.
+  /// `blocking` with the fewest blocks of columns that fit, or with 0 columns if none fits. The
+  /// blocks are nearly equal, unless a wider first block saves work.
   Blocking widened(Blocking blocking, std::size_t budget) const;
 
  private:
   /// Calls `use` with the narrowest blocking for each number of rows worth trying.
   void for_each_height(const std::function<void(const Blocking&)>& use) const;
-  /// Whether the first block of some rows is made only once, however many they have.
+  /// Whether a group's first block stays from the statistics to the gradient, and is not
+  /// recomputed.
   bool reuses_first_block() const;
   double cost(const Blocking& blocking) const;
 

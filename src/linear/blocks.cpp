@@ -1,14 +1,17 @@
 #include "linear/blocks.hpp"
 
+#include <algorithm>
+
 namespace kloss::detail {
 namespace {
 
-/// Blocks are multiples of a GEMM kernel's tile, or its cluster of tiles, once they are a few.
+/// A block that spans at least four of a GEMM kernel's tiles, or clusters of tiles, is a multiple.
 constexpr std::int64_t gemm_tile = 128;
 constexpr std::int64_t gemm_cluster = 256;
-/// And columns of this, with which the tiles of a usual hidden size fill whole waves of an H100.
+/// A wide block's columns are a multiple of this. For common hidden sizes, the GEMM's tiles then
+/// fill whole waves of an H100.
 constexpr std::int64_t gemm_wave = 1024;
-/// Rows of the whole wave would gain no more, and leave more of the budget unused.
+/// A tall block's rows are a multiple of this. A whole wave is no faster, and wastes more budget.
 constexpr std::int64_t gemm_half_wave = gemm_wave / 2;
 
 std::int64_t multiple_for(std::int64_t extent) {
@@ -30,14 +33,7 @@ std::int64_t rows_per_group(std::int64_t rows, std::int64_t groups) {
   return std::max<std::int64_t>(1, std::min(rounded, rows));
 }
 
-std::int64_t rows_per_block(std::int64_t rows, std::int64_t most) {
-  for (std::int64_t groups = std::max<std::int64_t>(1, divide_up(rows, most));; ++groups) {
-    const std::int64_t step = rows_per_group(rows, groups);
-    if (step <= std::max(most, block_granule)) return std::min(step, most);
-  }
-}
-
-Matrix take_tile(Arena& arena, const Blocking& blocking, Type type) {
+Matrix take_block(Arena& arena, const Blocking& blocking, Type type) {
   // Whole cache lines, unless that would waste much of a narrow block.
   const std::int64_t multiple = blocking.columns < 1024 ? 8 : 64;
   const std::int64_t pitch = round_up(blocking.columns, multiple);

@@ -1,39 +1,22 @@
 // The blocks of a linear call: their sizes, their order and their memory.
 #pragma once
 
-#include <algorithm>
-
+#include "backend/arena.hpp"
 #include "linear/linear_call.hpp"
-#include "linear/row_order.hpp"
+#include "rows/merge.hpp"
 
 namespace kloss::detail {
 
-/// Blocks are multiples of this, so that each starts on a 16-byte boundary as the first does.
+/// Block sizes are multiples of this, so that every block has the 16-byte alignment of the first.
 inline constexpr std::int64_t block_granule = 8;
 
-/// What a block of about so many columns is best a multiple of.
+/// The number that a block of about `columns` columns should be a multiple of.
 std::int64_t column_multiple(std::int64_t columns);
 
-/// The rows of each of `groups` nearly equal groups, in a number that suits GEMM kernels.
+/// The rows in each of `groups` nearly equal groups, rounded up to suit GEMM kernels.
 std::int64_t rows_per_group(std::int64_t rows, std::int64_t groups);
 
-/// The same for the fewest groups of at most `most` rows.
-std::int64_t rows_per_block(std::int64_t rows, std::int64_t most);
-
-/// Even without rows there is one group, which joins the collectives and clears the gradients.
-template <class Use>
-void for_each_group(const RowGroup& all, std::int64_t most_rows, Use use) {
-  const std::int64_t rows = all.count();
-  const std::int64_t step = std::min(
-      most_rows, rows_per_group(rows, std::max<std::int64_t>(1, divide_up(rows, most_rows))));
-  for (std::int64_t index = 0; index == 0 || index * step < rows; ++index) {
-    RowGroup group = all.part(Range::part(index, step, rows));
-    group.last = (index + 1) * step >= rows;
-    use(group);
-  }
-}
-
-/// And even without columns there is one block. Its place is in the order of the calls.
+/// Calls `use(columns, place)` for each block of `step` columns. No columns make one empty block.
 template <class Use>
 void for_each_block(std::int64_t columns, std::int64_t step, Use use, bool backwards = false) {
   const std::int64_t count = columns <= step ? 1 : divide_up(columns, step);
@@ -43,9 +26,9 @@ void for_each_block(std::int64_t columns, std::int64_t step, Use use, bool backw
   }
 }
 
-/// Memory for `blocking`'s logits, with rows that start on the boundaries that GEMMs like.
-Matrix take_tile(Arena& arena, const Blocking& blocking, Type type);
-/// What the GEMMs on such a tile work in.
+/// Memory for one block, with its rows aligned for the fastest GEMM kernels.
+Matrix take_block(Arena& arena, const Blocking& blocking, Type type);
+/// The scratch for the GEMMs on such a block.
 std::span<char> take_scratch(Arena& arena, const Gemm& gemm, const Blocking& blocking, Type type);
 
 }  // namespace kloss::detail

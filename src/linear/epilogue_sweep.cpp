@@ -1,6 +1,7 @@
 #include "linear/epilogue_sweep.hpp"
 
 #include "linear/blocks.hpp"
+#include "linear/epilogue/exponential_jobs.hpp"
 
 namespace kloss::detail {
 namespace {
@@ -19,26 +20,27 @@ Block with_rows(Block block, std::int64_t rows) {
 
 }  // namespace
 
-EpilogueSweep::EpilogueSweep(const Tools& tools, const LinearCall& call, const Chooser& chooser,
-                             const Block& shape, Work work, const Blocking& blocking, Arena& arena)
-    : tools_(tools),
+EpilogueSweep::EpilogueSweep(const Resources& resources, const LinearCall& call,
+                             const ChosenSteps& chosen, const Block& shape, Work work,
+                             const Blocking& blocking, Arena& arena)
+    : resources_(resources),
       call_(call),
       work_(work),
       blocking_(blocking),
       has_exponentials_(call.student->kept ||
-                        (work.gradient && call.exponentials_suffice(shape.spec))),
-      order_(tools.backend, call.skip_dropped_rows, shape.rows, arena),
-      merger_(tools.backend, work.statistics ? tools.communicator : nullptr,
+                        (work.gradient && call.can_store_exponentials(shape.spec))),
+      loop_(resources.backend, call, chosen, work, shape.rows, blocking.rows, arena),
+      merger_(resources.backend, work.statistics ? resources.communicator : nullptr,
               with_rows(shape, blocking.rows), work.statistics && blocking.columns < shape.columns,
               arena),
-      chooser_(chooser) {
+      chosen_(chosen) {
   const std::int64_t rows = blocking.rows;
   const std::int64_t features = call.student->features;
   const auto hidden_states = [&](bool needed) {
     return Matrix{arena.take<bfloat16>(needed ? rows * features : 0), features, Type::bfloat16};
   };
   gathered_ = hidden_states(call.skip_dropped_rows);
-  if (chooser.selects()) logits_ = take_tile(arena, blocking, Type::float32);
+  if (chosen.has_top_k()) logits_ = take_block(arena, blocking, Type::float32);
   references_ = arena.take<float>(has_exponentials_ ? rows : 0);
   factors_ = arena.take<float>(has_exponentials_ && work.gradient ? rows : 0);
   const std::int64_t words =
@@ -46,10 +48,10 @@ EpilogueSweep::EpilogueSweep(const Tools& tools, const LinearCall& call, const C
   folded_words_ =
       arena.take<std::uint32_t>(words * std::min(most_folds, tiles_in(blocking.columns)));
 
-  // The tiles' statistics are done with before the hidden gradient is summed. With whole rows, that
-  // is done with before the hidden states are scaled. So one piece of memory serves them all.
+  // One piece of memory serves three uses in turn: the tiles' statistics, the sums of the hidden
+  // gradient and, if a block has whole rows, the scaled hidden states.
   const bool whole_rows = call.student->kept || blocking.columns >= shape.columns;
-  const bool sums = LayerGradient::sums_by_group(tools, call);
+  const bool sums = LayerGradient::sums_by_group(resources, call);
   const bool scales_there = whole_rows && call.weight_gradient;
   tile_words_ = arena.take<std::uint32_t>(
       std::max(words * tiles_in(blocking.columns), sums           ? rows * features
@@ -58,32 +60,32 @@ EpilogueSweep::EpilogueSweep(const Tools& tools, const LinearCall& call, const C
   if (!work.gradient) return;
   scaled_ = hidden_states(!whole_rows && call.weight_gradient);
   if (scales_there) scaled_.data = tile_words_;
-  if (!call.student->kept) tile_ = take_tile(arena, blocking, Type::bfloat16);
-  scratch_ = take_scratch(arena, tools.gemm, blocking, Type::bfloat16);
-  layer_.emplace(tools, call, shape, blocking, reinterpret_cast<float*>(tile_words_), arena);
+  if (!call.student->kept) exponentials_ = take_block(arena, blocking, Type::bfloat16);
+  scratch_ = take_scratch(arena, resources.gemm, blocking, Type::bfloat16);
+  layer_.emplace(resources, call, shape, blocking, reinterpret_cast<float*>(tile_words_), arena);
 }
 
 void EpilogueSweep::run(const Block& whole, const RowMemory& memory) const {
-  const RowOrder::Groups groups = order_.arrange(memory, !work_.statistics);
-  for_each_group(groups.kept, blocking_.rows, [&](const RowGroup& rows) {
+  const RowLoop::Split split = loop_.run(whole, memory, [&](const RowGroup& rows) {
     if (rows.order != nullptr) {
-      tools_.backend.run(CopyJob{
-          rows.of(call_.student->hidden), {gathered_}, rows.count(), call_.student->features});
+      launch(
+          resources_.backend,
+          CopyJob{
+              rows.of(call_.student->hidden), {gathered_}, rows.count(), call_.student->features});
     }
     if (has_exponentials_) {
       const EpilogueProduct all = product(whole, rows, {0, whole.columns}, Pass::first_round);
-      tools_.backend.run(
-          ReferenceJob{all.block, all.layer, chooser_.ids(), references_, memory.state});
+      launch(resources_.backend,
+             ReferenceJob{all.block, all.layer, chosen_.ids(), references_, memory.state});
     }
     work_.statistics ? statistics(whole, rows)
-                     : chooser_.weigh(rows.block_of(whole, {}), rows.memory);
-    if (work_.gradient) gradient(whole, rows);
+                     : chosen_.compute_terms(rows.block_of(whole, {}), rows.memory);
+    const bool entropy_gradient = call_.function != nullptr
+                                      ? call_.function->run(rows.memory, rows.callers_rows)
+                                      : call_.entropy_gradient;
+    if (work_.gradient) gradient(whole, rows, from_exponentials(whole.spec, entropy_gradient));
   });
-  if (work_.statistics) {
-    chooser_.weigh(groups.left_out.block_of(whole, {}), groups.left_out.memory);
-    order_.restore(memory);
-  }
-  if (layer_) layer_->finish(whole, groups);
+  if (layer_) layer_->finish(whole, split);
 }
 
 EpilogueProduct EpilogueSweep::product(const Block& whole, const RowGroup& rows,
@@ -91,7 +93,7 @@ EpilogueProduct EpilogueSweep::product(const Block& whole, const RowGroup& rows,
   const LinearSource& source = *call_.student;
   Block block = rows.block_of(whole, columns);
   block.student = block.gradient =
-      source.kept ? source.kept->from(rows.first, columns.first) : tile_;
+      source.kept ? source.kept->from(rows.first, columns.first) : exponentials_;
   return {{rows.order != nullptr ? gathered_ : source.hidden.from(rows.first),
            source.weight.from(columns.first), source.bias.value_or(Matrix{}).from(0, columns.first),
            static_cast<int>(source.features)},
@@ -101,7 +103,7 @@ EpilogueProduct EpilogueSweep::product(const Block& whole, const RowGroup& rows,
 }
 
 void EpilogueSweep::multiply(const EpilogueProduct& product) const {
-  if (product.block.rows > 0 && product.block.columns > 0) tools_.epilogue->run(product);
+  if (product.block.rows > 0 && product.block.columns > 0) resources_.epilogue->run(product);
 }
 
 void EpilogueSweep::statistics(const Block& whole, const RowGroup& rows) const {
@@ -115,7 +117,8 @@ void EpilogueSweep::statistics(const Block& whole, const RowGroup& rows) const {
     Parts parts = tiles;
     if (parts.count > most_folds) {
       const int group = divide_up(parts.count, most_folds);
-      tools_.backend.run(FoldJob{parts, rows.memory.tasks, rows.count(), group, folded_words_});
+      launch(resources_.backend,
+             FoldJob{parts, rows.memory.tasks, rows.count(), group, folded_words_});
       parts.words = folded_words_;
       parts.count = divide_up(parts.count, group);
     }
@@ -123,16 +126,16 @@ void EpilogueSweep::statistics(const Block& whole, const RowGroup& rows) const {
     first.block.student = logits_;
     // A tile's maximum leaves out the set-aside columns, which a top-k must see.
     const bool sets_aside = whole.spec.labels || whole.spec.sums_tail;
-    chooser_.complete(first.block, rows.memory, place,
-                      sets_aside ? Tiles{} : Tiles{tiles, epilogue_tile_columns});
+    chosen_.after_first_round(first.block, rows.memory, place,
+                              sets_aside ? Tiles{} : Tiles{tiles, epilogue_tile_columns});
   };
-  // Backwards leaves the tile with the block that the gradient starts with. A top-k, which never
-  // comes with a gradient, needs rising columns.
+  // For a gradient, go backwards: the exponentials that remain are then those of the block that the
+  // gradient starts with. A top-k, which never has a gradient, needs rising columns.
   for_each_block(whole.columns, blocking_.columns, add, work_.gradient);
 }
 
-void EpilogueSweep::exponentials(const Block& whole, const RowGroup& rows,
-                                 const Range& columns) const {
+void EpilogueSweep::recompute_exponentials(const Block& whole, const RowGroup& rows,
+                                           const Range& columns) const {
   EpilogueProduct only = product(whole, rows, columns, Pass::first_round);
   only.references = references_;
   only.pass.words = nullptr;
@@ -143,21 +146,24 @@ void EpilogueSweep::exponentials(const Block& whole, const RowGroup& rows,
   multiply(only);
 }
 
-void EpilogueSweep::gradient(const Block& whole, const RowGroup& rows) const {
+void EpilogueSweep::gradient(const Block& whole, const RowGroup& rows, FromExponentials way) const {
+  const Backend& backend = resources_.backend;
   const bool kept = call_.student->kept.has_value();
   const std::int64_t step = kept ? whole.columns : blocking_.columns;
   for_each_block(whole.columns, step, [&](const Range& columns, BlockPlace place) {
     EpilogueProduct direct = product(whole, rows, columns, Pass::gradient);
-    if (call_.exponentials_suffice(whole.spec)) {
-      if (!kept && !(work_.statistics && place.first)) exponentials(whole, rows, columns);
-      tools_.backend.run(ExponentialsJob{direct.block, rows.memory, references_, factors_,
-                                         call_.rewrites(whole.spec),
-                                         whole.first_column + whole.columns});
+    if (way != FromExponentials::not_at_all) {
+      if (!kept && !(work_.statistics && place.first)) recompute_exponentials(whole, rows, columns);
+      const Exponentials stored{direct.block, rows.memory, references_};
+      const bool rewrites = way == FromExponentials::by_pass;
+      if (rewrites) launch(backend, RewriteJob{stored});
+      if (!rewrites && chosen_.has_ids()) launch(backend, ClearJob{stored});
+      launch(backend, FactorJob{stored, factors_, rewrites, whole.first_column + whole.columns});
       direct.state = rows.memory.state;
       direct.factors = factors_;
     }
     multiply(direct);
-    chooser_.patch(direct.block, direct.factors);
+    chosen_.scatter(direct.block, direct.factors);
     layer_->add({rows, columns, place.last, direct.block.gradient, scaled_, nullptr,
                  whole.columns > 0 ? direct.factors : nullptr},
                 scratch_);

@@ -2,12 +2,12 @@
 
 namespace kloss::detail {
 
-LayerGradient::LayerGradient(const Tools& tools, const LinearCall& call, const Block& shape,
+LayerGradient::LayerGradient(const Resources& resources, const LinearCall& call, const Block& shape,
                              const Blocking& blocking, float* group_sums, Arena& arena)
-    : tools_(tools),
+    : resources_(resources),
       call_(call),
       features_(call.student->features),
-      sums_over_ranks_(call.hidden_gradient && !sums_by_group(tools, call)),
+      sums_over_ranks_(call.hidden_gradient && !sums_by_group(resources, call)),
       wide_weight_(blocking.wide_weight_gradient) {
   const auto floats = [&](std::int64_t rows, std::int64_t columns) {
     return Matrix{arena.take<float>(rows * columns), columns};
@@ -19,8 +19,9 @@ LayerGradient::LayerGradient(const Tools& tools, const LinearCall& call, const B
   if (call.bias_gradient) {
     const Type type = call.student->weight.type;
     const std::int64_t pitch = round_up(blocking.rows, 8);
-    bias_sums_ = floats(tools.gemm.least_rows(), round_up(shape.columns, 8));
-    row_factors_ = {arena.take<char>(tools.gemm.least_rows() * pitch * size_of(type)), pitch, type};
+    bias_sums_ = floats(resources.gemm.least_rows(), round_up(shape.columns, 8));
+    row_factors_ = {arena.take<char>(resources.gemm.least_rows() * pitch * size_of(type)), pitch,
+                    type};
   }
 }
 
@@ -31,7 +32,7 @@ void LayerGradient::add(const GradientBlock& block, std::span<char> scratch) con
   const Number factors{{block.factors, 1}};
   const auto run = [&](Product product) {
     product.unscale = block.unscale;
-    tools_.gemm.run(product, scratch);
+    resources_.gemm.run(product, scratch);
   };
   if (call_.hidden_gradient) {
     run({.left = {block.values},
@@ -45,10 +46,11 @@ void LayerGradient::add(const GradientBlock& block, std::span<char> scratch) con
     if (block.last) finish_hidden(block, factors);
   }
   if (call_.weight_gradient) {
-    // With zeros in the rows that have no gradient, since 0 times NaN would spoil the weight's.
+    // An ignored row's hidden state may be NaN, and 0 * NaN would spoil the weight's gradient.
     if (first == 0)
-      tools_.backend.run(block.rows.cleaning(
-          {block.rows.of(call_.student->hidden), {block.hidden}, rows, features_, factors}));
+      launch(resources_.backend,
+             block.rows.zeroing_ignored(
+                 {block.rows.of(call_.student->hidden), {block.hidden}, rows, features_, factors}));
     run({.left = {block.values, true},
          .right = {block.hidden},
          .result = weight_sums_.from(first),
@@ -59,8 +61,9 @@ void LayerGradient::add(const GradientBlock& block, std::span<char> scratch) con
          .allow_tf32 = call_.student->allow_tf32});
   }
   if (call_.bias_gradient) {
-    const int copies = tools_.gemm.least_rows();
-    if (first == 0) tools_.backend.run(CopyJob{{{block.factors}}, {row_factors_}, copies, rows});
+    const int copies = resources_.gemm.least_rows();
+    if (first == 0)
+      launch(resources_.backend, CopyJob{{{block.factors}}, {row_factors_}, copies, rows});
     run({.left = {row_factors_},
          .right = {block.values},
          .result = bias_sums_.from(0, first),
@@ -76,43 +79,49 @@ void LayerGradient::finish_hidden(const GradientBlock& block, const Number& fact
   if (!sums_over_ranks_) return write_hidden(rows, factors);
   if (factors.vector) {
     const Rows sums{hidden_sums_.from(rows.first)};
-    tools_.backend.run(CopyJob{sums, sums, rows.count(), features_, factors});
+    launch(resources_.backend, CopyJob{sums, sums, rows.count(), features_, factors});
   }
   if (!rows.last) return;
-  // On a queue of its own, and before the weight's last GEMM, so that the two can overlap.
-  tools_.communicator->all_reduce(tools_.backend.fork(), static_cast<float*>(hidden_sums_.data),
-                                  (rows.first + rows.count()) * features_);
+  // The all-reduce goes on the second queue, so that it overlaps the weight's last GEMM.
+  resources_.communicator->all_reduce(resources_.backend.fork(),
+                                      static_cast<float*>(hidden_sums_.data),
+                                      (rows.first + rows.count()) * features_);
 }
 
 void LayerGradient::write_hidden(const RowGroup& rows, const Number& factors) const {
   const Sink& sink = *call_.hidden_gradient;
-  tools_.backend.run(rows.cleaning(
-      {{hidden_sums_}, rows.of(sink.matrix), rows.count(), features_, factors, sink.accumulate}));
+  launch(resources_.backend, rows.zeroing_ignored({{hidden_sums_},
+                                                   rows.of(sink.matrix),
+                                                   rows.count(),
+                                                   features_,
+                                                   factors,
+                                                   sink.accumulate}));
 }
 
-void LayerGradient::finish(const Block& whole, const RowOrder::Groups& groups) const {
-  const Backend& backend = tools_.backend;
+void LayerGradient::finish(const Block& whole, const RowLoop::Split& split) const {
+  const Backend& backend = resources_.backend;
   const std::int64_t padding = whole.width - whole.columns;
   const auto clear = [&](const Sink& sink, const Rows& part, std::int64_t rows,
                          std::int64_t columns) {
-    if (!sink.accumulate) backend.run(CopyJob::fill(part, rows, columns, 0));
+    if (!sink.accumulate) launch(backend, CopyJob::fill(part, rows, columns, 0));
   };
   if (const auto& sink = call_.hidden_gradient) {
     if (sums_over_ranks_) {
       backend.join();
-      write_hidden(groups.kept, {});
+      write_hidden(split.swept, {});
     }
-    clear(*sink, groups.left_out.of(sink->matrix), groups.left_out.count(), features_);
+    clear(*sink, split.skipped.of(sink->matrix), split.skipped.count(), features_);
   }
   if (const auto& sink = call_.weight_gradient) {
     if (wide_weight_) {
-      backend.run(
+      launch(
+          backend,
           CopyJob{{weight_sums_}, {sink->matrix}, whole.columns, features_, {}, sink->accumulate});
     }
     clear(*sink, {sink->matrix.from(whole.columns)}, padding, features_);
   }
   if (const auto& sink = call_.bias_gradient) {
-    backend.run(CopyJob{{bias_sums_}, {sink->matrix}, 1, whole.columns, {}, sink->accumulate});
+    launch(backend, CopyJob{{bias_sums_}, {sink->matrix}, 1, whole.columns, {}, sink->accumulate});
     clear(*sink, {sink->matrix.from(0, whole.columns)}, 1, padding);
   }
 }

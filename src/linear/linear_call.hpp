@@ -3,8 +3,10 @@
 
 #include <optional>
 
-#include "linear/epilogue_gemm.hpp"
-#include "linear/gemm.hpp"
+#include "linear/epilogue/epilogue_gemm.hpp"
+#include "linear/gemm/gemm.hpp"
+#include "rows/row_function.hpp"
+#include "sweep/schedule.hpp"
 
 namespace kloss::detail {
 
@@ -15,7 +17,7 @@ struct LinearSource {
   std::int64_t features;
   Type logit_type;
   bool allow_tf32;
-  /// From `forward` to `backward`: float32 logits, or bfloat16 exponentials.
+  /// Saved from `forward` to `backward`: float32 logits, or bfloat16 exponentials.
   std::optional<Matrix> kept;
 
   bool is_aligned() const { return hidden.is_aligned() && weight.is_aligned(); }
@@ -27,6 +29,19 @@ struct Sink {
   bool accumulate;
 };
 
+/// How the gradient follows from stored exponentials (terms/exponentials.hpp).
+enum class FromExponentials {
+  by_factor,  ///< it is a multiple of them, except at the label
+  by_pass,    ///< smoothing or the entropy's gradient changes every column
+  not_at_all  ///< that pass would need a cap's slope, which has been multiplied into them
+};
+
+inline FromExponentials from_exponentials(const LossSpec& spec, bool entropy_gradient) {
+  if (!spec.smoothed && !entropy_gradient) return FromExponentials::by_factor;
+  return spec.student.curve == Curve::capped ? FromExponentials::not_at_all
+                                             : FromExponentials::by_pass;
+}
+
 struct LinearCall {
   std::optional<LinearSource> student;
   std::optional<LinearSource> teacher;
@@ -35,36 +50,35 @@ struct LinearCall {
   std::optional<Sink> bias_gradient;
   bool partial_hidden = false;
   bool skip_dropped_rows = false;
-  /// These terms have a weight or an upstream gradient.
+  /// Whether these terms have a weight or an upstream gradient.
   bool entropy_gradient = false;
   bool z_loss_gradient = false;
-  /// An epilogue GEMM suits all that the ranks know of one another's calls.
+  /// Whether an epilogue GEMM suits the call, judged only by what is the same on all ranks.
   bool suits_epilogue = false;
+  const RowFunction* function = nullptr;  ///< of token_loss
 
   explicit operator bool() const { return student || teacher; }
 
-  /// Whether the gradient differs from a multiple of the exponentials in every column.
-  bool rewrites(const LossSpec& spec) const { return spec.smoothed || entropy_gradient; }
-  /// A cap's slope cannot be told from an exponential that it has been multiplied into.
-  bool exponentials_suffice(const LossSpec& spec) const {
-    return !rewrites(spec) || spec.student.curve != Curve::capped;
+  bool can_store_exponentials(const LossSpec& spec) const {
+    return from_exponentials(spec, entropy_gradient) != FromExponentials::not_at_all;
   }
 };
 
-/// The largest block of logits that a call makes at once.
+/// The largest block of logits that a call materializes at once.
 struct Blocking {
   std::int64_t rows;
   std::int64_t columns;
-  bool wide_weight_gradient = false;  ///< a 16-bit one is summed in a float32 copy
+  bool wide_weight_gradient = false;  ///< a 16-bit weight gradient is summed in a float32 copy
   bool epilogue = false;
 };
 
-/// A context's means of running a linear call.
-struct Tools {
+/// What a context runs its calls with.
+struct Resources {
   const Backend& backend;
+  const SweepKernels& kernels;
   const Gemm& gemm;
   const EpilogueGemm* epilogue;  ///< null if there is none
-  Communicator* communicator;
+  Communicator* communicator;    ///< null unless the vocabulary is sharded
 };
 
 }  // namespace kloss::detail

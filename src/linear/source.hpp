@@ -1,35 +1,37 @@
 #pragma once
 
 #include "linear/blocks.hpp"
+#include "linear/row_loop.hpp"
 
 namespace kloss::detail {
 
-/// The student's or the teacher's logits, block by block: made from a linear layer, or stored.
+/// The student's or the teacher's logits, a block at a time: from a linear layer, or stored.
 class BlockSource {
  public:
-  /// `stored` counts if there is no `linear`.
-  BlockSource(const Tools& tools, const std::optional<LinearSource>& linear, const Matrix& stored,
-              bool reordered, bool weight_gradient, bool finds_kept, const Blocking& blocking,
-              Arena& arena);
+  /// `stored` is used if there is no `linear`. `reads_kept` says that `backward` finds the logits
+  /// in LinearSource::kept; otherwise they are written there.
+  BlockSource(const Resources& resources, const std::optional<LinearSource>& linear,
+              const Matrix& stored, bool reordered, bool weight_gradient, bool reads_kept,
+              const Blocking& blocking, Arena& arena);
 
-  /// Has the type of every block, and as little alignment as any.
-  const Matrix& tile() const { return tile_; }
-
-  /// Comes before the blocks of each group of rows.
-  void start(const RowGroup& rows) const;
-  /// The block is overwritten by the next.
-  Matrix logits(const RowGroup& rows, const Range& columns, std::span<char> scratch) const;
-  /// Holds a reordered group's hidden states. The weight's gradient may zero those of rows that
-  /// have none, whose logits are meaningless from then on.
+  /// The workspace for one block. It has every block's type, and no block is less aligned.
+  const Matrix& buffer() const { return buffer_; }
+  /// A copy of the group's hidden states, if it is reordered. The weight's gradient then uses this
+  /// memory, and zeroes the rows that have no gradient, whose logits no longer matter.
   const Matrix& hidden() const { return hidden_; }
 
+  /// Runs before the first block of each group.
+  void start(const RowGroup& rows) const;
+  /// The next call overwrites the result.
+  Matrix logits(const RowGroup& rows, const Range& columns, std::span<char> scratch) const;
+
  private:
-  Tools tools_;
+  Resources resources_;
   std::optional<LinearSource> linear_;
-  bool finds_kept_;  ///< else it fills what is to be kept
+  bool reads_kept_;
   Matrix stored_;
-  Matrix tile_;
-  Matrix unrounded_;  ///< where the product goes: usually the tile
+  Matrix buffer_;
+  Matrix unrounded_;  ///< where the GEMM writes: `buffer_`, unless that would round twice
   Matrix hidden_;
 };
 

@@ -1,55 +1,45 @@
 #pragma once
 
-#include <cstdint>
 #include <string>
 
-#include "sweep/block.hpp"
+#include "backend/backend.hpp"
+#include "kloss/context.hpp"
+#include "sweep/pass.hpp"
 
 namespace kloss::detail {
 
-/// One pass of a schedule over a block.
-struct Pass {
-  enum Kind {
-    first_round,   ///< encodes each slice's first round in `words`, as [slice][row][word]
-    second_round,  ///< the same for the second round, given the first in `rows`
-    gradient,      ///< writes the gradient, given `rows`
-    single_read,   ///< writes `rows`, chosen logits and the gradient; `words` is a blank mailbox
-  };
-
-  Kind kind;
-  PackedStatistics* rows;
-  std::uint32_t* words;
-
-  KLOSS_INLINE Fields round() const {
-    return kind == second_round ? Fields::second_round : Fields::first_round;
-  }
-};
-
-/// How threads cover a matrix of logits.
-class SweepSchedule {
+/// Chooses the kernels that sweep a block: those of host/, of cuda/ or of portable/.
+class SweepKernels {
  public:
-  virtual ~SweepSchedule() = default;
+  SweepKernels(const Backend& backend, Schedule schedule);
 
-  virtual std::string description() const = 0;
+  std::string description() const;
 
-  /// Into how many slices each row is cut.
-  virtual int slices(const Block& block) const = 0;
-
-  virtual bool can_read_once(const Block& block) const = 0;
-
-  /// How many of Pass::words a single read uses.
-  virtual std::int64_t mailbox_words(const Block& block) const = 0;
-
-  virtual void run(const Block& block, const Pass& pass) const = 0;
-
-  /// For the portable schedule's tests. The order of a team's joins follows its size, which cannot
-  /// exceed the number of threads, so only the default of 1 gives the same bits with any number.
-  virtual void set_host_team_size(int /*threads*/) {}
-
+  /// How many parts each row's statistics come in.
+  int slices(const Block& block) const;
+  bool can_read_once(const Block& block) const;
   /// The size of Pass::words that suffices for any pass.
-  std::int64_t word_capacity(const Block& block) const {
-    return 1 + block.rows * slices(block) * word_count(block.spec, Fields::all);
-  }
+  std::int64_t word_capacity(const Block& block) const;
+  /// How many of those words a single read uses.
+  std::int64_t mailbox_words(const Block& block) const;
+
+  void run(const Block& block, const Pass& pass) const;
+
+  /// The size of the portable schedule's teams on the host, which only tests change. The order of a
+  /// team's joins depends on its size, so only 1 gives the same bits with any number of threads.
+  int host_team_size = 1;
+
+ private:
+  const Backend& backend_;
+  bool on_host_vectors_;
+  /// The most slices in a row that is read once. A row's teams wait for one another, so they must
+  /// all be resident. One for each multiprocessor leaves room for other streams' kernels.
+  int most_slices_;
 };
+
+/// Runs a pass in Kokkos teams. Defined in team_kernels.cpp.
+template <class Student>
+void run_team_pass(const Backend& backend, const Block& block, const Pass& pass,
+                   int host_team_size);
 
 }  // namespace kloss::detail

@@ -1,63 +1,63 @@
-// Launches the team schedules' kernels. Compiled once for each KLOSS_STUDENT type, so that the
-// types build side by side.
-#include "sweep/portable_kernels.hpp"
-#include "sweep/team_schedule.hpp"
+// Launches the portable and the single-read kernels. It is compiled once for each KLOSS_STUDENT
+// type, so that the types build in parallel.
+#include "backend/launch.hpp"
+#include "sweep/portable/kernels.hpp"
+#include "sweep/schedule.hpp"
 #include "sweep/variant.hpp"
 
 #ifdef KOKKOS_ENABLE_CUDA
-#include "sweep/single_read_kernel.hpp"
+#include "sweep/cuda/single_read.hpp"
 #endif
 
 namespace kloss::detail {
 namespace {
 
 template <template <class, class> class Kernel, class Student, class Space>
-void launch_portable(const char* label, const Space& space, const Block& block, const Pass& pass,
-                     int team_size) {
+void launch_portable(const Space& space, const Block& block, const Pass& pass, int host_team_size) {
   using Choices = std::conditional_t<is_host<Space>, GeneralVariants, CommonVariants>;
-  const Tiling tiling(block);
+  const Slicing slicing(block);
   Choices::template choose<Student>(block, [&]<class Variant>(Variant) {
-    launch_teams<Kernel<Space, Variant>::teams>(label, space, block.rows * tiling.slices, team_size,
-                                                Kernel<Space, Variant>{block, tiling, pass});
+    using Chosen = Kernel<Space, Variant>;
+    const int team_size = is_host<Space> ? host_team_size : Chosen::team_size(slicing);
+    launch_teams<Chosen::teams_per_multiprocessor>(Chosen::label, space,
+                                                   {block.rows * slicing.slices, team_size},
+                                                   Chosen{block, slicing, pass});
   });
 }
 
-template <class Student, class Space>
-void launch_single_read([[maybe_unused]] const Space& space, [[maybe_unused]] const Block& block,
-                        [[maybe_unused]] const Pass& pass, [[maybe_unused]] int team_size) {
 #ifdef KOKKOS_ENABLE_CUDA
-  if constexpr (is_cuda<Space>) {
-    const Tiling tiling(block);
-    TunedVariants::choose<Student>(block, [&]<class Variant>(Variant) {
-      launch_teams<teams_per_multiprocessor>(
-          "kloss::single_read", space, block.rows * tiling.slices, team_size,
-          SingleReadKernel<Variant>{block, tiling, pass}, tiling.bytes());
-    });
+/// Where launches can be chained, this one always is. To compile each variant for Kokkos's launch
+/// too would double the build's longest step.
+template <class Job>
+void launch_single_read(const Kokkos::Cuda& space, const Job& job) {
+  if constexpr (can_chain) {
+    launch_chained<Job::teams_per_multiprocessor>(space, job);
+  } else {
+    launch_teams<Job::teams_per_multiprocessor>(Job::label, space, job.teams(), job);
   }
-#endif
 }
+#endif
 
 }  // namespace
 
-template <class Space, class Student>
-void run_team_pass(const Space& space, const Block& block, const Pass& pass, int team_size) {
-  switch (pass.kind) {
-    case Pass::first_round:
-    case Pass::second_round:
-      return launch_portable<StatisticsKernel, Student>("kloss::statistics", space, block, pass,
-                                                        team_size);
-    case Pass::gradient:
-      return launch_portable<GradientKernel, Student>("kloss::gradient", space, block, pass,
-                                                      team_size);
-    case Pass::single_read: return launch_single_read<Student>(space, block, pass, team_size);
+template <class Student>
+void run_team_pass(const Backend& backend, const Block& block, const Pass& pass,
+                   int host_team_size) {
+#ifdef KOKKOS_ENABLE_CUDA
+  if (pass.kind == Pass::single_read) {
+    const auto& space = std::any_cast<const Kokkos::Cuda&>(backend.space());
+    return TunedVariants::choose<Student>(block, [&]<class Variant>(Variant) {
+      launch_single_read(space, SingleReadJob<Variant>{block, pass});
+    });
   }
+#endif
+  with_space(backend, [&](const auto& space) {
+    if (pass.kind == Pass::gradient)
+      return launch_portable<GradientKernel, Student>(space, block, pass, host_team_size);
+    launch_portable<StatisticsKernel, Student>(space, block, pass, host_team_size);
+  });
 }
 
-template void run_team_pass<HostSpace, KLOSS_STUDENT>(const HostSpace&, const Block&, const Pass&,
-                                                      int);
-#ifdef KLOSS_HAS_DEVICE
-template void run_team_pass<DefaultSpace, KLOSS_STUDENT>(const DefaultSpace&, const Block&,
-                                                         const Pass&, int);
-#endif
+template void run_team_pass<KLOSS_STUDENT>(const Backend&, const Block&, const Pass&, int);
 
 }  // namespace kloss::detail

@@ -1,17 +1,17 @@
-// The few compiled forms of each sweep.
+// The variants that each sweep is compiled in.
 //
 // The formulas test every option at run time. A variant overwrites the options that it does not
 // serve with constants, and the compiler then removes those tests and the code behind them.
 #pragma once
 
-#include "sweep/block.hpp"
+#include "rows/block.hpp"
 #include "terms/divergences.hpp"
 
 namespace kloss::detail {
 
 /// What a block needs, or what a variant serves, as a set of bits.
 namespace feature {
-// A block needs one of these curves, and one of the three after them.
+// A block needs `linear` or `capped`, and one of `no_teacher`, `one_round` and `two_rounds`.
 inline constexpr unsigned linear = 1U << 0;
 inline constexpr unsigned capped = 1U << 1;
 inline constexpr unsigned no_teacher = 1U << 2;
@@ -28,9 +28,9 @@ inline constexpr unsigned chosen = 1U << 10;
 inline constexpr unsigned moments = 1U << 11;
 inline constexpr unsigned rare = 1U << 12;  ///< all other options
 
-/// Not a need: the variant is compiled once for each class of divergence.
+/// Only for a variant: it is compiled once for each class of divergence.
 inline constexpr unsigned per_divergence = 1U << 13;
-/// For an epilogue GEMM: it stores the logits.
+/// An epilogue GEMM stores the logits, for a top-k.
 inline constexpr unsigned storing = 1U << 14;
 
 inline constexpr unsigned common_labels = linear | no_teacher | smoothing | entropy | accumulation;
@@ -63,24 +63,29 @@ template <class StudentType, unsigned kServed, class Term = void>
 struct Variant {
   using Student = StudentType;
   static constexpr bool has_teacher = (kServed & feature::teacher) != 0;
-  static constexpr bool is_lean =
+  /// Plain labels, with at most the entropy beside them. Such a kernel needs the fewest registers.
+  static constexpr bool is_minimal =
       (kServed & ~(feature::linear | feature::no_teacher | feature::entropy | feature::storing)) ==
       0;
 
-  /// Off the label's column, its gradient is a multiple of the exponential times the cap's slope.
+  /// Except at the label, the gradient is a multiple of the exponential times the cap's slope.
   static constexpr bool is_plain =
       (kServed & ~(feature::linear | feature::capped | feature::no_teacher)) == 0;
 
-  /// A column that holds -inf may still add to its sums, unless Chunk::holes names it.
+  /// Some terms would count a column that holds -inf, so Chunk::holes must name the set-aside ones.
   static constexpr bool needs_holes = (kServed & ~(feature::common_chosen | feature::storing)) != 0;
 
   /// Its one divergence leaves notes in the teacher's place.
   static constexpr bool notes = requires { Term::notes; };
 
+  /// The chunks that a thread loads before it uses any: 64 bytes, which stay in registers.
+  static constexpr int chunks_per_batch = has_teacher ? 2 : 4;
+
   static KLOSS_INLINE constexpr bool serves(unsigned features) {
     return (features & ~kServed) == 0;
   }
 
+  /// `block`, with constants for the options that this variant does not serve.
   static KLOSS_INLINE Block narrow(Block block) {
     LossSpec& spec = block.spec;
     block.student.type = storage_type<Student>;
@@ -101,7 +106,8 @@ struct Variant {
     }
     if (!serves(feature::smoothing)) spec.smoothed = false;
     if (!serves(feature::entropy)) spec.entropy = false;
-    // Such a variant comes after the same without softening, and so gets no other block.
+    // Fix `softened` to true, so that the compiler drops the branch. This is safe only because
+    // `TunedVariants` lists the unsoftened variant first.
     if (serves(feature::softening | feature::per_divergence)) spec.softened = true;
     if (!serves(feature::softening)) {
       spec.softened = false;
@@ -129,7 +135,7 @@ struct Variant {
 /// Variants to choose from, the narrowest first. Each costs seconds to compile.
 template <unsigned... kServed>
 struct Variants {
-  /// Calls `use` with the first that serves `block`.
+  /// Calls `use` with the first variant that serves `block`.
   template <class Student, class Use>
   static void choose(const Block& block, Use use) {
     const unsigned needed = features_of(block);
@@ -152,12 +158,13 @@ struct Variants {
 
 using GeneralVariants = Variants<feature::any_labels, feature::any_teacher>;
 
+/// For the portable schedule on a device.
 using CommonVariants = Variants<
     feature::linear | feature::no_teacher, feature::linear | feature::no_teacher | feature::entropy,
     feature::common_labels, feature::common_chosen, feature::common_teacher | feature::one_round,
     feature::common_teacher | feature::two_rounds, feature::any_labels, feature::any_teacher>;
 
-/// For the single-read schedules, which have half the time per column that two passes have.
+/// For the single read and the host, which memory leaves the least time for each column.
 using TunedVariants =
     Variants<feature::linear | feature::no_teacher, feature::capped | feature::no_teacher,
              feature::linear | feature::teacher | feature::per_divergence,

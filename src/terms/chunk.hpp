@@ -5,8 +5,8 @@
 
 namespace kloss::detail {
 
-/// Adjacent columns of one row. Lanes outside [first, last) are not columns, and hold -inf. The
-/// same goes for `holes`.
+/// Adjacent columns of one row. Lanes outside [first, last), and those in `holes`, do not count
+/// as columns, and hold -inf.
 template <class Lanes>
 struct Chunk {
   using LaneSet = typename Lanes::LaneSet;
@@ -46,9 +46,9 @@ struct Chunk {
 template <class Lanes>
 struct Shifted {
   Lanes student;
-  Lanes slope;     ///< of the student's cap
-  Lanes exp;       ///< of the student's
-  Lanes soft_exp;  ///< the same at the divergence's temperature
+  Lanes slope;     ///< the derivative of the student's cap
+  Lanes exp;       ///< exp(u - u(max)) for the student
+  Lanes soft_exp;  ///< `exp` at the divergence's temperature
   Lanes teacher;
   bool noted = false;  ///< as for a Chunk
 };
@@ -58,7 +58,7 @@ KLOSS_INLINE Lanes teacher_exp(const LossSpec& spec, const Shifted<Lanes>& shift
   return exp2(shifted.teacher * spec.teacher.bits);
 }
 
-/// When the maxima rise: the former ones as shifted logits, and the factors of their exponentials.
+/// How sums change when the maxima rise: the old maxima as shifted logits, and their exponentials.
 template <class Sum>
 struct Rescaling {
   Sum student;
@@ -68,11 +68,11 @@ struct Rescaling {
   Sum teacher_exp;
 };
 
-/// What a divergence works out once for a row, for its second round and its gradient.
+/// What a divergence computes once for a row, for its second round and its gradient.
 struct DivergenceCoefficients {
   float student = 0;  ///< multiplies the student's exponential; 0 if there is no gradient
-  float teacher = 0;  ///< normalises the teacher's
-  float mean = 0;     ///< of what the gradient centres
+  float teacher = 0;  ///< normalises the teacher's exponential
+  float mean = 0;     ///< the mean under q that the gradient subtracts
 };
 
 /// One class's share f(p, q) of a divergence, or the sum of several.
@@ -87,13 +87,13 @@ struct ClassTerm {
   }
 };
 
-/// exp(log_weight) * value, in which 0 log 0 is 0, and any chance of +inf is +inf.
+/// exp(log_weight) * value. A weight of exactly 0 gives 0, and any other times +inf gives +inf.
 KLOSS_INLINE double expected(double log_weight, double value) {
   if (log_weight == -infinity) return 0;
   return value == infinity ? value : exp(log_weight) * value;
 }
 
-/// NaN if a row has no distribution: it holds NaN or +inf, or nothing but -inf.
+/// A row's sum of exponentials, or NaN if the row holds NaN, +inf, or nothing but -inf.
 template <class Real>
 KLOSS_INLINE Real checked(Real sum) {
   return sum > 0 ? sum : static_cast<Real>(not_a_number);

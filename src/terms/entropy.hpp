@@ -44,7 +44,7 @@ class EntropyTerm {
         gradient + shifted.exp * factor_ * (at_least(shifted.student, log_of_zero) - mean_shifted_);
   }
 
-  /// An exponential times its own logarithm is below 1.
+  /// This uses that |e log2 e| < 1 for any e in [0, 1].
   KLOSS_INLINE float bound(const LossSpec& spec) const {
     return fabsf(factor_) * (1 / spec.student.bits - mean_shifted_);
   }

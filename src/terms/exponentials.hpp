@@ -10,7 +10,8 @@
 
 namespace kloss::detail {
 
-/// r is one of the row's logits, so the maximum is no lower. This moves the usable range upwards.
+/// r is one of the row's logits, so the maximum is never below it. Dividing by 2^17 leaves more of
+/// float32's range for maxima above r.
 inline constexpr float headroom_bits = 17;
 
 /// log2 of the stored exponential at x.
@@ -48,11 +49,11 @@ class StoredRow {
         to_shifted_(Math<float>::exp2(-top_bits_)),
         only_maximum_above_(row.student_sum < 1.5F ? 0.75F : infinity) {}
 
-  /// What they are multiplied by.
+  /// The gradient is this times the stored exponentials.
   KLOSS_INLINE float factor() const { return gradient_.exp_factor() * to_shifted_; }
 
-  /// Whether they, their sums in a GEMM, and `factor` times a hidden state stay within float32's
-  /// range, and keep every gradient element above 1e-30. So the maximum may be 51 above r.
+  /// Whether the exponentials, their sums in a GEMM, and `factor` times a hidden state all stay in
+  /// float32's range, and lose no gradient element above 1e-30. The maximum may be 51 above r.
   KLOSS_INLINE bool in_range(float factor) const {
     const bool usable =
         gradient_.exp_factor() == 0 || (fabsf(factor) > 0x1p-90F && fabsf(factor) < 0x1p40F);
@@ -60,9 +61,9 @@ class StoredRow {
   }
   static KLOSS_INLINE bool is_storable(float value) { return fabsf(value) < 0x1p60F; }
 
-  /// The whole gradient of a chunk of them, without a cap. It is no more accurate than they are,
-  /// and terms cancel in two columns. The label's is to be made from its logit. One that has most
-  /// of the probability is the maximum's, whose exponential is exactly 1.
+  /// The whole gradient of a chunk of stored exponentials, without a cap. They are rounded, which
+  /// matters in the two columns where terms cancel. The label's column is computed from its logit
+  /// afterwards. A column with most of the probability is the maximum, so its exponential is 1.
   template <class Lanes>
   KLOSS_INLINE Lanes gradient(const Chunk<Lanes>& stored) const {
     const Lanes rounded = stored.student * to_shifted_;

@@ -29,7 +29,7 @@ class Jsd {
     return not_negative(ln2 * sum / shared_normaliser(spec, row));
   }
 
-  /// The teacher's coefficient is added to its log2.
+  /// Here the teacher's coefficient is added to log2 of its exponential, and not multiplied.
   static KLOSS_INLINE DivergenceCoefficients coefficients(const LossSpec& spec,
                                                           const Statistics<float>& row,
                                                           float factor) {

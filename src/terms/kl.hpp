@@ -2,7 +2,7 @@
 //
 // Each is the mean of a log-ratio of unnormalised probabilities, plus the logarithms of the
 // normalisers. The ratio is taken column by column: near p = q, the difference of two separate sums
-// would be all rounding.
+// would be lost to cancellation.
 #pragma once
 
 #include "terms/chunk.hpp"
@@ -15,7 +15,7 @@ class Kl {
  public:
   static constexpr Divergence kind = kReverse ? Divergence::reverse_kl : Divergence::forward_kl;
   static constexpr bool second_round = false;
-  /// Of e * log-ratio, with the e of the model that the divergence averages over.
+  /// One sum: the log-ratio times the exponential of the model that the divergence averages over.
   static constexpr int sums = 1;
 
   static KLOSS_INLINE void prepare(LossSpec& spec) {
@@ -80,7 +80,7 @@ class Kl {
     }
   }
 
-  /// In reverse, one column's share of the mean exceeds that mean by the entropy at most.
+  /// In reverse, |q log(q / p)| is at most the KL plus the entropy, which is below 30 bits.
   static KLOSS_INLINE float bound(const LossSpec& spec, const DivergenceCoefficients& row,
                                   float student_sum) {
     if (!kReverse) return fabsf(row.student) + fabsf(row.teacher);

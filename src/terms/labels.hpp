@@ -22,15 +22,8 @@ class LabelTerms {
       sums.shifted_sum += shifted.student.fold();
       sums.weight_sum += static_cast<float>(Lanes::parts);
     } else {
-      const Lanes given = class_weights(spec, chunk);
-      Lanes weights = given;
-      Lanes products = given * shifted.student;
-      if (spec.class_weights != nullptr) {
-        weights = scaled(spec, given);
-        // A weight that this flushes to 0 may still count, beside a masked column's logit.
-        products = if_equal(weights, 0, scaled(spec, products), weights * shifted.student);
-      }
-      sums.shifted_sum += if_equal(given, 0, 0, products).fold();
+      const Lanes weights = class_weights(spec, chunk);
+      sums.shifted_sum += if_equal(weights, 0, 0, weights * shifted.student).fold();
       sums.weight_sum += weights.fold();
     }
   }
@@ -64,25 +57,24 @@ class LabelTerms {
     const float inverse_sum = inverse(row.student_sum);
     exp_factor_ = (at_label_ + shared_factor) * inverse_sum;
     label_exp_factor_ = shared_factor * inverse_sum;
-    label_pull_ = at_label_ * (row.off_label_sum * inverse_sum);
+    others_share_ = at_label_ * (row.off_label_sum * inverse_sum);
   }
 
-  /// Off the label's column, the gradient is this times the exponential, less the smoothing.
+  /// Except at the label, the gradient is this times the exponential, less the smoothing.
   KLOSS_INLINE float exp_factor() const { return exp_factor_; }
 
-  /// In the label's column, q - 1 would be all rounding, so it is the other columns' share.
+  /// At the label, q - 1 would cancel, so this uses minus the other columns' probability instead.
   template <class Lanes>
   KLOSS_INLINE Lanes gradient(const LossSpec& spec, const Chunk<Lanes>& chunk,
                               const Shifted<Lanes>& shifted) const {
     Lanes result = shifted.exp * exp_factor_;
     if (static_cast<unsigned>(chunk.label_lane) < Lanes::width) {
       result = if_equal(Lanes::lane_numbers(), static_cast<float>(chunk.label_lane),
-                        shifted.exp * label_exp_factor_ - label_pull_, result);
+                        shifted.exp * label_exp_factor_ - others_share_, result);
     }
     if (!spec.smoothed) return result;
-    return spec.class_weights == nullptr
-               ? result - everywhere_
-               : result - scaled(spec, class_weights(spec, chunk)) * everywhere_;
+    return spec.class_weights == nullptr ? result - everywhere_
+                                         : result - class_weights(spec, chunk) * everywhere_;
   }
 
   KLOSS_INLINE float bound(const LossSpec& spec, const Statistics<float>& row) const {
@@ -105,16 +97,11 @@ class LabelTerms {
     return Lanes::load(weights).replaced(chunk.holes, 0);
   }
 
-  template <class Lanes>
-  static KLOSS_INLINE Lanes scaled(const LossSpec& spec, const Lanes& values) {
-    return values * *spec.class_weight_scale;
-  }
-
   float at_label_;
   float everywhere_;
   float exp_factor_;
   float label_exp_factor_;
-  float label_pull_;
+  float others_share_;
 };
 
 }  // namespace kloss::detail

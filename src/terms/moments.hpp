@@ -14,7 +14,7 @@ struct Moments {
   static KLOSS_INLINE void add(const LossSpec& spec, const Chunk<Lanes>& chunk,
                                const Shifted<Lanes>& shifted, Statistics<Sum>& sums) {
     if (!spec.moments) return;
-    // u is odd in x, so its shift from u(0) gives it without the rounding of the row's maximum.
+    // u is odd in x. So u(-|x|) - u(0) gives u, free of any rounding by the row's maximum.
     const Lanes& x = chunk.student;
     const Lanes below = MaxShift(spec.student, 0).at(at_most(x, 0 - x)).shifted;
     const Lanes logit = if_less(x, 0, below, 0 - below);

@@ -6,12 +6,12 @@
 namespace kloss::detail {
 
 struct NormaliserTerms {
-  /// L - u(max), which a constant added to u leaves alone.
+  /// L - u(max), which does not change if a constant is added to u.
   static KLOSS_INLINE double log_sum(const Statistics<float>& row) {
     return log(checked(double{row.student_sum}));
   }
 
-  /// The same, to its relative accuracy if the label has nearly all of the probability.
+  /// L - u(max), which keeps its relative accuracy if the label has nearly all of the probability.
   static KLOSS_INLINE double log_sum_at_label(const Statistics<float>& row) {
     const bool leads = row.label_logit == row.student_max && row.student_sum < 2;
     return leads ? log1p(double{row.off_label_sum}) : log_sum(row);
@@ -27,7 +27,7 @@ struct NormaliserTerms {
     return ln2 * spec.student.bits * MaxShift(spec.student, row.student_max).shifted(x);
   }
 
-  /// u - L, likewise.
+  /// u - L, for one of the row's logits.
   static KLOSS_INLINE double log_prob(const LossSpec& spec, const Statistics<float>& row, float x) {
     return below_max(spec, row, x) - log_sum(row);
   }

@@ -68,9 +68,9 @@ class Shifter {
   MaxShift teacher_;
 };
 
-/// Adds chunks to the sums of one round. In the first round `known` holds maxima at least as high
-/// as the chunks'; in the second, the whole row's first round. The label's logit is one element, so
-/// the schedule reads it itself.
+/// Adds chunks to the sums of one round. In the first round, `known` holds maxima at least as high
+/// as the chunks'. In the second, it holds the whole row's first round. The schedule reads the
+/// label's logit itself.
 class Accumulator {
  public:
   KLOSS_INLINE Accumulator(const LossSpec& spec, Fields round, const Statistics<float>& known)
@@ -119,8 +119,8 @@ class Accumulator {
   float max_;
 };
 
-/// Gives `part` the maxima of `whole`, which are no lower. Parts with the same maxima merge field
-/// by field.
+/// Rescales `part` to the maxima of `whole`, which are no lower than its own. Parts with the same
+/// maxima can be joined field by field.
 template <class Sum, class Other>
 KLOSS_INLINE void rescale_sums(const LossSpec& spec, const Statistics<Other>& whole,
                                Statistics<Sum>& part) {
@@ -139,7 +139,7 @@ KLOSS_INLINE void rescale_sums(const LossSpec& spec, const Statistics<Other>& wh
   part.teacher_max = whole.teacher_max;
 }
 
-/// The same, if either maximum is higher.
+/// Rescales `running` to `maxima`, if either of those is higher than its own.
 template <class Sum>
 KLOSS_INLINE void raise_maxima(const LossSpec& spec, const Statistics<float>& maxima,
                                Statistics<Sum>& running) {
@@ -177,8 +177,8 @@ KLOSS_INLINE void join_fields(const LossSpec& spec, Fields fields, Statistics<Su
       into, part);
 }
 
-/// The reduction of one round, over threads, slices, blocks and ranks. In double, a chain of any
-/// length is accurate.
+/// The reduction of one round, over threads, slices, blocks and ranks. In double, any number of
+/// joins is accurate.
 template <class Sum>
 struct Merge {
   const LossSpec& spec;

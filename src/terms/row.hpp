@@ -12,14 +12,14 @@ struct RowFactors : Terms<float> {
 };
 
 /// Whether the teacher's probabilities are all 0, as a row of padding's are. Its divergence is 0.
-KLOSS_INLINE bool is_untaught(const LossSpec& spec, const Statistics<float>& row) {
+KLOSS_INLINE bool teacher_is_all_zeros(const LossSpec& spec, const Statistics<float>& row) {
   return spec.teacher.curve == Curve::logarithm && row.teacher_sum == 0;
 }
 
 /// The few coefficients from which each element of a row's gradient, with respect to x, follows.
 class RowGradient {
  public:
-  /// Lanes that are not columns hold anything.
+  /// The result is unspecified in lanes that are not columns.
   template <class Lanes>
   KLOSS_INLINE Lanes at(const Chunk<Lanes>& chunk) const {
     return at(chunk, shifter_.shift(chunk));
@@ -39,14 +39,14 @@ class RowGradient {
     return gradient;
   }
 
-  /// At one logit, with `more` added to the gradient by u.
+  /// The gradient at one logit. `more` is added to it before the cap's slope is applied.
   KLOSS_INLINE float at_column(float x, int column, const Label& label, float more = 0) const {
     const Chunk<Single> chunk{x, 0, column, 0, 1, label.column - column};
     const Shifted<Single> shifted = shifter_.shift(chunk);
     return (at(chunk, shifted) + shifted.slope * more).part[0];
   }
 
-  /// The gradient has this times each column's exponential, and times its cap's slope.
+  /// Each column's gradient includes this times its exponential, times its cap's slope.
   KLOSS_INLINE float exp_factor() const { return labels_.exp_factor() + unchosen_.exp_factor(); }
 
   /// Whether exponentials relative to the row's maximum are too small to give this gradient.
@@ -63,7 +63,7 @@ class RowGradient {
         labels_(spec, label, row, factors, NormaliserTerms::probability_factor(spec, row, factors)),
         entropy_(spec, row, factors.entropy),
         unchosen_(spec, row, factors.unchosen, factors.divergence * spec.softening) {
-    const float factor = is_untaught(spec, row) ? 0 : factors.divergence * spec.softening;
+    const float factor = teacher_is_all_zeros(spec, row) ? 0 : factors.divergence * spec.softening;
     with_divergence(spec, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
       divergence_ = Term::coefficients(spec, row, factor);
     });
@@ -90,25 +90,26 @@ class Row {
     LabelTerms::finish(spec_, label_, statistics_, values);
     EntropyTerm::finish(spec_, statistics_, values);
     with_divergence(spec_, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
-      values.divergence = is_untaught(spec_, statistics_) ? 0 * checked(statistics_.student_sum)
-                                                          : Term::value(spec_, statistics_);
+      values.divergence = teacher_is_all_zeros(spec_, statistics_)
+                              ? 0 * checked(statistics_.student_sum)
+                              : Term::value(spec_, statistics_);
     });
     return values;
   }
 
-  /// 0 for a row without a number.
+  /// 0 if the row holds only NaN.
   KLOSS_INLINE int argmax() const {
     return statistics_.argmax == no_column ? 0 : statistics_.argmax;
   }
 
-  /// Of the terms, each times its factor.
+  /// The gradient of the sum of the terms, each times its factor.
   KLOSS_INLINE RowGradient gradient(RowFactors factors) const {
     const auto gain = static_cast<float>(spec_.student.gain);
     for_each_term([&](float& factor) KLOSS_LAMBDA_INLINE { factor *= gain; }, factors);
     return {spec_, label_, statistics_, factors};
   }
 
-  /// No element of that gradient is larger, but those of chosen columns.
+  /// A bound on the magnitude of every element of that gradient, except in chosen columns.
   KLOSS_INLINE float gradient_bound(const RowFactors& factors) const {
     const RowGradient of = gradient(factors);
     float bound =

@@ -1,23 +1,24 @@
 // The columns that the first round sets aside: the label and, if a top-k teacher has a class for
 // its tail, the teacher's ids.
 //
-// A sure student puts nearly all of its probability on those columns. What it leaves for the others
-// would be lost in a float32 sum of all columns, or underflow beside their maximum. So the sweeps
-// reduce the other columns alone, with their own maximum, and `whole_row` merges in the rest.
+// A confident student puts nearly all of its probability on those columns. What it leaves for the
+// others would be lost in a float32 sum of all columns, or underflow beside their maximum. So the
+// sweeps reduce the other columns alone, with their own maximum, and `whole_row` merges in the
+// rest.
 #pragma once
 
-#include "lanes/storage.hpp"
+#include "simd/storage.hpp"
 #include "terms/online_softmax.hpp"
 
 namespace kloss::detail {
 
-/// A place among a row's chosen columns. They rise, and end with `no_column`.
+/// A position in a row's chosen columns, which rise and end with `no_column`.
 struct ChosenCursor {
   const int* place = nullptr;
-  int column = no_column;  ///< what is there
+  int column = no_column;  ///< the column at `place`
 
-  /// At the first of the `count` in `columns` that is not below `column`. Each step reads several
-  /// at once, since a device may wait a microsecond for each read that depends on another.
+  /// Finds the first of `count` `columns` that is not below `column`. Each step loads eight at
+  /// once, since a GPU may wait a microsecond for each load that depends on another.
   static KLOSS_INLINE ChosenCursor find(const int* columns, int count, int column) {
     constexpr int ways = 8;
     while (count > 0) {
@@ -66,20 +67,22 @@ struct ListedColumns {
   bool has_label;
 };
 
-/// `others`, which has the label's logits, with the label's column merged in.
+/// Merges the label's column into the statistics of the `others`, which carry the label's logits.
 KLOSS_INLINE Statistics<float> with_label(const LossSpec& spec, const Statistics<float>& others,
                                           int label) {
   Statistics<float> row = others;
   const Chunk<Single> column[] = {{others.label_logit, others.teacher_label_logit, label, 0, 1}};
   Accumulator(spec, Fields::first_round, raise_maxima(spec, column, row)).add(column[0], row);
-  // In two steps, since the factor may underflow where its product with the sum does not.
+  // Multiply by the square root twice, since the factor may underflow where its product with the
+  // sum does not.
   const float drop = MaxShift(spec.student, row.student_max).shifted(others.student_max);
   const float root = Math<float>::exp2(drop * (spec.student.bits / 2));
   row.off_label_sum = others.student_sum * root * root;
   return row;
 }
 
-/// A row's complete first round, from that of its `others`. `listed` is read only for a tail.
+/// A row's complete first round, from that of the columns that were not set aside.
+/// `listed` is read only for a tail.
 KLOSS_INLINE Statistics<float> whole_row(const LossSpec& spec, Statistics<float> others, int label,
                                          const ListedColumns* listed) {
   if (spec.sums_tail) {

@@ -6,7 +6,7 @@
 
 namespace kloss::detail {
 
-/// One row's own, for each model.
+/// One row's own temperatures.
 struct Temperatures {
   float student;
   float teacher;
@@ -26,29 +26,27 @@ struct LossSpec {
   bool softened = false;                     ///< the divergence has a temperature of its own
   bool row_temperatures = false;             ///< each row has a spec of its own; see `spec_of_row`
   bool moments = false;
-  /// In place of `divergence`, for a teacher that lists a few columns, and that no sweep reads.
+  /// Replaces `divergence` for a top-k teacher, which the sweeps do not read.
   Divergence top_k = Divergence::none;
-  bool sums_tail = false;  ///< it needs 1 - Q, so the first round sets its columns aside
+  bool sums_tail = false;  ///< `top_k` needs 1 - Q, so the first round sets the ids aside
 
   const float* class_weights = nullptr;
-  /// What they are multiplied by. A label's own weight already is.
-  const float* class_weight_scale = nullptr;
   float label_share = 1;    ///< 1 - smoothing
   float uniform_share = 0;  ///< smoothing / V
 
-  float soft_bits = 0;  ///< the student's bits, at the divergence's temperature
+  float soft_bits = 0;  ///< `student.bits` at the divergence's temperature
   float softening = 1;  ///< 1 / that temperature
 
   // Set from the divergence's class.
   int divergence_sums = 0;    ///< how many of Statistics::divergence it uses
-  bool second_round = false;  ///< they need both normalisers, and so come after all other sums
+  bool second_round = false;  ///< those sums need both normalisers, and so a second round
 
-  /// The JSD's mixture. A float may not tell beta from 1, so each share is rounded by itself.
+  /// The JSD's mixture. Beta and 1 - beta are rounded to float separately, in case beta is near 1.
   double beta = 0;
   float teacher_share = 0;
   float student_share = 0;
-  /// What a KL or a soft cross-entropy averages is each model's shifted logit times its slope, in
-  /// units of `log_ratio_bits`.
+  /// A KL or a soft cross-entropy averages this log-ratio, in bits:
+  /// log_ratio_bits * (student_slope * student's shifted logit + teacher_slope * teacher's).
   float student_slope = 0;
   float teacher_slope = 0;
   float log_ratio_bits = 0;

@@ -9,10 +9,10 @@ namespace kloss::detail {
 /// Columns are numbered by an int, with room to spare for the ends of a chunk.
 inline constexpr int most_columns = 1 << 30;
 inline constexpr int no_column = most_columns + most_columns / 2;
-/// Among the caller's ids.
+/// The id that the caller pads with.
 inline constexpr int padding_id = -1;
 
-/// `Sum` is float in memory, a register of lanes while summing, and double in a long merge.
+/// `Sum` is float in memory, a vector register while the host sums, and double in a long merge.
 template <class Sum>
 struct Statistics {
   float student_max = -FLT_MAX;
@@ -21,7 +21,7 @@ struct Statistics {
 
   Sum student_sum{};          ///< of e
   Sum label_logit{};          ///< the label's x, or 0 if the label is elsewhere
-  Sum teacher_label_logit{};  ///< the same for the teacher
+  Sum teacher_label_logit{};  ///< the teacher's x at the label, likewise
   Sum shifted_sum{};          ///< of class weight * shifted logit
   Sum weight_sum{};           ///< of class weight
   Sum entropy_sum{};          ///< of e * shifted logit
@@ -37,7 +37,7 @@ struct Statistics {
   float tail_sum = 0;       ///< their `soft_sum`, relative to `tail_max`
 };
 
-/// A set of fields. Every objective needs the first round, of maxima and sums.
+/// A set of the fields of Statistics. The first round has the maxima and the sums.
 enum class Fields {
   maxima = 1,
   sums = 2,
@@ -55,8 +55,8 @@ KLOSS_INLINE constexpr Fields sums_of(Fields round) {
   return round == Fields::first_round ? Fields::sums : round;
 }
 
-/// For each of `fields` that the objective uses, calls `visit` with the way that field combines,
-/// and with that field of each of `statistics`.
+/// For each of `fields` that the objective uses, calls `visit(join, field...)` with the function
+/// that joins the field, and with that field of each of `statistics`.
 KLOSS_CALLS_EITHER_SIDE
 template <class Visit, class... Each>
 KLOSS_INLINE void for_each_field(const LossSpec& spec, Fields fields, Visit visit,
@@ -88,7 +88,8 @@ KLOSS_INLINE void for_each_field(const LossSpec& spec, Fields fields, Visit visi
     if (spec.divergence_sums > 0) visit(Plus{}, statistics.divergence[0]...);
     if (spec.divergence_sums > 1) visit(Plus{}, statistics.divergence[1]...);
   }
-  // What `forward` may have and `backward` may lack comes last, so that they pack the rest alike.
+  // Fields that `forward` may use and `backward` may not come last, so that both pack the rest
+  // alike.
   if (includes(fields, Fields::sums)) {
     if (spec.entropy) visit(Plus{}, statistics.entropy_sum...);
     if (spec.argmax) visit(Least{}, statistics.argmax...);

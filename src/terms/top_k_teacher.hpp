@@ -24,7 +24,7 @@ struct TopKTeacher {
 
   Tail tail = Tail::bucket;
   double tail_floor = 0;
-  double softening = 1;  ///< 1 / its temperature
+  double softening = 1;  ///< 1 / the teacher's temperature
 
   KLOSS_INLINE bool is_normalised() const {
     return tail == Tail::zero || tail == Tail::renormalize;
@@ -35,7 +35,7 @@ struct TopKTeacher {
     return tail == Tail::bucket || (tail == Tail::zero && !averages_over_teacher(kind));
   }
 
-  /// Whether `early_factors` are the final ones.
+  /// Whether the unchosen columns' factors follow from the teacher alone; see `early_factors`.
   bool knows_factors_early(Divergence kind) const {
     return tail == Tail::renormalize || averages_over_teacher(kind);
   }
@@ -60,15 +60,17 @@ struct TopKTeacher {
   }
 
   /// Whether p / P is 0 / 0. Such a row adds 0, as a dense row of zero probabilities does.
-  KLOSS_INLINE bool is_silent(const ListedTeacher& row) const { return row.log_sum == -infinity; }
+  KLOSS_INLINE bool is_all_zeros(const ListedTeacher& row) const {
+    return row.log_sum == -infinity;
+  }
 
   KLOSS_INLINE double tail_mass(const ListedTeacher& row) const {
     return tail == Tail::bucket ? Greatest{}(1 - row.mass, tail_floor) : 0;
   }
 
-  /// Where the slope is -p, the student is not needed.
+  /// For the forward KL and the cross-entropy. Each class's slope is -p, whatever the student is.
   KLOSS_INLINE UnchosenFactors early_factors(const ListedTeacher& row) const {
-    if (is_silent(row)) return {};
+    if (is_all_zeros(row)) return {};
     const double rest = tail_mass(row);
     return factors(-row.mass - rest, -rest);
   }
@@ -89,7 +91,7 @@ struct TopKTeacher {
   KLOSS_INLINE ClassTerm of_tail(const LossSpec& spec, const ListedTeacher& teacher,
                                  const Statistics<float>& row) const {
     if (!spec.sums_tail) return {};
-    // Neither rounding nor `tail_floor` may give the teacher a class that the student cannot have.
+    // If the student has no other column, take the teacher's small remainder for rounding.
     if (row.tail_sum == 0 && 1 - teacher.mass <= mass_slack) return {};
     const double log_q =
         ln2 * UnchosenTerm::tail_bits(spec, row) + log(double{row.tail_sum} / soft_sum(spec, row));
@@ -113,7 +115,7 @@ constexpr const char* name_of(Tail tail) {
   return nullptr;
 }
 
-/// After `set_divergence`: the sweeps then see no teacher.
+/// Call this after `set_divergence`. The sweeps then see no teacher.
 inline void set_top_k(LossSpec& spec, const TopKTeacher& teacher) {
   spec.top_k = spec.divergence;
   spec.sums_tail = teacher.has_tail_class(spec.top_k);

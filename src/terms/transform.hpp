@@ -1,11 +1,12 @@
 // From a stored value x to its shifted logit: u(x) less u at the running maximum.
 //
-// The formulas never form u. With u(x) - u(max) = ln2 * bits * shifted, each curve picks the unit
-// of `shifted` so that it is accurate near the maximum, and so that no sum of them can overflow.
+// The formulas never compute u itself. They use `shifted`, where u(x) - u(max) = ln2 * bits *
+// shifted. Each curve picks its unit so that `shifted` is accurate near the maximum, and no sum
+// overflows.
 #pragma once
 
 #include "kloss/objective.hpp"
-#include "lanes/pack.hpp"
+#include "simd/pack.hpp"
 
 namespace kloss::detail {
 
@@ -27,7 +28,7 @@ inline constexpr float most_scale = 1e6F;
 
 struct LogitMap {
   Curve curve = Curve::linear;
-  /// The cap is so high that the rounding of two nearby exponentials would show in u.
+  /// The cap is so high that u needs a more accurate difference of two nearby exponentials.
   bool high_cap = false;
   /// Set by the kernels that have registers for a second, faster form of the cap.
   bool shares_reciprocals = false;
@@ -95,7 +96,7 @@ class MaxShift {
     return at(x, map_.high_cap);
   }
 
-  /// One value's shifted logit, with all the accuracy there is.
+  /// One value's shifted logit, always by the more accurate form.
   KLOSS_INLINE float shifted(float x) const { return at(Single(x), true).shifted.part[0]; }
 
  private:
@@ -108,22 +109,23 @@ class MaxShift {
     // tanh, this keeps its accuracy where both are near 1, and so does the slope.
     constexpr bool scalars = Lanes::width == Lanes::parts;
     if (scalars && map_.shares_reciprocals && !careful && max_ < map_.limit / 5) {
-      // The usual case: no five E can overflow together. A GPU has few units for reciprocals and
-      // exponentials, and they limit a cap's speed. Vector registers would only wait longer.
+      // Four columns share one reciprocal, which is safe while a product of five E cannot overflow.
+      // A GPU's few units for reciprocals limit a cap's speed; the host would gain nothing.
       const Lanes growth = exp2(x * map_.rate);
       const Lanes both = (growth + 1).divided_into(damping_);
       return {(growth - origin_) * both, growth * both * (both * slope_factor_)};
     }
     const Lanes limited = at_most(x, map_.limit);
     const Lanes growth = exp2(limited * map_.rate);
-    // Vector lanes have an exponential of their own, and the maximum's difference must be 0.
+    // The vector exp2 rounds otherwise than the scalar one, and the maximum must give exactly 0.
     Lanes difference = growth - (scalars ? Lanes(origin_) : exp2(Lanes(max_ * map_.rate)));
     if (careful) {
       const Lanes step = (limited - max_) * map_.rate;
       difference = if_less(-1.5F, step, exp2_minus_one(step) * origin_, difference);
     }
     const Lanes damping = reciprocal(growth + 1);
-    // At the limit the slope would be 2^-118 for ever; past it, it is 0.
+    // Subtracting 2^-117 makes the slope exactly 0 from the limit on, where it would stay at
+    // 2^-118.
     return {difference * damping * damping_,
             at_least(growth * damping * (damping * 4) - 0x1p-117F, 0)};
   }

@@ -60,7 +60,7 @@ class Tvd {
   static constexpr int distance = 0;  ///< the sum of |q - p|
   static constexpr int signs = 1;     ///< the sum of q s
 
-  /// Within this share of q, rounding could give q - p either sign, so it has none. Equal models
+  /// Below this share of q, rounding could give q - p either sign, so its sign is 0. Equal models
   /// then get a gradient of 0, whatever their types and transforms.
   static constexpr float tie = 0x1p-17F;
 

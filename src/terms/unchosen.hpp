@@ -31,7 +31,7 @@ class UnchosenTerm {
     inverse_tail_ = inverse(row.tail_sum) * (is_far_ ? 1 : Math<float>::exp2(-bits));
   }
 
-  /// The factors of the tail stay apart, since their product may overflow.
+  /// The tail's two factors are applied one after the other, since their product may overflow.
   template <class Lanes>
   KLOSS_INLINE void add_gradient(const LossSpec& spec, const Chunk<Lanes>& chunk,
                                  const Shifted<Lanes>& shifted, Lanes& gradient) const {

@@ -200,10 +200,10 @@ def check_disagreements(device):
             kloss.check()
         assert kloss.cross_entropy(**usual) == expected
     # Budgets that give the same blocks may differ, and a new one needs no new context.
-    pools = set(kloss._process.process.pools)
+    pools = set(kloss._runtime.process.process.pools)
     for budget in range(1 << 24, 1 << 26, 1 << 24):
         assert kloss.cross_entropy(**usual, workspace_budget=budget if strays else None) == expected
-    assert set(kloss._process.process.pools) == pools
+    assert set(kloss._runtime.process.process.pools) == pools
     # Ranks whose first budgets differed may all ask for one of them.
     usual["shard"] = kloss.Shard(500 * dist.get_rank())
     for budget in (1_500_000 if strays else 3_000_000, 3_000_000, 1_500_000):

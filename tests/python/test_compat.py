@@ -211,13 +211,13 @@ def test_liger_scaled_cross_entropy(device, entropy, shape):
 
 @pytest.mark.parametrize("accum_dtype", [None, torch.bfloat16, torch.float32])
 def test_liger_scaled_cross_entropy_sums_in_accum_dtype(device, monkeypatch, accum_dtype):
-    sums, run = [], kloss._backward.run_backward
+    sums, run = [], kloss._ops.operators.run_backward
 
     def noted(tensors, results, *more, **named):
         sums.append(results["gradient.weight"].dtype)
         run(tensors, results, *more, **named)
 
-    monkeypatch.setattr(kloss._backward, "run_backward", noted)
+    monkeypatch.setattr(kloss._ops.operators, "run_backward", noted)
     hidden, weight = (leaf(rows, 8, device=device, dtype=torch.bfloat16) for rows in (6, 30))
     arguments = (hidden, weight, labels_for((6,), 30, device))
     # So many take a second call.

@@ -71,7 +71,7 @@ def test_a_fallback_takes_the_loss_for_stored_logits():
     model = tiny("llama")
     with_hook(model)
     with pytest.warns(kloss.UsageWarning):
-        assert "PlainLoss" in kloss.patch(model)(**batch()).loss.grad_fn.name()
+        assert "KlossCall" in kloss.patch(model)(**batch()).loss.grad_fn.name()
 
 
 @pytest.mark.parametrize(

@@ -112,5 +112,12 @@ def test_a_mistake_is_named(text):
 
 
 def test_what_check_reports_has_no_cpp_name():
-    message = kloss._messages.translated("kloss::Context::check: targets.labels holds 5 in row 1")
-    assert message == "kloss: labels holds 5 in row 1"
+    error = kloss.ArgumentError("`kloss::Context::check`: `targets.labels` holds 5 in row 1")
+    assert str(error) == "kloss: labels holds 5 in row 1"
+
+
+def test_a_wrapper_renames_the_arguments_and_not_the_prose():
+    with pytest.raises(kloss.ArgumentError) as caught:
+        kloss.cross_entropy(X, Y[None])
+    caught.value.rename({"labels": "target", "logits": "input"})
+    assert re.match(r"kloss: target has the leading shape .* of the logits", str(caught.value))

@@ -97,18 +97,19 @@ def test_it_lives_with_the_rest_of_pytorch(device, form):
 
 def test_it_takes_three_gemms_in_blocks_and_reports_the_terms(device, monkeypatch):
     layer, labels, per_token = rollout(device)
-    calls, run = [], kloss._row_blocks.run
+    verbs, blocks, run = [], [], kloss._runtime.engine.run
+    monkeypatch.setattr(
+        kloss._runtime.engine, "run", lambda verb, *rest: verbs.append(verb) or run(verb, *rest)
+    )
 
-    def noted(verb, tensors, results, options):
-        calls.append((verb, len(tensors["hidden"]), "kept" in tensors | results))
-        return run(verb, tensors, results, options)
+    def noted(terms, *slices):
+        blocks.append(len(terms.log_prob))
+        return policy(terms, *slices)
 
-    monkeypatch.setattr(kloss._row_blocks, "run", noted)
     source = kloss.Linear(*layer)
-    result = kloss.token_loss(source, labels, policy, *per_token, workspace_budget=SMALL_BUDGET)
-    assert calls == [
-        (verb, rows, True) for rows in (56, 56, 38) for verb in ("forward", "backward")
-    ]
+    result = kloss.token_loss(source, labels, noted, *per_token, workspace_budget=SMALL_BUDGET)
+    # The last call, on all rows, checks that the function does not mix them.
+    assert (verbs, blocks) == (["token_loss"], [80, 70, 150])
     with FlopCounterMode(display=False) as counter:
         result.loss.backward()
     assert counter.get_total_flops() == 0
@@ -135,13 +136,14 @@ def test_a_function_that_ignores_its_terms_trains_nothing(device):
 
 
 def test_many_blocks_sum_a_16_bit_gradient_in_float32(device):
-    hidden = torch.ones(4096, 8, device=device, dtype=torch.bfloat16)
-    labels = torch.zeros(4096, device=device, dtype=torch.int64)
+    hidden = torch.ones(16384, 8, device=device, dtype=torch.bfloat16)
+    labels = torch.zeros(16384, device=device, dtype=torch.int64)
+    blocks = []
 
     def ours(weight):
         source = kloss.Linear(hidden, weight)
         return kloss.token_loss(
-            source, labels, lambda t: t.log_prob, workspace_budget=SMALL_BUDGET
+            source, labels, lambda t: blocks.append(1) or t.log_prob, workspace_budget=2_700_000
         ).loss
 
     assert_same_training(
@@ -150,14 +152,19 @@ def test_many_blocks_sum_a_16_bit_gradient_in_float32(device):
         lambda weight: -F.cross_entropy(F.linear(hidden.double(), weight), labels),
         summed=torch.bfloat16,
     )
+    assert len(blocks) > 17
 
 
 def test_a_narrow_vocabulary_takes_many_rows_in_blocks(device):
     hidden, weight = leaf(20000, 8, device=device), leaf(3, 8, device=device)
     layer = kloss.Linear(hidden.bfloat16(), weight.bfloat16())
     labels = labels_for((20000,), 3, device)
-    result = kloss.token_loss(layer, labels, lambda t: -t.log_prob, workspace_budget=SMALL_BUDGET)
+    blocks = []
+    result = kloss.token_loss(
+        layer, labels, lambda t: blocks.append(1) or -t.log_prob, workspace_budget=3_000_000
+    )
     assert_loss(result.loss, F.cross_entropy(F.linear(hidden, weight).double(), labels))
+    assert len(blocks) > 2
 
 
 def test_the_example_learns():

@@ -180,9 +180,9 @@ def test_a_trainer_takes_the_same_steps(device, tmp_path, monkeypatch, method):
     expected = train()
     assert not torch.equal(expected[1][0], next(model.parameters()))
     adapter.patch()
-    calls, evaluate = [], kloss._request.evaluate
+    calls, evaluate = [], kloss._ops.request.evaluate
     monkeypatch.setattr(
-        kloss._request, "evaluate", lambda *given: calls.append(1) or evaluate(*given)
+        kloss._ops.request, "evaluate", lambda *given: calls.append(1) or evaluate(*given)
     )
     torch.testing.assert_close(train(), expected, rtol=1e-3, atol=1e-5)
     assert len(calls) >= 3

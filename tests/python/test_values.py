@@ -304,5 +304,6 @@ def test_a_temperature_of_one_element_on_the_cpu_is_a_number_for_one_row_too(dev
     x, labels = leaf(1, 9, device=device), labels_for((1,), 9, device)
     loss = kloss.cross_entropy(x, labels, temperature=torch.tensor([2.0]))
     assert_loss(loss, F.cross_entropy(x.double() / 2, labels))
-    elsewhere = kloss._request.Request(x.to("meta"), temperature=torch.tensor([2.0]))
+    elsewhere = kloss._ops.request.Request(x.to("meta"), None, None, None, False, None)
+    elsewhere.add_transform(1.0, None, torch.tensor([2.0]))
     assert elsewhere.options()["temperature"] == 2

@@ -44,7 +44,7 @@ def test_both_seams(device, keep):
         # verl's own kernel needs a GPU, where it multiplies in TF32.
         torch.testing.assert_close(of_kernel("none"), expected, rtol=1e-2, atol=1e-2)
     adapter.patch(keep=keep)
-    assert "PlainLoss" in FusedLinearForPPO()(*inputs, labels)[0].grad_fn.name()
+    assert "KlossCall" in FusedLinearForPPO()(*inputs, labels)[0].grad_fn.name()
     torch.testing.assert_close(results(), expected, rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(of_kernel("none"), expected, rtol=1e-4, atol=1e-5)
     for name in ("sum", "mean"):

@@ -7,12 +7,12 @@ namespace kloss::test {
 
 void fit_out(Context& context, const Place& place) {
   detail::Engine& engine = detail::Engine::of(context);
-  engine.backend().schedule().set_host_team_size(place.host_team_size);
+  engine.kernels().host_team_size = place.host_team_size;
   if (place.plain_epilogue) engine.set_epilogue(std::make_unique<PlainEpilogue>());
 }
 
-std::int64_t blocks_made_again(const Context& context) {
-  return detail::Engine::of(context).blocks_made_again();
+std::int64_t recomputed_blocks(const Context& context) {
+  return detail::Engine::of(context).recomputed_blocks();
 }
 
 }  // namespace kloss::test

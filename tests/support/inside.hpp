@@ -9,6 +9,6 @@ namespace kloss::test {
 void fit_out(Context& context, const Place& place);
 
 /// For which the device had to make the logits a second time.
-std::int64_t blocks_made_again(const Context& context);
+std::int64_t recomputed_blocks(const Context& context);
 
 }  // namespace kloss::test

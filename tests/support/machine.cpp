@@ -30,6 +30,7 @@ void copy(char* target, const char* source, std::size_t bytes) {
 
 ToolEvents events;
 std::int64_t live_bytes = 0;
+bool next_is_chained = false;
 
 }  // namespace
 
@@ -86,8 +87,13 @@ ToolEvents record_events(const std::function<void()>& action) {
   namespace tools = Kokkos::Tools::Experimental;
   events = {};
   live_bytes = 0;
-  tools::set_begin_parallel_for_callback(
-      [](const char* label, std::uint32_t, std::uint64_t*) { events.kernels.emplace_back(label); });
+  tools::set_profile_event_callback([](const char* name) {
+    next_is_chained = std::string_view(name) == "kloss::chained_launch";
+  });
+  tools::set_begin_parallel_for_callback([](const char* label, std::uint32_t, std::uint64_t*) {
+    events.kernels.emplace_back(label);
+    if (std::exchange(next_is_chained, false)) events.chained.emplace_back(label);
+  });
   tools::set_begin_fence_callback([](const char* label, std::uint32_t, std::uint64_t*) {
     // Kokkos itself fences around each kernel while a tool listens.
     const std::string_view name = label;

@@ -1,8 +1,7 @@
 // An epilogue GEMM in plain loops, so that the host can test everything around the GPU's.
 #pragma once
 
-#include "lanes/wide.hpp"
-#include "linear/epilogue_gemm.hpp"
+#include "linear/epilogue/tile_terms.hpp"
 
 namespace kloss::test {
 

@@ -2,7 +2,7 @@
 
 #include <numbers>
 
-#include "sweep/tiling.hpp"
+#include "rows/slicing.hpp"
 
 namespace kloss::test {
 

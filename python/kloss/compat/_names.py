@@ -1,11 +1,12 @@
-from __future__ import annotations
+"""Gives kloss's errors the peers' names for their arguments."""
 
 import functools
-import re
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import torch
+
+from kloss import ArgumentError
 
 Parameters = ParamSpec("Parameters")
 Returned = TypeVar("Returned")
@@ -14,9 +15,7 @@ Returned = TypeVar("Returned")
 def with_names(
     names: dict[str, str],
 ) -> Callable[[Callable[Parameters, Returned]], Callable[Parameters, Returned]]:
-    """Gives kloss's errors the peer's names for its arguments."""
-    # After "the", a word is prose.
-    pattern = r"(?<![\w.])(?<!the )({})\b".format("|".join(map(re.escape, names)))
+    """`names` maps kloss's names to those of the decorated function."""
 
     def decorate(function: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
         @functools.wraps(function)
@@ -25,9 +24,8 @@ def with_names(
                 return function(*arguments, **options)
             try:
                 return function(*arguments, **options)
-            except (TypeError, ValueError) as error:
-                if str(error).startswith("kloss:"):
-                    error.args = (re.sub(pattern, lambda match: names[match[0]], str(error)),)
+            except ArgumentError as error:
+                error.rename(names)
                 raise
 
         return wrapper

@@ -7,8 +7,9 @@ import sys
 import torch.distributed as dist
 from torch import Tensor
 
-from .._losses import cross_entropy
-from .._shards import equal_shards, over_all_classes, without_negatives
+from kloss import cross_entropy
+
+from ._conventions import equal_shards, over_all_classes, without_negatives
 from ._names import with_names
 
 __all__ = ["vocab_parallel_cross_entropy"]

@@ -8,8 +8,9 @@ import warnings
 import torch.distributed as dist
 from torch import Tensor
 
-from .._request import Request
-from .._shards import equal_shards
+from kloss import objective
+
+from ._conventions import equal_shards
 from ._names import with_names
 
 __all__ = ["parallel_cross_entropy"]
@@ -42,14 +43,16 @@ def parallel_cross_entropy(
         raise ValueError(f"z_loss_weight is {z_loss_weight}; it must be finite and non-negative")
     if target.numel() == math.prod(inp.shape[:-1]):
         target = target.reshape(inp.shape[:-1])
-    request = Request(
+    result = objective(
         inp,
+        target,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss_weight,
+        rows=["log_sum_exp"] if return_log_sum_exp else [],
+        detach_rows=True,
+        ignore_index=ignore_idx,
         reduction="mean" if reduce_loss else "none",
         inplace=overwrite_input,
         **equal_shards(inp.shape[-1], dist_process_group),
     )
-    request.add_labels(target, ignore_idx)
-    request.fields.update(label_smoothing=label_smoothing, z_weight=z_loss_weight, detached_rows=1)
-    request.ask_for(rows=["log_sum_exp"] if return_log_sum_exp else [])
-    found = request.evaluate()
-    return (found["loss"], found["rows.log_sum_exp"]) if return_log_sum_exp else found["loss"]
+    return (result.loss, result.rows["log_sum_exp"]) if return_log_sum_exp else result.loss

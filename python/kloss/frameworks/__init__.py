@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from .._submodules import submodule
+from ..compat._submodules import submodule
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -12,9 +12,9 @@ from megatron.core.models.common.language_module.language_module import Language
 from megatron.core.tensor_parallel import ColumnParallelLinear, gather_from_sequence_parallel_region
 from torch import Tensor, nn
 
-from .._arguments import Linear
-from .._losses import cross_entropy
-from .._shards import equal_shards, without_negatives
+from kloss import Linear, cross_entropy
+
+from ..compat._conventions import equal_shards, without_negatives
 from ._seams import find, with_forward
 
 __all__ = ["output_processor", "patch", "unpatch", "vocab_parallel_cross_entropy"]

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torchtitan.components.loss import IGNORE_INDEX, ChunkedLossWrapper, CrossEntropyLoss
 from torchtitan.distributed.spmd_types import current_spmd_mesh, spmd_mesh_size
 
-from .._deferred import Deferred
-from .._shard import shard_at
+from kloss import Linear, Shard, cross_entropy
+
 from ._seams import find, parameters_of, with_forward
 
 __all__ = ["FusedLoss"]
@@ -43,23 +43,45 @@ def _expect_gradient_precision(head: Any, hidden: Tensor) -> None:
         )
 
 
+class _HeadOutput(NamedTuple):
+    """Stands for the logits. FSDP finds the tensors in it, and may cast them to its output type."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    dtype: torch.dtype  # the weight's, before any such cast
+    scale: float
+    softcap: float | None
+
+    def new_zeros(self, *size: Any, **options: Any) -> Tensor:
+        """torchtitan's multi-token loss starts its sum from this."""
+        return self.hidden.new_zeros(*size, **options)
+
+
 def _cross_entropy(
-    pred: Deferred, labels: Tensor, *, global_vocab_size: int | None = None, reduction: str = "sum"
+    pred: _HeadOutput,
+    labels: Tensor,
+    *,
+    global_vocab_size: int | None = None,
+    reduction: str = "sum",
 ) -> Tensor:
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"scale": pred.scale, "softcap": pred.softcap}
     if spmd_mesh_size("tp") > 1:
         if global_vocab_size is None:
             raise ValueError("kloss: with tensor parallelism, the loss_fn needs global_vocab_size")
         group = current_spmd_mesh().get_group("tp")
         start = min(-(-global_vocab_size // group.size()) * group.rank(), global_vocab_size)
         # The decoder sums the gradient of its replicated output.
-        shard = shard_at(start, group, partial_hidden=True)
-        options = {"shard": shard, "vocab_size": global_vocab_size}
-    return pred.loss(labels, ignore_index=IGNORE_INDEX, reduction=reduction, **options)
+        shard = Shard(start, group, partial_hidden=True, reuse_check=True)
+        options.update(shard=shard, vocab_size=global_vocab_size)
+    bias = None if pred.bias is None else pred.bias.to(pred.dtype)
+    layer = Linear(pred.hidden.to(pred.dtype), pred.weight.to(pred.dtype), bias)
+    options.update(ignore_index=IGNORE_INDEX, reduction=reduction)
+    return cross_entropy(layer, labels, **options)
 
 
 class FusedLoss(ChunkedLossWrapper):  # type: ignore[misc]
-    """The wrapper keeps its care of FSDP and of backward, but its head makes no logits."""
+    """The wrapper still handles FSDP and backward, but the logits are never materialized."""
 
     @dataclass(kw_only=True, slots=True)
     class Config(ChunkedLossWrapper.Config):  # type: ignore[misc]
@@ -82,14 +104,13 @@ class FusedLoss(ChunkedLossWrapper):  # type: ignore[misc]
         _expect_known(lm_head)
         super().set_lm_head(lm_head)
 
-    def _logits(self, hidden: Tensor) -> Any:
+    def _logits(self, hidden: Tensor) -> _HeadOutput:
         head = self.lm_head
         _expect_gradient_precision(head, hidden)
         scale = getattr(head, "output_multiplier", 1)
         cap = getattr(head, "output_soft_cap_temp", None)
         # FSDP wants no view as an output.
-        logits = Deferred.of_layer(hidden.clone(), head.weight, head.bias, {})
-        return replace(logits, scale=scale if cap is None else scale / cap, cap=cap)
+        return _HeadOutput(hidden.clone(), head.weight, head.bias, head.weight.dtype, scale, cap)
 
     def __call__(self, *given: Any, **named: Any) -> Any:
         if self.lm_head is None:

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import Transform
-from .._losses import Options
-from .._request import Request
-from .._rows import in_hidden_type, label_terms
+from kloss import Transform, objective
+
+from ..compat._token_terms import in_hidden_type, label_terms
 from ._seams import find, parameters_of
 
 __all__ = ["patch", "unpatch"]
@@ -52,11 +51,12 @@ def _log_probs(
     score_ids: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
     layer = in_hidden_type(hidden, weight, bias, round_logits=True, keep=keep)
-    options = Options(scale=logit_scale, softcap=final_logit_softcapping, temperature=temperature)
+    options = {"scale": logit_scale, "softcap": final_logit_softcapping, "temperature": temperature}
     lists = [each for each in (support_ids, score_ids) if each is not None]
     extras = [ours for theirs, ours in _EXTRAS.items() if theirs in outputs]
-    found = label_terms(layer, targets, extras, options, torch.cat(lists, -1) if lists else None)
-    log_probs, scores = found["rows.log_prob"], found.get("log_probs")
+    ids = torch.cat(lists, -1) if lists else None
+    found = label_terms(layer, targets, extras, ids, **options)
+    log_probs, scores = found["log_prob"], found.get("log_probs")
     if support_ids is not None:
         assert scores is not None
         count = support_ids.shape[-1]
@@ -64,7 +64,7 @@ def _log_probs(
         log_probs, scores = -excess, scores[:, count:] - (log_probs + excess)[:, None]
     return (
         log_probs,
-        found.get("rows.entropy"),
+        found.get("entropy"),
         found.get("log_sum_squares"),
         found.get("mean_logit"),
         found["argmax"] == targets if "argmax" in found else None,
@@ -87,21 +87,22 @@ def _divergence(
     teacher_logit_scale: float = 1.0,
     teacher_final_logit_softcapping: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    request = Request(
+    result = objective(
         in_hidden_type(student_hidden, student_weight, student_bias, keep=keep),
+        teacher=in_hidden_type(teacher_hidden, teacher_weight, teacher_bias).detach(),
+        kind="jsd",
+        beta=beta,
+        teacher_transform=Transform(
+            teacher_logit_scale, teacher_final_logit_softcapping, temperature
+        ),
+        rows=["entropy"],
+        detach_rows=True,
         scale=student_logit_scale,
         softcap=student_final_logit_softcapping,
         temperature=temperature,
         reduction="none",
     )
-    transform = Transform(teacher_logit_scale, teacher_final_logit_softcapping, temperature)
-    request.add_teacher(
-        in_hidden_type(teacher_hidden, teacher_weight, teacher_bias), "jsd", transform
-    )
-    request.ask_for(rows=["entropy"])
-    request.fields.update(beta=beta, detached_rows=1)
-    found = request.evaluate()
-    return found["loss"], found["rows.entropy"]
+    return result.loss, result.rows["entropy"]
 
 
 class _Replacement:

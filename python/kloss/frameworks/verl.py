@@ -9,11 +9,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _checks as checks
-from .._call import REDUCTIONS
-from .._losses import Options
-from .._rows import in_hidden_type, label_terms
-from .._shards import equal_shards
+from ..compat._conventions import equal_shards, expect_choice
+from ..compat._token_terms import in_hidden_type, label_terms
 from ._seams import find, parameters_of
 
 __all__ = ["patch", "unpatch"]
@@ -27,10 +24,10 @@ _originals: dict[str, Any] = {}
 
 
 def _terms(
-    hidden: Tensor, weight: Tensor, labels: Tensor, keep: bool, options: Options
+    hidden: Tensor, weight: Tensor, labels: Tensor, keep: bool, **options: Any
 ) -> tuple[Tensor, Tensor]:
-    found = label_terms(in_hidden_type(hidden, weight, keep=keep), labels, ["entropy"], options)
-    return found["rows.log_prob"], found["rows.entropy"]
+    found = label_terms(in_hidden_type(hidden, weight, keep=keep), labels, ["entropy"], **options)
+    return found["log_prob"], found["entropy"]
 
 
 def _for_ppo(
@@ -42,7 +39,7 @@ def _for_ppo(
     *,
     keep: bool,
 ) -> tuple[Tensor, Tensor]:
-    return _terms(hidden_states, vocab_weights, input_ids, keep, {"temperature": temperature})
+    return _terms(hidden_states, vocab_weights, input_ids, keep, temperature=temperature)
 
 
 def _linear_cross_entropy(
@@ -57,10 +54,10 @@ def _linear_cross_entropy(
 ) -> tuple[Tensor, Tensor]:
     """As verl's does, this leaves the hidden gradient for its caller to sum over the group."""
     kind = reduction.lower()
-    checks.index("reduction", kind, REDUCTIONS)
+    expect_choice("reduction", kind, ("none", "sum", "mean"))
     options = equal_shards(len(weight), dist_process_group, partial_hidden=True)
     options["temperature"] = temperature
-    log_probs, entropy = _terms(hidden.flatten(0, -2), weight, labels.flatten(), keep, options)
+    log_probs, entropy = _terms(hidden.flatten(0, -2), weight, labels.flatten(), keep, **options)
     return log_probs if kind == "none" else getattr(log_probs, kind)(), entropy
 
 

@@ -45,3 +45,7 @@ __all__ = [
     "liger_kl_div",
     "liger_tvd",
 ]
+
+# So that a pickle names public paths only.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

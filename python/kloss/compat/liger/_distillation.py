@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..._arguments import Probabilities, Transform
-from ..._request import Request
+from kloss import Probabilities, Transform, objective
+
 from .._names import with_names
 from ._elementwise import summed
-from ._shared import DISTILLATION_NAMES, ModuleWithOptions, head, kept_and_divisor, linear_request
+from ._shared import DISTILLATION_NAMES, ModuleWithOptions, head, kept_and_divisor, linear_objective
 
-_USUAL_EPS = 1e-10
+_DEFAULT_EPS = 1e-10
 
 
 @with_names(DISTILLATION_NAMES | {"teacher": "target", "mask": "shift_labels"})
@@ -23,7 +23,7 @@ def liger_fused_linear_kl_div(
     reduction: str = "batchmean",
     ignore_index: int = -100,
     temperature: float = 1.0,
-    eps: float = _USUAL_EPS,
+    eps: float = _DEFAULT_EPS,
     accum_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Liger does not divide a row of `target` by its sum a. Its KL is a KL(p / a, q) + a log a."""
@@ -32,18 +32,23 @@ def liger_fused_linear_kl_div(
     kept, divisor = kept_and_divisor(target, shift_labels, ignore_index, reduction)
     target = target.detach()
     mass = torch.where(kept, target.sum(-1, dtype=torch.float32), 0)
-    options = {"mask": mass != 0, "row_weights": mass, "divisor": divisor}
-    request = linear_request(
-        head(student_input, student_weight), accum_dtype, temperature=temperature, **options
+    result = linear_objective(
+        head(student_input, student_weight, None, accum_dtype),
+        teacher=Probabilities(target),
+        kind="forward_kl",
+        teacher_transform=Transform(),
+        temperature=temperature,
+        mask=mass != 0,
+        row_weights=mass,
+        divisor=divisor,
     )
-    request.add_teacher(Probabilities(target), "forward_kl", Transform())
     constant = torch.xlogy(mass, mass).sum()
-    # The usual one adds less than 4e-11 for each column.
-    if eps > _USUAL_EPS:
+    # Liger's default eps adds less than 4e-11 for each column, which is left out.
+    if eps > _DEFAULT_EPS:
         constant += summed(
             lambda p, _: torch.xlogy(p, eps / p.clamp(1e-30, eps)), target, target, kept
         )
-    return request.evaluate()["loss"] + constant / divisor
+    return result.loss + constant / divisor
 
 
 class LigerFusedLinearKLDivLoss(ModuleWithOptions):
@@ -52,7 +57,7 @@ class LigerFusedLinearKLDivLoss(ModuleWithOptions):
         reduction: str = "batchmean",
         ignore_index: int = -100,
         temperature: float = 1.0,
-        eps: float = _USUAL_EPS,
+        eps: float = _DEFAULT_EPS,
         accum_dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
@@ -83,12 +88,16 @@ class LigerFusedCETVDLoss(ModuleWithOptions):
         """Each row's cross-entropy and total variation."""
         if student_logits.shape != teacher_logits.shape:
             raise ValueError(
-                f"kloss: logits and teacher must have the same shape, not "
+                f"kloss: student_logits and teacher_logits must have the same shape, not "
                 f"{tuple(student_logits.shape)} and {tuple(teacher_logits.shape)}"
             )
-        request = Request(student_logits, reduction="none")
-        request.add_labels(target, self.ignore_index)
-        request.add_teacher(teacher_logits, "tvd", None)
-        request.ask_for(rows=["cross_entropy", "divergence"])
-        found = request.evaluate()
-        return found["rows.cross_entropy"], found["rows.divergence"]
+        rows = objective(
+            student_logits,
+            target,
+            teacher_logits.detach(),
+            "tvd",
+            rows=["cross_entropy", "divergence"],
+            ignore_index=self.ignore_index,
+            reduction="none",
+        ).rows
+        return rows["cross_entropy"], rows["divergence"]

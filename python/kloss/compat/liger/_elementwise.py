@@ -17,12 +17,12 @@ from ._shared import ModuleWithOptions, kept_and_divisor
 
 Formula = Callable[[Tensor, Tensor], Tensor]
 
-# Of one block, whose temporaries then take a few hundred MiB.
+# The elements in one block. Its temporaries then take a few hundred MiB.
 _ELEMENTS = 1 << 24
 
 
 def _values(formula: Formula, student: Tensor, teacher: Tensor, kept: Tensor) -> Tensor:
-    """A dropped row may hold anything."""
+    """An ignored row may hold anything."""
     inputs = [torch.where(kept[..., None], each.float(), 1) for each in (student, teacher.detach())]
     return formula(*inputs) * kept[..., None]
 

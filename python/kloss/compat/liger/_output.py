@@ -1,3 +1,5 @@
+"""The result of Liger's cross-entropies, when they return more than the loss."""
+
 from __future__ import annotations
 
 import abc

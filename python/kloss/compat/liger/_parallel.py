@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ... import _checks as checks
-from ..._losses import cross_entropy, token_terms
-from ..._shards import equal_shards, over_all_classes, without_negatives
+from kloss import cross_entropy, token_terms
+
+from .._conventions import equal_shards, expect_choice, over_all_classes, without_negatives
 from .._names import with_names
 from ._shared import ModuleWithOptions
 
@@ -29,9 +29,9 @@ class LigerVocabParallelCrossEntropy(ModuleWithOptions):
     ) -> None:
         super().__init__()
         self.keep(locals())
-        checks.index("reduction", reduction, ["none"])
-        checks.index("label_smoothing_formula", label_smoothing_formula, ["pytorch", "megatron"])
-        checks.index("label_smoothing_mode", label_smoothing_mode, ["global", "partition"])
+        expect_choice("reduction", reduction, ["none"])
+        expect_choice("label_smoothing_formula", label_smoothing_formula, ["pytorch", "megatron"])
+        expect_choice("label_smoothing_mode", label_smoothing_mode, ["global", "partition"])
 
     @with_names({"logits": "vocab_parallel_logits", "labels": "target"})
     def forward(

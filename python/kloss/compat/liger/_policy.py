@@ -5,15 +5,17 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..._arguments import Linear
-from ..._losses import Options
-from ..._rows import label_terms
-from ..._shards import equal_shards
+from kloss import Linear
+
+from .._conventions import equal_shards
 from .._names import with_names
+from .._token_terms import label_terms
 
 _NAMES = {
     "Linear.hidden": "_input",
@@ -25,20 +27,20 @@ _NAMES = {
 
 @with_names(_NAMES)
 def _scaled(
-    layer: Linear,
+    hidden: Tensor,
+    weight: Tensor,
     target: Tensor,
-    options: Options,
-    ignore_index: int,
     return_entropy: bool,
     accum_dtype: torch.dtype | None,
     ids: Tensor | None = None,
+    **options: Any,
 ) -> Tensor | tuple[Tensor, ...]:
     if ids is not None and ids.dim() == 1:
         ids = ids.expand(*target.shape, -1)
-    extras, wide = ["entropy"] * return_entropy, accum_dtype == torch.float32
-    found = label_terms(layer, target, extras, options, ids, ignore_index, wide)
-    more = [found[name] for name in ("rows.entropy", "log_probs") if name in found]
-    return (-found["rows.log_prob"], *more) if more else -found["rows.log_prob"]
+    layer = Linear(hidden, weight, float32_sums=accum_dtype == torch.float32)
+    found = label_terms(layer, target, ["entropy"] * return_entropy, ids, **options)
+    more = [found[name] for name in ("entropy", "log_probs") if name in found]
+    return (-found["log_prob"], *more) if more else -found["log_prob"]
 
 
 class LigerFusedLinearScaledCrossEntropyFunction:
@@ -55,10 +57,9 @@ class LigerFusedLinearScaledCrossEntropyFunction:
         accum_dtype: torch.dtype | None = None,
     ) -> Tensor | tuple[Tensor, ...]:
         """Each row's negative log-probability; then any entropy, and log q at the ids."""
-        options = Options(temperature=temperature)
-        layer = Linear(_input, weight)
+        options = {"temperature": temperature, "ignore_index": ignore_index}
         return _scaled(
-            layer, target, options, ignore_index, return_entropy, accum_dtype, selected_token_ids
+            _input, weight, target, return_entropy, accum_dtype, selected_token_ids, **options
         )
 
 
@@ -75,10 +76,8 @@ def liger_fused_linear_scaled_cross_entropy_tp(
 ) -> Tensor | tuple[Tensor, ...]:
     """The same for equal shards of the weight. The hidden gradient is summed over the group."""
     options = equal_shards(len(weight), tp_group)
-    options["temperature"] = temperature
-    return _scaled(
-        Linear(input, weight), target, options, ignore_index, return_entropy, accum_dtype
-    )
+    options.update(temperature=temperature, ignore_index=ignore_index)
+    return _scaled(input, weight, target, return_entropy, accum_dtype, **options)
 
 
 class LigerFusedLinearScaledCrossEntropyTPFunction:

@@ -1,13 +1,13 @@
-from __future__ import annotations
+"""What several of the Liger drop-ins have in common."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ... import _checks as checks
-from ..._arguments import Linear
-from ..._request import Request
+from kloss import Linear, Result, objective
+
+from .._conventions import expect_choice
 
 # The arguments of both distillation losses.
 DISTILLATION_NAMES = {
@@ -20,26 +20,27 @@ DISTILLATION_NAMES = {
 }
 
 
-def head(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Linear:
+def head(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, accum_dtype: torch.dtype | None = None
+) -> Linear:
     """Liger rounds its logits to the weight's type."""
-    return Linear(hidden, weight, bias, round_logits=True)
+    wide = accum_dtype == torch.float32
+    return Linear(hidden, weight, bias, round_logits=True, float32_sums=wide)
 
 
-def linear_request(student: Linear, accum_dtype: torch.dtype | None, **options: Any) -> Request:
-    """Liger waits to count the kept rows, so it loses nothing if the dropped ones are skipped."""
+def linear_objective(student: Linear, *arguments: Any, **options: Any) -> Result:
+    """Liger waits for the GPU to count its rows, so skipping the ignored ones adds no wait."""
     recorded = torch.compiler.is_compiling() or (
         student.weight.is_cuda and torch.cuda.is_current_stream_capturing()
     )
-    request = Request(student, skip_dropped_rows=not recorded, **options)
-    request.fields["wide_weight_gradient"] = int(accum_dtype == torch.float32)
-    return request
+    return objective(student, *arguments, skip_dropped_rows=not recorded, **options)
 
 
 def kept_and_divisor(
     values: Tensor, shift_labels: Tensor | None, ignore_index: int, reduction: str
 ) -> tuple[Tensor, Tensor]:
     """For the losses whose "mean" is over elements, and whose "batchmean" is over rows."""
-    checks.index("reduction", reduction, ("none", "sum", "mean", "batchmean"))
+    expect_choice("reduction", reduction, ("none", "sum", "mean", "batchmean"))
     kept = values.new_ones(values.shape[:-1], dtype=torch.bool)
     if shift_labels is not None:
         if shift_labels.shape != kept.shape:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from .._names import with_names
-from ._shared import DISTILLATION_NAMES, ModuleWithOptions, head, linear_request
+from ._shared import DISTILLATION_NAMES, ModuleWithOptions, head, linear_objective
 
 __all__ = ["LigerFusedLinearJSDLoss", "liger_fused_linear_jsd"]
 
@@ -19,8 +19,8 @@ __all__ = ["LigerFusedLinearJSDLoss", "liger_fused_linear_jsd"]
         "labels": "true_labels",
         "label_weight": "weight_hard_loss",
         "divergence_weight": "weight_soft_loss",
+        "distillation_temperature": "temperature",
     }
-    | {"distillation_temperature": "temperature"}
 )
 def liger_fused_linear_jsd(
     student_input: Tensor,
@@ -40,21 +40,21 @@ def liger_fused_linear_jsd(
     return_soft_hard_loss: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
     """Hard labels at temperature 1, beside the JSD at `temperature`."""
-    request = linear_request(head(student_input, student_weight, student_bias), None)
-    request.add_labels(true_labels, ignore_index)
-    teacher = head(teacher_input, teacher_weight, teacher_bias)
-    request.add_teacher(teacher, "jsd", None)
-    request.ask_for(reduced=["cross_entropy", "divergence"] if return_soft_hard_loss else [])
-    request.fields.update(
+    result = linear_objective(
+        head(student_input, student_weight, student_bias),
+        true_labels,
+        head(teacher_input, teacher_weight, teacher_bias).detach(),
+        "jsd",
         label_weight=weight_hard_loss,
         divergence_weight=weight_soft_loss,
         distillation_temperature=temperature,
         beta=beta,
+        ignore_index=ignore_index,
+        reduced=["cross_entropy", "divergence"] if return_soft_hard_loss else [],
     )
-    found = request.evaluate()
     if return_soft_hard_loss:
-        return found["loss"], found["reduced.divergence"], found["reduced.cross_entropy"]
-    return found["loss"]
+        return result.loss, result.reduced["divergence"], result.reduced["cross_entropy"]
+    return result.loss
 
 
 class LigerFusedLinearJSDLoss(ModuleWithOptions):

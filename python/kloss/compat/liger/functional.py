@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from ..._arguments import Linear
-from ..._call import NO_REDUCTION, has_placements
-from ..._request import Request
+from kloss import Linear, objective
+
 from .._names import with_names
 from ._distillation import liger_fused_linear_kl_div
 from ._elementwise import liger_jsd, liger_kl_div, liger_tvd
 from ._output import CrossEntropyOutput, output_type
 from ._policy import liger_fused_linear_scaled_cross_entropy_tp
-from ._shared import DISTILLATION_NAMES, head, linear_request
+from ._shared import DISTILLATION_NAMES, head, linear_objective
 
 __all__ = [
     "CrossEntropyOutput",
@@ -31,38 +32,43 @@ _LABEL_NAMES = {"labels": "target", "z_loss": "lse_square_scale"}
 _LAYER_NAMES = {"Linear.hidden": "input", "Linear.weight": "weight", "Linear.bias": "bias"}
 
 
+def _is_dtensor(tensor: Tensor) -> bool:
+    return hasattr(tensor, "placements")
+
+
 def _cross_entropy(
-    request: Request,
+    logits: Tensor | Linear,
     target: Tensor,
-    smoothing: float,
-    z_weight: float,
     dtypes: tuple[torch.dtype, torch.dtype],
     extras: tuple[bool, bool, bool],
+    **options: Any,
 ) -> Tensor | CrossEntropyOutput:
     """`dtypes` are those of the loss and the z-loss; `extras` the three `return_` flags."""
     with_z, with_accuracy, with_tokens = extras
-    reduces = request.fields["reduction"] != NO_REDUCTION
-    terms = ["z_loss"] if with_z else []
-    request.ask_for(rows=[] if reduces else terms, reduced=terms if reduces else [])
-    request.fields.update(label_smoothing=smoothing, z_weight=z_weight, detached_rows=1)
-    request.fields.update(argmax=int(with_accuracy or with_tokens), row_count=int(with_accuracy))
-    found = request.evaluate()
-    loss = found["loss"].to(dtypes[0])
+    reduces = options["reduction"] != "none"
+    options["reduced" if reduces else "rows"] = ["z_loss"] if with_z else []
+    options.update(detach_rows=True, argmax=with_accuracy or with_tokens)
+    if isinstance(logits, Linear):
+        result = linear_objective(logits, target, **options)
+    else:
+        result = objective(logits, target, **options)
+    loss, argmax = result.loss.to(dtypes[0]), result.argmax
     if not any(extras):
         return loss
-    output = output_type()(loss, predicted_tokens=found["argmax"] if with_tokens else None)
+    output = output_type()(loss, predicted_tokens=argmax if with_tokens else None)
     if with_z:
-        z_loss = found["reduced.z_loss"] if reduces else found["rows.z_loss"]
-        if not reduces and "row_weights" in request.tensors:
-            z_loss = z_loss * request.tensors["row_weights"].view(z_loss.shape)
-        output.z_loss = (z_weight * z_loss).to(dtypes[1])
+        z_loss = (result.reduced if reduces else result.rows)["z_loss"]
+        if not reduces and options.get("row_weights") is not None:
+            z_loss = z_loss * options["row_weights"]
+        output.z_loss = (options["z_loss"] * z_loss).to(dtypes[1])
     if with_accuracy:
-        if has_placements(found["argmax"]) and not has_placements(target):
+        assert argmax is not None
+        if _is_dtensor(argmax) and not _is_dtensor(target):
             raise TypeError(
                 "kloss: with DTensor logits, return_token_accuracy needs DTensor labels"
             )
-        right = ((found["argmax"] == target) & (found["argmax"] >= 0)).float()
-        output.token_accuracy = right.sum() / found["count"].clamp(min=1) if reduces else right
+        right = ((argmax == target) & (argmax >= 0)).float()
+        output.token_accuracy = right.sum() / result.kept_rows.clamp(min=1) if reduces else right
     return output
 
 
@@ -89,11 +95,19 @@ def liger_cross_entropy(
         raise ValueError(f"kloss: loss_dtype is {loss_dtype}; it must be None or torch.float32")
     if size_average is not None or reduce is not None:
         raise ValueError("size_average and reduce have no effect in Liger; use reduction")
-    request = Request(input, softcap=softcap, reduction=reduction, inplace=in_place)
-    request.add_labels(target, ignore_index, weight)
-    extras = (return_z_loss, return_token_accuracy, return_predicted_tokens)
-    dtypes = (loss_dtype or input.dtype, loss_dtype or input.dtype)
-    return _cross_entropy(request, target, label_smoothing, lse_square_scale, dtypes, extras)
+    return _cross_entropy(
+        input,
+        target,
+        (loss_dtype or input.dtype, loss_dtype or input.dtype),
+        (return_z_loss, return_token_accuracy, return_predicted_tokens),
+        class_weights=weight,
+        label_smoothing=label_smoothing,
+        z_loss=lse_square_scale,
+        ignore_index=ignore_index,
+        softcap=softcap,
+        reduction=reduction,
+        inplace=in_place,
+    )
 
 
 @with_names(_LABEL_NAMES | _LAYER_NAMES | {"class_weights": "ce_weight"})
@@ -115,21 +129,24 @@ def liger_fused_linear_cross_entropy(
     return_predicted_tokens: bool = False,
     chunk_mem_const: int = 1,
 ) -> Tensor | CrossEntropyOutput:
-    student = head(input, weight, bias)
-    scaling = None
+    student = head(input, weight, bias, accum_dtype)
+    options: dict[str, Any] = {"ignore_index": ignore_index, "softcap": softcap}
     if use_token_scaling:
         # Each token weighs as much as its label is likely, which takes a pass of its own.
         with torch.no_grad():
-            request = linear_request(student, None, softcap=softcap, reduction="none")
-            request.add_labels(target, ignore_index)
-            scaling = (-request.evaluate()["loss"]).exp()
-    request = linear_request(
-        student, accum_dtype, softcap=softcap, reduction=reduction, row_weights=scaling
+            losses = linear_objective(student, target, reduction="none", **options).loss
+        options["row_weights"] = (-losses).exp()
+    return _cross_entropy(
+        student,
+        target,
+        (torch.float32, input.dtype),
+        (return_z_loss, return_token_accuracy, return_predicted_tokens),
+        class_weights=ce_weight,
+        label_smoothing=label_smoothing,
+        z_loss=lse_square_scale,
+        reduction=reduction,
+        **options,
     )
-    request.add_labels(target, ignore_index, ce_weight)
-    extras = (return_z_loss, return_token_accuracy, return_predicted_tokens)
-    dtypes = (torch.float32, input.dtype)
-    return _cross_entropy(request, target, label_smoothing, lse_square_scale, dtypes, extras)
 
 
 @with_names(DISTILLATION_NAMES | {"mask": "shift_labels", "beta": "jsd_beta"})
@@ -146,8 +163,8 @@ def liger_fused_linear_jsd(
 ) -> Tensor:
     mask = None if shift_labels is None else shift_labels != ignore_index
     # Here Liger does not round its logits.
-    student = Linear(student_input, student_weight)
-    request = linear_request(student, accum_dtype, temperature=temperature, mask=mask)
-    request.add_teacher(Linear(teacher_input, teacher_weight), "jsd", None)
-    request.fields["beta"] = jsd_beta
-    return request.evaluate()["loss"]
+    student = Linear(student_input, student_weight, float32_sums=accum_dtype == torch.float32)
+    teacher = Linear(teacher_input, teacher_weight).detach()
+    return linear_objective(
+        student, teacher=teacher, kind="jsd", beta=jsd_beta, temperature=temperature, mask=mask
+    ).loss

@@ -1,0 +1,1 @@
+"""From a public function's arguments to PyTorch's operators and autograd."""

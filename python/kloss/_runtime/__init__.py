@@ -1,0 +1,1 @@
+"""Calls the compiled library: its contexts, the memory that it reads and writes, and its errors."""

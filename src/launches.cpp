@@ -1,0 +1,47 @@
+// Instantiates `launch` for every job. Of the small kernels, only this file is compiled with
+// Kokkos.
+#include "backend/launch.hpp"
+#include "chosen/chosen_terms.hpp"
+#include "chosen/gather_scatter.hpp"
+#include "chosen/listed.hpp"
+#include "chosen/sort_ids.hpp"
+#include "chosen/top_k.hpp"
+#include "linear/epilogue/exponential_jobs.hpp"
+#include "linear/gradient_scale.hpp"
+#include "rows/copy.hpp"
+#include "rows/finish.hpp"
+#include "rows/merge.hpp"
+#include "rows/peers.hpp"
+#include "rows/prepare.hpp"
+#include "rows/row_function.hpp"
+#include "sweep/host/rows.hpp"
+
+namespace kloss::detail {
+
+template void launch(const Backend&, const PrepareJob&);
+template void launch(const Backend&, const PeersJob&);
+template void launch(const Backend&, const MergeJob&);
+template void launch(const Backend&, const FoldJob&);
+template void launch(const Backend&, const CollectJob&);
+template void launch(const Backend&, const RowLossesJob&);
+template void launch(const Backend&, const MixedRowsJob&);
+template void launch(const Backend&, const FinishJob&);
+template void launch(const Backend&, const CopyJob&);
+
+template void launch(const Backend&, const SortIdsJob&);
+template void launch(const Backend&, const GatherJob&);
+template void launch(const Backend&, const ListedJob&);
+template void launch(const Backend&, const ChosenTermsJob&);
+template void launch(const Backend&, const ScatterJob&);
+template void launch(const Backend&, const SelectTopJob&);
+template void launch(const Backend&, const WriteTopJob&);
+
+template void launch(const Backend&, const HostRowsJob&);
+
+template void launch(const Backend&, const GradientScaleJob&);
+template void launch(const Backend&, const ReferenceJob&);
+template void launch(const Backend&, const RewriteJob&);
+template void launch(const Backend&, const ClearJob&);
+template void launch(const Backend&, const FactorJob&);
+
+}  // namespace kloss::detail

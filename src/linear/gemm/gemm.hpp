@@ -1,0 +1,85 @@
+// Plain products of matrices, which are all row-major.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "backend/backend.hpp"
+#include "rows/copy.hpp"
+#include "rows/row_memory.hpp"
+
+namespace kloss::detail {
+
+struct Operand {
+  Matrix matrix;
+  bool transposed = false;
+
+  Operand from(std::int64_t row, std::int64_t column) const {
+    return {transposed ? matrix.from(column, row) : matrix.from(row, column), transposed};
+  }
+};
+
+/// result [rows, columns] = left [rows, inner] * right [inner, columns], summed in float32 and
+/// rounded once. The operands have one type; the result has that, or float32.
+struct Product {
+  Operand left;
+  Operand right;
+  Matrix result;
+  std::int64_t rows;
+  std::int64_t columns;
+  std::int64_t inner;
+  bool accumulate = false;
+  const Unscale* unscale = nullptr;  ///< multiplies the product, if given
+  bool allow_tf32 = false;
+
+  /// A part that does not start the inner axis is added to the result.
+  Product part(const Range& down, const Range& across, const Range& along) const {
+    return {left.from(down.first, along.first),
+            right.from(along.first, across.first),
+            result.from(down.first, across.first),
+            down.count,
+            across.count,
+            along.count,
+            accumulate || along.first > 0,
+            unscale,
+            allow_tf32};
+  }
+};
+
+class Gemm {
+ public:
+  explicit Gemm(const Backend& backend) : backend_(backend) {}
+  virtual ~Gemm() = default;
+
+  /// The scratch that suits products with a block of logits of `block_bytes`.
+  virtual std::size_t scratch_bytes(std::size_t block_bytes) const = 0;
+
+  void run(const Product& product, std::span<char> scratch) const {
+    if (product.rows == 0 || product.columns == 0) return;
+    if (product.inner > 0) return multiply(product, scratch);
+    if (product.accumulate) return;
+    launch(backend_, CopyJob::fill({product.result}, product.rows, product.columns, 0));
+  }
+
+  /// A product with fewer rows than this is slower than one that is padded to this many.
+  virtual int least_rows() const { return 1; }
+
+  /// Does any set-up that allocates or may fail. It runs before a call writes anything.
+  virtual void start() {}
+
+ protected:
+  /// No extent is 0.
+  virtual void multiply(const Product& product, std::span<char> scratch) const = 0;
+
+  const Backend& backend_;
+};
+
+std::unique_ptr<Gemm> make_gemm(const Backend& backend);
+std::unique_ptr<Gemm> make_kokkos_gemm(const Backend& backend);
+/// Defined if Kokkos has CUDA.
+std::unique_ptr<Gemm> make_cublas_gemm(const Backend& backend);
+
+/// The name of the host's BLAS, such as its file's. It is empty if the build has none.
+std::string host_blas();
+
+}  // namespace kloss::detail

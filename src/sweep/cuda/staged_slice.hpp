@@ -1,0 +1,275 @@
+// A CUDA team's slice of a row. It is copied to shared memory once, and every step reads it there.
+#pragma once
+
+#include "backend/cuda/copies.hpp"
+#include "rows/slice.hpp"
+#include "terms/row.hpp"
+
+namespace kloss::detail {
+
+/// Some fields of `statistics`, in the form that CudaTeam's functions take.
+KLOSS_DEVICE_INLINE auto fields_of(const LossSpec& spec, Fields fields,
+                                   Statistics<float>& statistics) {
+  return [&, fields](auto visit) { for_each_field(spec, fields, visit, statistics); };
+}
+
+template <class Variant>
+class StagedSlice : Slice<typename Variant::Student> {
+  using Student = typename Variant::Student;
+  using Base = Slice<Student>;
+  using Base::begin_, Base::block_, Base::length_, Base::row_, Base::width;
+  using Lanes = typename Base::Lanes;
+
+ public:
+  KLOSS_DEVICE_INLINE StagedSlice(CudaTeam& team, const Block& block, const Slicing& slicing,
+                                  std::int64_t row, int index)
+      : Base(block, slicing, row, index),
+        team_(team),
+        spec_(block.spec),
+        student_(CudaTeam::scratch()),
+        teacher_(student_ + slicing.student_bytes) {}
+
+  KLOSS_DEVICE_INLINE void start_loading(const TeamCopies& copies) const {
+    stage<Student>(copies, block_.student, student_);
+    if (!spec_.has_teacher()) return;
+    with_storage(block_.teacher.type,
+                 [&](auto type) { stage<decltype(type)>(copies, block_.teacher, teacher_); });
+  }
+
+  /// What the first round needs to know of the row's chosen columns. It is read during the copy.
+  struct Chosen {
+    const int* columns;
+    int own;  ///< the first column that this thread gathers
+    ChosenCursor cursor;
+  };
+
+  KLOSS_DEVICE_INLINE Chosen chosen(const RowTask& task) const {
+    if (block_.chosen.count == 0) return {};
+    const int* const columns = block_.chosen.of(task);
+    return {columns, columns[Least{}(CudaTeam::rank(), block_.chosen.count)],
+            Variant::needs_holes ? Base::set_aside(task).ids : ChosenCursor{}};
+  }
+
+  /// Gives every thread the slice's first round, and gathers its chosen logits. The set-aside
+  /// columns hold -inf meanwhile. Only the label's is restored: a ScatterJob overwrites the ids'
+  /// gradient.
+  KLOSS_DEVICE_INLINE Statistics<float> first_round(const RowTask& task,
+                                                    const Chosen& chosen) const {
+    const int label = block_.label_column(task);
+    float label_logit = 0;
+    float teacher_label_logit = 0;
+    if (Base::holds(label)) {
+      label_logit = widen(logit(label));
+      if (spec_.has_teacher()) teacher_label_logit = element(teacher_row(), 0, label - begin_);
+    }
+    if (!spec_.sums_tail) {
+      for_each_chosen(chosen, [&](int entry, int column) {
+        block_.chosen.logits[row_ * block_.chosen.count + entry] = widen(logit(column));
+      });
+    }
+    if (Base::holds(label) || spec_.sums_tail) {
+      CudaTeam::barrier();
+      if (Base::holds(label)) replace(label, -infinity, -infinity);
+      if (spec_.sums_tail) {
+        for_each_chosen(chosen, [&](int /*entry*/, int column) {
+          if (column != label) logit(column) = Student(-infinity);
+        });
+      }
+      CudaTeam::barrier();
+    }
+
+    Statistics<float> result = empty_statistics<float>(spec_);
+    result.student_max = maximum<Student>(student_, spec_.student);
+    if (spec_.has_teacher()) {
+      result.teacher_max = with_storage(block_.teacher.type, [&](auto type) {
+        return maximum<decltype(type)>(teacher_, spec_.teacher);
+      });
+    }
+    team_.fold(fields_of(spec_, Fields::maxima, result));
+    accumulate(Fields::first_round, {task.label.column, chosen.cursor}, result);
+
+    if (Base::holds(label)) {
+      replace(label, label_logit, teacher_label_logit);
+      CudaTeam::barrier();
+    }
+    result.label_logit = label_logit;
+    result.teacher_label_logit = teacher_label_logit;
+    return result;
+  }
+
+  /// Given the row's first round, gives every thread the slice's second round.
+  KLOSS_DEVICE_INLINE void second_round(Statistics<float>& statistics) const {
+    accumulate(Fields::second_round, {}, statistics);
+  }
+
+  KLOSS_DEVICE_INLINE void write_gradient(const RowGradient& gradient, int label) const {
+    const auto plain = [&](int offset) {
+      Chunk<Lanes> chunk = load(offset);
+      chunk.first = 0;
+      chunk.last = width;
+      chunk.noted = Variant::notes;
+      return gradient.at(chunk);
+    };
+    const auto any = [&](int offset) {
+      Chunk<Lanes> chunk = load(offset);
+      chunk.label_lane = label - begin_ - offset;
+      chunk.noted = Variant::notes;
+      return gradient.at(chunk);
+    };
+    write((label - begin_) & -width, plain, any);
+  }
+
+  KLOSS_DEVICE_INLINE void write_zeros() const {
+    const auto zeros = [](int /*offset*/) { return Lanes(0); };
+    if (!block_.accumulate) write(no_column, zeros, zeros);
+  }
+
+ private:
+  KLOSS_DEVICE_INLINE Student& logit(int column) const {
+    return reinterpret_cast<Student*>(student_)[column - begin_];
+  }
+
+  KLOSS_DEVICE_INLINE Matrix teacher_row() const { return {teacher_, 0, block_.teacher.type}; }
+
+  /// One thread writes both models' x at a column. Each value must be exact in its model's type.
+  KLOSS_DEVICE_INLINE void replace(int column, float student, float teacher) const {
+    if (CudaTeam::rank() != 0) return;
+    logit(column) = narrow<Student>(student);
+    if (!spec_.has_teacher()) return;
+    with_storage(block_.teacher.type, [&]<class T>(T) {
+      reinterpret_cast<T*>(teacher_)[column - begin_] = narrow<T>(teacher);
+    });
+  }
+
+  /// Calls `visit(entry, column)` for this thread's share of the slice's chosen columns.
+  template <class Visit>
+  KLOSS_DEVICE_INLINE void for_each_chosen(const Chosen& chosen, Visit visit) const {
+    if (block_.chosen.count == 0) return;
+    for (int entry = CudaTeam::rank(); entry < block_.chosen.count; entry += CudaTeam::size()) {
+      const int column =
+          block_.place_of(entry == CudaTeam::rank() ? chosen.own : chosen.columns[entry]);
+      if (Base::holds(column)) visit(entry, column);
+    }
+  }
+
+  /// Replaces the sums of `round` in `statistics` by the slice's.
+  KLOSS_DEVICE_INLINE void accumulate(Fields round, SetAside set_aside,
+                                      Statistics<float>& statistics) const {
+    const Accumulator accumulator(spec_, round, statistics);
+    Statistics<float> sums;
+    for_each_chunk<width>(0, length_, [&](int offset) {
+      Chunk<Lanes> chunk = load(offset);
+      if (round == Fields::first_round) chunk.holes = set_aside.lanes_in(chunk);
+      const Lanes notes = accumulator.add(chunk, sums).teacher;
+      // Such a variant's teacher has the student's type.
+      if (Variant::notes && round == Fields::second_round)
+        keep_wide(teacher_ + offset * sizeof(Student), pack<Student>(notes));
+    });
+    copy_fields(spec_, sums_of(round), statistics, sums);
+    team_.fold(fields_of(spec_, sums_of(round), statistics));
+  }
+
+  /// Only the shortest bodies gain from being unrolled: longer code is slower to fetch.
+  template <int kStep, int kUnroll = 1, class Visit>
+  KLOSS_DEVICE_INLINE void for_each_chunk(int first, int end, Visit visit) const {
+    KLOSS_UNROLL_BY_TEMPLATE_ARGUMENT
+    for (int offset = first + CudaTeam::rank() * kStep; offset < end;
+         offset += CudaTeam::size() * kStep) {
+      visit(offset);
+    }
+  }
+
+  /// The offsets of the inner chunks: those that hold only columns, and allow 16-byte accesses.
+  struct Inner {
+    int first;
+    int end;
+  };
+
+  template <int kStep>
+  KLOSS_DEVICE_INLINE Inner inner_chunks(bool aligned) const {
+    const int first = begin_ < 0 ? kStep : 0;
+    const int whole = Least{}(length_, (block_.columns - begin_) & -kStep);
+    return {first, aligned ? Greatest{}(first, whole) : first};
+  }
+
+  /// Visits all but the inner chunks, and also the one at `marked`. The loop over the inner chunks
+  /// then needs no special cases.
+  template <int kStep, class Visit>
+  KLOSS_DEVICE_INLINE void for_each_edge_chunk(const Inner& inner, int marked, Visit visit) const {
+    const int end = inner.end;
+    // The loop starts two steps early: those two visit the first chunk and the marked chunk.
+    for_each_chunk<kStep>(end - 2 * kStep, Greatest{}(end, length_), [&](int offset) {
+      if (offset == end - kStep) {
+        if (marked < inner.first || marked >= end) return;
+        offset = marked;
+      } else if (offset < end) {
+        if (inner.first == 0) return;
+        offset = 0;
+      }
+      visit(offset);
+    });
+  }
+
+  /// Copies the slice of `matrix`, with -inf wherever there is no column of the vocabulary.
+  template <class T>
+  KLOSS_DEVICE_INLINE void stage(const TeamCopies& copies, const Matrix& matrix,
+                                 char* scratch) const {
+    const T* source = static_cast<const T*>(matrix.data) + row_ * matrix.pitch + begin_;
+    T* target = reinterpret_cast<T*>(scratch);
+    const Inner inner = inner_chunks<slice_granule>(is_wide_aligned(source));
+    copies.start(reinterpret_cast<char*>(target + inner.first),
+                 reinterpret_cast<const char*>(source + inner.first),
+                 (inner.end - inner.first) * sizeof(T));
+    if (inner.first == 0 && inner.end == length_) return;
+    for_each_edge_chunk<slice_granule>(inner, no_column, [&](int offset) {
+      KLOSS_UNROLL
+      for (int i = 0; i < slice_granule; ++i) {
+        const int column = begin_ + offset + i;
+        target[offset + i] =
+            column >= 0 && column < block_.columns ? source[offset + i] : T(-infinity);
+      }
+    });
+  }
+
+  template <class T>
+  KLOSS_DEVICE_INLINE float maximum(const char* scratch, const LogitMap& map) const {
+    constexpr int step = wide_bytes / sizeof(T);
+    Stored<T, step> best = pack<T>(Pack<float, step>(-infinity));
+    for_each_chunk<step, 4>(0, length_, [&](int offset) {
+      best = greater(load_wide<T, step>(scratch + offset * sizeof(T)), best);
+    });
+    return Math<float>::at_least(unpack(best).greatest(), map.floor);
+  }
+
+  KLOSS_DEVICE_INLINE Chunk<Lanes> load(int offset) const {
+    const int column = begin_ + offset;
+    Chunk<Lanes> chunk{unpack(load_wide<Student, width>(student_ + offset * sizeof(Student))), 0,
+                       block_.first_column + column, -column, block_.columns - column};
+    if (spec_.has_teacher()) {
+      chunk.teacher = with_storage(block_.teacher.type, [&](auto type) {
+        return unpack(load_wide<decltype(type), width>(teacher_ + offset * sizeof(type)));
+      });
+    }
+    return chunk;
+  }
+
+  /// `plain(offset)` gives the gradient of an inner chunk other than `marked`, and `any` of the
+  /// rest.
+  template <class Plain, class Any>
+  KLOSS_DEVICE_INLINE void write(int marked, Plain plain, Any any) const {
+    const Inner inner = inner_chunks<width>(Base::is_gradient_aligned());
+    for_each_chunk<width>(inner.first, inner.end, [&](int offset) {
+      const Lanes gradient = plain(offset);
+      if (offset != marked) Base::store_whole(offset, gradient);
+    });
+    for_each_edge_chunk<width>(inner, marked,
+                               [&](int offset) { Base::store_singly(offset, any(offset)); });
+  }
+
+  CudaTeam& team_;
+  const LossSpec& spec_;
+  char* student_;
+  char* teacher_;
+};
+
+}  // namespace kloss::detail
