@@ -114,6 +114,9 @@ def _forward_with_autograd(*packed: Any) -> list[Tensor]:
     if not trained and not has_tangents():
         with below_autograd():
             return operators.forward(tensors, options)
+    if under_torch_func():
+        # PyTorch 2.7's compiler gets here, and breaks its graph at this type of error.
+        raise NotImplementedError("kloss: torch.func cannot differentiate a traced kloss call")
     # A graph may have been traced with other inputs trained than those that it is run with.
     traced = ForwardPlan(tensors, options)
     if trained:

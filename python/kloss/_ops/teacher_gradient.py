@@ -64,8 +64,8 @@ def detach_teacher(request: Request, teacher_gradient: bool) -> bool:
         raise ValueError("kloss: TopK.log_probs requires a gradient, but gets none. Detach it")
     if is_trained and not teacher_gradient:
         raise ValueError(
-            "kloss: the teacher requires a gradient. Detach it, or make it under torch.no_grad(); "
-            "to train it too, pass teacher_gradient=True"
+            "kloss: the teacher requires a gradient. Detach it, or compute it under "
+            "torch.no_grad(); to train it too, pass teacher_gradient=True"
         )
     return is_trained
 
