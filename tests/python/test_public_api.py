@@ -15,6 +15,7 @@ from kloss.compat import liger
 from oracle import assert_loss, labels_for, leaf
 from test_released import StoredModel
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 PACKAGE = Path(kloss.__file__).parent
 ADAPTERS = sorted([*PACKAGE.glob("compat/**/*.py"), *PACKAGE.glob("frameworks/*.py")])
@@ -140,3 +141,58 @@ def test_a_tokens_function_may_call_kloss(device):
     expected = function(kloss.token_terms(layer, labels), other, labels).mean()
     assert_close(loss, expected)
     assert_close(*(torch.autograd.grad(each, (hidden, weight)) for each in (loss, expected)))
+
+
+def compiled(function):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, backend="aot_eager")
+
+
+def counted_in_inference_mode(function):
+    def run(*arguments):
+        with torch.inference_mode(), FlopCounterMode(display=False):
+            return function(*arguments)
+
+    return run
+
+
+@pytest.mark.parametrize("wrap", [compiled, counted_in_inference_mode])
+def test_a_given_gradient_is_written_through_the_operators_too(device, wrap):
+    x, labels = leaf(4, 30, device=device), labels_for((4,), 30, device)
+    expected, total = kloss.cross_entropy(x, labels), torch.ones_like(x)
+    run = wrap(lambda x, total: kloss.objective(x, labels, gradient=total, accumulate=True).loss)
+    assert_close(run(x.detach(), total), expected)
+    assert_close(total, torch.autograd.grad(expected, x)[0] + 1)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, counted_in_inference_mode])
+@pytest.mark.parametrize("bad", [torch.zeros(4, 31), torch.zeros(4, 30).double()])
+def test_a_wrong_gradient_is_named(wrap, bad):
+    labels = torch.zeros(4, dtype=torch.long)
+    with pytest.raises(kloss.ArgumentError, match=r"^kloss: gradient is torch\.float"):
+        wrap(lambda: kloss.objective(torch.zeros(4, 30), labels, gradient=bad))()
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_tokens_function_may_change_its_terms(device, inplace):
+    x, labels = leaf(4, 30, device=device), labels_for((4,), 30, device)
+    loss = kloss.token_loss(x * 1, labels, lambda t: t.log_prob.neg_(), inplace=inplace).loss
+    expected = F.cross_entropy(x, labels)
+    assert_close(loss, expected)
+    assert_close(*(torch.autograd.grad(each, x) for each in (loss, expected)))
+
+
+X = torch.zeros(3, 4)
+MISSING = [
+    ("target", lambda: liger.liger_cross_entropy(X, None)),
+    ("target", lambda: liger.liger_fused_linear_cross_entropy(X, X, None)),
+    ("target", lambda: liger.LigerFusedCETVDLoss()(X, X, None)),
+    ("true_labels", lambda: liger.LigerFusedLinearJSDLoss()(X, X, X, X, None)),
+    ("teacher_input", lambda: liger.liger_fused_linear_jsd(X, X, None, X)),
+]
+
+
+@pytest.mark.parametrize(("name", "call"), MISSING)
+def test_a_drop_in_names_a_missing_tensor(name, call):
+    with pytest.raises(TypeError, match=f"{name} is a NoneType; it must be a tensor"):
+        call()

@@ -121,3 +121,5 @@ def test_a_wrapper_renames_the_arguments_and_not_the_prose():
         kloss.cross_entropy(X, Y[None])
     caught.value.rename({"labels": "target", "logits": "input"})
     assert re.match(r"kloss: target has the leading shape .* of the logits", str(caught.value))
+    caught.value.rename({"target": "tokens"})
+    assert str(caught.value).startswith("kloss: tokens has")

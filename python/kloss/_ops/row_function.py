@@ -20,10 +20,9 @@ from .request import Request
 _ROUNDING = 1e-5
 
 
-def _depends_only_on(result: Tensor, terms: TokenTerms) -> bool:
-    """Whether every path back through the result's graph meets a term."""
-    edges = [torch.autograd.graph.get_gradient_edge(each) for each in terms if each.requires_grad]
-    seen: set[Any] = {None, *[edge.node for edge in edges]}
+def _depends_only_on(result: Tensor, nodes: list[Any]) -> bool:
+    """Whether every path back through the result's graph meets one of the `nodes`."""
+    seen: set[Any] = {None, *nodes}
     waiting: list[Any] = [torch.autograd.graph.get_gradient_edge(result).node]
     while waiting:
         if (node := waiting.pop()) not in seen:
@@ -32,6 +31,11 @@ def _depends_only_on(result: Tensor, terms: TokenTerms) -> bool:
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
     return True
+
+
+def _copied(terms: TokenTerms) -> TokenTerms:
+    """The function may change or keep its arguments."""
+    return TokenTerms(*[each.clone() for each in terms])
 
 
 def _stacked(block: Tensors) -> Tensor:
@@ -69,19 +73,22 @@ class RowFunction:
         slices = [each[rows] for each in self.per_token]
         # An ignored row has an argmax of -1 and terms of 0. A row with bad data has NaN.
         counts = (terms.argmax >= 0) | terms.log_prob.isnan()
-        result = self.function(terms, *slices)
+        has_graph = not torch.compiler.is_compiling() and not under_torch_func()
+        copies = _copied(terms)
+        nodes = [each.grad_fn for each in copies] if has_graph else []
+        result = self.function(copies, *slices)
         if not isinstance(result, Tensor) or result.shape != terms.log_prob.shape:
             found = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
             raise ValueError(
                 f"kloss.token_loss: the function returned {found}; it must return one loss for "
                 f"each row, a tensor of shape {tuple(terms.log_prob.shape)}"
             )
-        if torch.compiler.is_compiling() or under_torch_func():
+        if not has_graph:
             # There is no graph to walk, so the function is called again with detached terms.
-            detached = TokenTerms(*[each.detach() for each in terms])
+            detached = TokenTerms(*[each.detach().clone() for each in terms])
             trains_more = self.function(detached, *slices).requires_grad
         else:
-            trains_more = result.requires_grad and not _depends_only_on(result, terms)
+            trains_more = result.requires_grad and not _depends_only_on(result, nodes)
         if trains_more and torch.is_grad_enabled():
             raise ValueError(
                 "kloss.token_loss: the function's result needs a gradient for more than its terms. "
@@ -92,9 +99,7 @@ class RowFunction:
 
     def differentiate(self, terms: TokenTerms, rows: slice) -> Tensors:
         """These rows' "loss", and its gradient by each term that it depends on."""
-        # Copies, since the library writes later blocks into the same tensors.
-        copies = TokenTerms(*[term[rows].clone() for term in terms])
-        trained = [term.requires_grad_() for term in copies[:-1]]
+        trained = [term[rows].detach().requires_grad_() for term in terms[:-1]]
         # The graph ends here, so a checkpoint or an offloader must not take its tensors. Autograd's
         # own thread may be waiting for the context that this thread holds.
         with (
@@ -102,7 +107,7 @@ class RowFunction:
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
             torch.autograd.set_multithreading_enabled(False),
         ):
-            losses = self.losses(copies, rows)
+            losses = self.losses(TokenTerms._make([*trained, terms.argmax[rows]]), rows)
             block = {"loss": losses.detach()}
             if losses.requires_grad:
                 ones = torch.ones_like(losses)

@@ -17,17 +17,9 @@ from .request import TEACHER_TENSORS, Request
 _SWAPPED = {"forward_kl": "reverse_kl", "cross_entropy": "reverse_kl", "reverse_kl": "forward_kl"}
 # The tensors and options that both calls share, since they choose, weigh or split the rows.
 _SHARED_TENSORS = ("labels", "mask", "row_weights", "divisor")
-_SHARED_OPTIONS = (
-    *(
-        "ignore_index",
-        "reduction",
-        "divisor",
-        "vocab_size",
-        "skip_dropped_rows",
-        "workspace_budget",
-    ),
-    *("group_name", "shard_start", "shard_number", "partial_hidden", "check_calls"),
-)
+_SHARD_OPTIONS = ("group_name", "shard_start", "shard_number", "partial_hidden", "check_calls")
+_ROW_OPTIONS = ("ignore_index", "reduction", "divisor", "skip_dropped_rows")
+_SHARED_OPTIONS = (*_ROW_OPTIONS, *_SHARD_OPTIONS, "vocab_size", "workspace_budget")
 # Stands in for a probability of 0, so that its logarithm is finite and passes a gradient.
 _LEAST_PROBABILITY = 1e-20
 

@@ -52,8 +52,10 @@ def _converted(
 
 def _peers(verb: str, tensors: Tensors, options: Options) -> Peers | None:
     """Forward needs the peers to share bad data. Backward needs them only for a mean's count."""
-    counts = options["reduction"] == MEAN and "divisor" not in options and "divisor" not in tensors
-    return Peers(options) if verb != "backward" or counts else None
+    needs_count = (
+        options["reduction"] == MEAN and "divisor" not in options and "divisor" not in tensors
+    )
+    return Peers(options) if verb != "backward" or needs_count else None
 
 
 def run(
@@ -72,15 +74,17 @@ def run(
         options = options | {"allow_tf32": 1, "teacher_allow_tf32": 1}
     peers = _peers(verb, tensors, options) if "peer_groups" in options else None
     pool = pool_for(device, options, width_of(tensors) if "group_name" in options else 0)
-    start = (_core.Context.run, _VERBS[verb])
-    rest = (options.get("workspace_budget"), host_threads(), function, pool.allocate, peers)
+    budget, threads = options.get("workspace_budget"), host_threads()
+    hooks = (function, pool.allocate, peers)
+    call = (_core.Context.run, _VERBS[verb])
     capture = None
     # Given the device, the binding checks the tensors itself, which is faster. If one needs
     # converting, it does nothing.
     if "autocast" not in options and "keep" not in options:
-        capture = pool.use(*start, tensors, results, options, device, *rest)
+        capture = pool.use(*call, tensors, results, options, device, budget, threads, *hooks)
     if capture is None:
-        capture = pool.use(*start, *_converted(tensors, results, options), None, *rest)
+        converted = _converted(tensors, results, options)
+        capture = pool.use(*call, *converted, None, budget, threads, *hooks)
     if layers and not pool.spare_has_blas:
         pool.start_spare_blas()
     return capture or 0

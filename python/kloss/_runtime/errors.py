@@ -19,6 +19,7 @@ _NAMES = {
     **{"upstream.rows." + term: f"the gradient of the term {term!r}" for term in TERMS},
     "gradient.weight": "Linear.weight_grad",
     "gradient.logits": "the gradient of logits",
+    "given_gradient": "gradient",
     "kept": "what Linear.keep holds",
     "saved": "what forward saved",
     "loss": "the loss",
@@ -54,14 +55,15 @@ class ArgumentError(ValueError):
 
     def __init__(self, message: str) -> None:
         """`message` has each argument's key between backticks."""
-        self._marked = message
+        # The message's pieces. Every second one is an argument's name.
+        self._parts = message.split("`")
+        self._parts[1::2] = map(name_of, self._parts[1::2])
         self.rename({})
 
     def rename(self, names: Mapping[str, str]) -> None:
-        """For a wrapper of kloss: `names` maps kloss's names for the arguments to the wrapper's."""
-        parts = self._marked.split("`")
-        parts[1::2] = [names.get(name, name) for name in map(name_of, parts[1::2])]
-        self.args = ("".join(parts),)
+        """For a wrapper of kloss: `names` maps the message's names to the wrapper's own."""
+        self._parts[1::2] = [names.get(name, name) for name in self._parts[1::2]]
+        self.args = ("".join(self._parts),)
 
 
 class ArgumentTypeError(ArgumentError, TypeError):

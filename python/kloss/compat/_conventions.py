@@ -1,4 +1,4 @@
-"""The peers' conventions for a vocabulary that is split over ranks, for labels and for options."""
+"""Other libraries' conventions for a sharded vocabulary, for labels and for options."""
 
 from __future__ import annotations
 
@@ -15,6 +15,13 @@ def expect_choice(name: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
         allowed = ", ".join(repr(choice) for choice in choices)
         raise ValueError(f"kloss: {name} is {value!r}; it must be one of {allowed}")
+
+
+def expect_tensors(**arguments: object) -> None:
+    """For arguments that kloss would take as optional, or that a drop-in touches first."""
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"kloss: {name} is a {type(value).__name__}; it must be a tensor")
 
 
 def equal_shards(

@@ -1,4 +1,4 @@
-"""Gives kloss's errors the peers' names for their arguments."""
+"""Gives kloss's errors other libraries' names for their arguments."""
 
 import functools
 from collections.abc import Callable

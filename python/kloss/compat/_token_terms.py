@@ -12,7 +12,7 @@ from kloss import MOST_IDS, Linear, objective
 def in_hidden_type(
     hidden: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any
 ) -> Linear:
-    """The peers cast a float32 master weight. Under autocast kloss does, with a wider gradient."""
+    """Casts a float32 master weight, as other libraries do. Under autocast, kloss does that."""
     if not torch.is_autocast_enabled(hidden.device.type):
         weight, bias = weight.to(hidden.dtype), bias if bias is None else bias.to(hidden.dtype)
     return Linear(hidden, weight, bias, **options)

@@ -22,7 +22,11 @@ __all__ = ["triton_entropy_loss_forward_backward", "triton_z_loss_forward_backwa
 _NAMES = {
     "mask": "loss_mask",
     "scale": "logits_scale_factor",
+    "gradient": "grad_logits",
     "the gradient of logits": "grad_logits",
+    "teacher_transform.temperature": "temperature",
+    "label_weight": "grad_output",
+    "divergence_weight": "grad_output",
 }
 
 
@@ -44,7 +48,7 @@ def _terms_and_gradient(
         logits.detach(),
         mask=None if mask is None else mask.reshape(logits.shape[:-1]),
         divisor=math.prod(logits.shape[:-1]) if divisor is None else divisor,
-        gradient=gradient if differentiates else None,
+        gradient=gradient.detach() if differentiates and gradient is not None else None,
         accumulate=accumulate,
         **equal_shards(logits.shape[-1], group),
         **options,

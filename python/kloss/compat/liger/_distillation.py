@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kloss import Probabilities, Transform, objective
 
+from .._conventions import expect_tensors
 from .._names import with_names
 from ._elementwise import summed
 from ._shared import DISTILLATION_NAMES, ModuleWithOptions, head, kept_and_divisor, linear_objective
@@ -86,6 +87,7 @@ class LigerFusedCETVDLoss(ModuleWithOptions):
         self, student_logits: Tensor, teacher_logits: Tensor, target: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Each row's cross-entropy and total variation."""
+        expect_tensors(student_logits=student_logits, teacher_logits=teacher_logits, target=target)
         if student_logits.shape != teacher_logits.shape:
             raise ValueError(
                 f"kloss: student_logits and teacher_logits must have the same shape, not "

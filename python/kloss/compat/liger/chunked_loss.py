@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from .._conventions import expect_tensors
 from .._names import with_names
 from ._shared import DISTILLATION_NAMES, ModuleWithOptions, head, linear_objective
 
@@ -40,6 +41,9 @@ def liger_fused_linear_jsd(
     return_soft_hard_loss: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
     """Hard labels at temperature 1, beside the JSD at `temperature`."""
+    expect_tensors(
+        true_labels=true_labels, teacher_input=teacher_input, teacher_weight=teacher_weight
+    )
     result = linear_objective(
         head(student_input, student_weight, student_bias),
         true_labels,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kloss import Linear, objective
 
+from .._conventions import expect_tensors
 from .._names import with_names
 from ._distillation import liger_fused_linear_kl_div
 from ._elementwise import liger_jsd, liger_kl_div, liger_tvd
@@ -44,6 +45,7 @@ def _cross_entropy(
     **options: Any,
 ) -> Tensor | CrossEntropyOutput:
     """`dtypes` are those of the loss and the z-loss; `extras` the three `return_` flags."""
+    expect_tensors(target=target)
     with_z, with_accuracy, with_tokens = extras
     reduces = options["reduction"] != "none"
     options["reduced" if reduces else "rows"] = ["z_loss"] if with_z else []
@@ -161,6 +163,7 @@ def liger_fused_linear_jsd(
     temperature: float = 1.0,
     accum_dtype: torch.dtype | None = None,
 ) -> Tensor:
+    expect_tensors(teacher_input=teacher_input, teacher_weight=teacher_weight)
     mask = None if shift_labels is None else shift_labels != ignore_index
     # Here Liger does not round its logits.
     student = Linear(student_input, student_weight, float32_sums=accum_dtype == torch.float32)
