@@ -101,14 +101,14 @@ class BoundContext {
       request = *given;
       if (!function.is_none()) request.function = token_function(function, memory_);
     };
-    detail::Embedding embedding{[&](std::size_t bytes) {
+    detail::BindingHooks hooks{[&](std::size_t bytes) {
       const nb::gil_scoped_acquire python;
       return PyLong_AsVoidPtr(allocate(bytes).ptr());
     }};
     std::optional<GroupCommunicator> with_peers;
     if (!peers.is_none()) {
-      embedding.peers = &with_peers.emplace(peers, device_);
-      embedding.replicas = nb::cast<int>(peers.attr("replicas"));
+      hooks.peers = &with_peers.emplace(peers, device_);
+      hooks.replicas = nb::cast<int>(peers.attr("replicas"));
     }
     // As in Engine::run, a collective call is queued before it throws an earlier call's error.
     const bool has_earlier_error = ErrorReports::all().has_error();
@@ -117,7 +117,7 @@ class BoundContext {
       const nb::gil_scoped_release others;
       const detail::HostThreads host(threads);
       engine().set_budget(budget);
-      engine().run(static_cast<detail::Verb>(verb), translate, embedding);
+      engine().run(static_cast<detail::Verb>(verb), translate, hooks);
     }
     if (has_earlier_error) ErrorReports::all().throw_errors();
     return true;

@@ -156,12 +156,12 @@ PrepareJob prepare_job(const Request& request, const LossSpec& spec, std::int64_
                        bool sharded) {
   const Factor& divisor = request.objective.divisor;
   const Upstream& upstream = request.upstream;
-  bool own_upstream = static_cast<bool>(upstream.log_probs);
-  for_each_term([&](const Input& array) { own_upstream = own_upstream || array; }, upstream.rows);
+  bool term_upstream = static_cast<bool>(upstream.log_probs);
+  for_each_term([&](const Input& array) { term_upstream = term_upstream || array; }, upstream.rows);
   return {.reduction = {spec.weights,
                         request.objective.reduction == Reduction::mean && !divisor,
                         {vector_of(divisor.array), divisor.number.value_or(1)},
-                        own_upstream},
+                        term_upstream},
           .labels = vector_of(request.targets.labels),
           .mask = vector_of(request.targets.mask),
           .row_weights = {vector_of(request.targets.row_weights)},
@@ -172,8 +172,8 @@ PrepareJob prepare_job(const Request& request, const LossSpec& spec, std::int64_
           .ignore_index = request.targets.ignore_index,
           .vocab_size = vocab_size,
           .upstream = {vector_of(upstream.loss.array),
-                       upstream.loss.number.value_or(own_upstream ? 0 : 1)},
-          .own_upstream = vectors_of(upstream.rows),
+                       upstream.loss.number.value_or(term_upstream ? 0 : 1)},
+          .term_upstream = vectors_of(upstream.rows),
           .tells_shards = sharded && request.verb != Verb::backward};
 }
 

@@ -49,12 +49,12 @@ Engine& Engine::of(const Context& context) {
   return *context.engine_;
 }
 
-void Engine::run(Verb verb, const Translate& translate, const Embedding& embedding) {
+void Engine::run(Verb verb, const Translate& translate, const BindingHooks& hooks) {
   const char* const name = name_of(verb);
   const Scope scope(*this, name, true);
   // Other ranks may not have seen an earlier error yet, and would wait for this rank's collectives.
   // So a collective call is queued before it throws that error.
-  const bool collective = ranks_ || embedding.peers != nullptr;
+  const bool collective = ranks_ || hooks.peers != nullptr;
   const bool throws_last = collective && report_.has_error();
   if (!collective && !dry_run_bytes_) throw_earlier_error(name);
   const Ranks* const ranks = ranks_ ? &*ranks_ : nullptr;
@@ -81,9 +81,9 @@ void Engine::run(Verb verb, const Translate& translate, const Embedding& embeddi
       return;
     }
     call.prepare.options_digest = planned.digest;
-    const int peers = embedding.peers != nullptr ? embedding.peers->size() : 0;
+    const int peers = hooks.peers != nullptr ? hooks.peers->size() : 0;
     const std::size_t peer_bytes = round_up(peers * sizeof(PeerMessage), Arena::alignment);
-    Arena arena(take_workspace(planned.bytes + peer_bytes, embedding, checker));
+    Arena arena(take_workspace(planned.bytes + peer_bytes, hooks, checker));
     parts.emplace(planner.lay_out(planned.blocking, arena));
     peer_messages = arena.take<PeerMessage>(peers);
   } catch (const std::exception& error) {
@@ -93,7 +93,7 @@ void Engine::run(Verb verb, const Translate& translate, const Embedding& embeddi
   }
   if (compares_calls) agreement_->compare(request, *ranks, budget());
   try {
-    queue(name, call, *parts, embedding, peer_messages);
+    queue(name, call, *parts, hooks, peer_messages);
   } catch (const DataErrorFound& found) {
     refuse(name, describe(found.error));
   }
@@ -114,8 +114,8 @@ const Plan& Engine::plan(const Request& request, const Checker& checker, const P
   return latest;
 }
 
-void* Engine::take_workspace(std::size_t bytes, const Embedding& embedding, Checker& checker) {
-  void* const memory = embedding.allocate ? embedding.allocate(bytes) : workspace_.reserve(bytes);
+void* Engine::take_workspace(std::size_t bytes, const BindingHooks& hooks, Checker& checker) {
+  void* const memory = hooks.allocate ? hooks.allocate(bytes) : workspace_.reserve(bytes);
   const Input as_row{
       memory, Type::boolean, backend_->memory(), 2, {1, static_cast<std::int64_t>(bytes)}, {0, 1}};
   checker.expect_apart({{}, "the workspace"}, as_row, true);
@@ -130,7 +130,7 @@ RowLossVectors Engine::call_function(const Request& request, const Range& rows) 
 }
 
 void Engine::queue(std::string_view verb, Call& call, const Planner::Parts& parts,
-                   const Embedding& embedding, PeerMessage* peer_messages) {
+                   const BindingHooks& hooks, PeerMessage* peer_messages) {
   RowMemory rows = parts.rows;
   rows.state = state();
   rows.report = report_.address();
@@ -146,14 +146,14 @@ void Engine::queue(std::string_view verb, Call& call, const Planner::Parts& part
     call.finish.polls_statistics = rows.rows > 0;
   }
 
-  Communicator* const peers = embedding.peers;
+  Communicator* const peers = hooks.peers;
   if (peers != nullptr) call.prepare.peer_message = peer_messages + peers->rank();
   parts.chosen.start(call.block, call.prepare);
   launch(*backend_, call.prepare);
   if (peers != nullptr) {
     peers->all_gather(*backend_, peer_messages, sizeof(PeerMessage));
-    launch(*backend_, PeersJob{call.prepare.reduction, rows, peer_messages, peers->size(),
-                               embedding.replicas});
+    launch(*backend_,
+           PeersJob{call.prepare.reduction, rows, peer_messages, peers->size(), hooks.replicas});
   }
   throw_error_on_host(verb);
 

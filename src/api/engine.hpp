@@ -11,7 +11,7 @@
 namespace kloss::detail {
 
 /// What the Python binding may add to a call.
-struct Embedding {
+struct BindingHooks {
   /// If given, it supplies this call's workspace.
   std::function<void*(std::size_t)> allocate;
   /// If given, the ranks that make the same call on other rows; see rows/peers.hpp.
@@ -30,7 +30,7 @@ class Engine {
 
   /// `translate` fills in the request. It runs inside this call so that, with `check_calls`, its
   /// errors reach every rank too.
-  void run(Verb verb, const Translate& translate, const Embedding& embedding = {});
+  void run(Verb verb, const Translate& translate, const BindingHooks& hooks = {});
   void rescale(const Output& gradient, const Factor& factor);
   /// Reports DataError::of_mixed_rows if `*mixed`, which is in this context's memory, is set.
   void refuse_if_mixed(const bool* mixed);
@@ -58,10 +58,10 @@ class Engine {
 
   std::optional<std::size_t> budget() const;
   const Plan& plan(const Request& request, const Checker& checker, const Planner& planner);
-  void* take_workspace(std::size_t bytes, const Embedding& embedding, Checker& checker);
+  void* take_workspace(std::size_t bytes, const BindingHooks& hooks, Checker& checker);
   RowLossVectors call_function(const Request& request, const Range& rows);
   void queue(std::string_view verb, Call& call, const Planner::Parts& parts,
-             const Embedding& embedding, PeerMessage* peer_messages);
+             const BindingHooks& hooks, PeerMessage* peer_messages);
   void throw_earlier_error(std::string_view verb) const;
   /// A call on the host can wait for its kernels at no cost, and so throws bad data at once.
   void throw_error_on_host(std::string_view verb) const;

@@ -17,7 +17,7 @@ namespace kloss::detail {
 namespace {
 
 #ifdef KOKKOS_ENABLE_CUDA
-/// It is compiled for the same GPUs as every other kernel.
+/// This kernel is compiled for the same GPUs as every other, so a GPU that loads it runs them all.
 __global__ void architecture_probe() {}
 
 /// The current GPU. Throws if there is none, or if it cannot run this build, where Kokkos would

@@ -83,11 +83,11 @@ class ChosenRowTerms {
     });
     const ClassTerm tail = teacher.of_tail(spec_, teacher_, statistics_);
     ClassTerm::join(sum, tail);
-    const double defined = 0 * teacher_.mass + 0 * log_sum_;  // NaN if either is not finite
+    const double nan_or_zero = 0 * teacher_.mass + 0 * log_sum_;  // NaN if either is not finite
     // An infinite slope, of an infinite reverse KL, makes all of the gradient NaN.
-    slopes_ = sum.slope + 0 * sum.slope + defined;
+    slopes_ = sum.slope + 0 * sum.slope + nan_or_zero;
     factors = teacher.factors(slopes_, tail.slope);
-    return (teacher.is_normalised() ? not_negative(sum.value) : sum.value) + defined;
+    return (teacher.is_normalised() ? not_negative(sum.value) : sum.value) + nan_or_zero;
   }
 
   /// To renormalize, it takes the ids' own maximum: the row's may be so high that they underflow.

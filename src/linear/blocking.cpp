@@ -47,7 +47,7 @@ std::size_t BlockPlanner::least_bytes() const {
   std::size_t least = bytes_(whole());
   for_each_height([&](Blocking blocking) {
     least = std::min(least, bytes_(blocking));
-    // Whole rows carry no statistics from block to block, so a few of them can take less memory.
+    // Blocks of whole rows need no carried statistics, so they may be the smallest choice.
     blocking.columns = shape_.columns;
     least = std::min(least, bytes_(blocking));
   });

@@ -5,7 +5,8 @@
 namespace kloss::detail {
 namespace {
 
-/// A block that spans at least four of a GEMM kernel's tiles, or clusters of tiles, is a multiple.
+/// A block that spans four of a GEMM kernel's tiles, or clusters of tiles, is rounded to whole
+/// ones.
 constexpr std::int64_t gemm_tile = 128;
 constexpr std::int64_t gemm_cluster = 256;
 /// A wide block's columns are a multiple of this. For common hidden sizes, the GEMM's tiles then

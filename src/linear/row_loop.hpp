@@ -15,7 +15,8 @@ struct RowGroup {
   std::int64_t first;
   const int* order;  ///< the caller's index of each row of the loop, or null if they are the same
   bool last = false;
-  Range callers_rows{};  ///< these rows, and the skipped rows among and after them
+  /// What token_loss's function gets for this group: its rows, and the skipped ones up to the next.
+  Range callers_rows{};
 
   std::int64_t count() const { return memory.rows; }
 

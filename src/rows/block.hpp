@@ -51,8 +51,8 @@ struct ChosenResults {
 struct RowTask {
   Label label;
   float weight;
-  float upstream;             ///< the gradient by the loss
-  Terms<float> own_upstream;  ///< the gradient by each term's per-row output
+  float upstream;              ///< the gradient by the loss
+  Terms<float> term_upstream;  ///< the gradient by each term's per-row output
   Temperatures temperatures;
   int number;               ///< the row's index in the caller's arrays
   float function_loss = 0;  ///< what the function of token_loss returned for this row
@@ -67,7 +67,7 @@ struct RowTask {
   }
 
   KLOSS_INLINE RowFactors factors(const Denominators& denominators, float scale = 1) const {
-    RowFactors result{own_upstream, chosen.unchosen};
+    RowFactors result{term_upstream, chosen.unchosen};
     for_each_term(
         [&](float& sum, float factor)
             KLOSS_LAMBDA_INLINE { sum = (sum + weighted(factor, weight * upstream)) * scale; },

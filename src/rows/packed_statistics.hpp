@@ -22,7 +22,7 @@ KLOSS_INLINE void encode(const LossSpec& spec, Fields fields, const Statistics<f
   for_each_field(
       spec, fields,
       [&](auto, const auto& field) KLOSS_LAMBDA_INLINE {
-        // A field that equals the blank is a NaN. So is the word below it, which takes its place.
+        // `blank_word` is a NaN's bits. Such a field is stored as `blank_word - 1`, another NaN.
         *words++ = Least{}(bit_cast<std::uint32_t>(field), blank_word - 1);
       },
       statistics);

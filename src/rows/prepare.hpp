@@ -45,7 +45,7 @@ struct PrepareJob {
   std::int64_t ignore_index = 0;
   std::int64_t vocab_size = 0;
   Number upstream;
-  Terms<Vector> own_upstream;
+  Terms<Vector> term_upstream;
   bool tells_shards = false;  ///< an error is reported only after the shards' all-gather
   std::uint32_t options_digest = 0;
   Mailbox mailbox;  ///< blanked here, which saves a launch
@@ -87,7 +87,7 @@ struct PrepareJob {
     double mask;
     Temperatures temperatures;
 
-    /// Segment numbers may serve as a mask, but neither labels nor fractional weights may.
+    /// A mask may hold any whole number from 0, such as the number of a packed sequence.
     KLOSS_INLINE bool has_valid_mask() const {
       return mask >= 0 && mask < infinity && mask == floor(mask);
     }
@@ -123,10 +123,10 @@ struct PrepareJob {
                  .number = static_cast<int>(row)};
     for_each_term(
         [&](float& value, const Vector& given) { value = given ? given.as<float>(row) : 0; },
-        task.own_upstream, own_upstream);
+        task.term_upstream, term_upstream);
     if (chosen != nullptr) {
       // Each log-probability is u - L, so its gradient also flows to L.
-      task.own_upstream.log_sum_exp -= chosen[row].upstream;
+      task.term_upstream.log_sum_exp -= chosen[row].upstream;
       task.chosen.unchosen = chosen[row].unchosen;
     }
 
@@ -165,7 +165,7 @@ struct PrepareJob {
     add(task.label.class_weight);
     add(task.temperatures.student);
     add(task.temperatures.teacher);
-    for_each_term(add, task.own_upstream);
+    for_each_term(add, task.term_upstream);
     digests.add(Digests::factors, task.number, factors);
   }
 

@@ -37,11 +37,12 @@ struct RowLossesJob {
         [&](float& upstream, const Vector& gradient) {
           upstream = gradient ? weighted(factor, read(gradient)) : 0;
         },
-        task.own_upstream, results.gradient);
+        task.term_upstream, results.gradient);
   }
 };
 
-/// Reports that the function mixes rows, if `*mixed` is set. The caller finds that out.
+/// Reports that the function mixes rows, if `*mixed` is set. Python sets it by comparing the
+/// blocks' results with those of all rows at once.
 struct MixedRowsJob {
   static constexpr const char* label = "kloss::mixed_rows";
 

@@ -26,8 +26,8 @@ void launch_portable(const Space& space, const Block& block, const Pass& pass, i
 }
 
 #ifdef KOKKOS_ENABLE_CUDA
-/// Where launches can be chained, this one always is. To compile each variant for Kokkos's launch
-/// too would double the build's longest step.
+/// On Hopper, chain.hpp always launches the single read. To compile each variant for Kokkos's
+/// launch too would double the build's longest step.
 template <class Job>
 void launch_single_read(const Kokkos::Cuda& space, const Job& job) {
   if constexpr (can_chain) {

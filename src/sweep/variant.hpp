@@ -164,7 +164,7 @@ using CommonVariants = Variants<
     feature::common_labels, feature::common_chosen, feature::common_teacher | feature::one_round,
     feature::common_teacher | feature::two_rounds, feature::any_labels, feature::any_teacher>;
 
-/// For the single read and the host, which memory leaves the least time for each column.
+/// For the single read and the host, where the instructions for each column limit the speed.
 using TunedVariants =
     Variants<feature::linear | feature::no_teacher, feature::capped | feature::no_teacher,
              feature::linear | feature::teacher | feature::per_divergence,

@@ -29,8 +29,8 @@ def evaluate_into(request: Request, gradient: Tensor, accumulate: bool) -> Tenso
     expect_device(_ARGUMENT, gradient, logits.device)
     if gradient.shape != logits.shape or gradient.dtype != logits.dtype:
         raise ArgumentError(
-            f"kloss: `{_ARGUMENT}` is {gradient.dtype} of shape {tuple(gradient.shape)}; it must be "
-            f"{logits.dtype} of shape {tuple(logits.shape)}, as `logits` is"
+            f"kloss: `{_ARGUMENT}` is {gradient.dtype} of shape {tuple(gradient.shape)}; it must "
+            f"be {logits.dtype} of shape {tuple(logits.shape)}, as `logits` is"
         )
     options = request.options()
     if torch.compiler.is_compiling() or not is_plain([*tensors.values(), gradient]):

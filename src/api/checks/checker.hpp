@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "api/fields.hpp"
+#include "api/field_table.hpp"
 #include "backend/refusal.hpp"
 
 namespace kloss::detail {

@@ -58,7 +58,7 @@ struct Exponentials {
   RowMemory memory;
   const float* references;
 
-  /// Whether only a row's chosen columns have a gradient. Its factor would be 0, and lose that.
+  /// Whether only a row's chosen columns have a gradient. A factor of 0 would erase it.
   static KLOSS_INLINE bool is_only_chosen(const RowTask& task, const RowGradient& gradient) {
     return task.chosen.bound != 0 && gradient.exp_factor() == 0;
   }

@@ -52,7 +52,7 @@ KLOSS_INLINE void gather_in_tile(const Block& block, int row, int label, TileEnt
 
 /// `across(fields, statistics)` joins those fields over the row's threads. `kUnrolled` says that
 /// the loop over rows is unrolled; only then does a real branch for ignored rows save registers.
-/// `kNeedsHoles` is Variant::needs_holes.
+/// `kNeedsHoles` says that set-aside columns must be masked, and not only hold -inf.
 template <bool kUnrolled, bool kNeedsHoles, class Lanes, int kCount, class Holds, class Across>
 KLOSS_INLINE void tile_statistics(const EpilogueProduct& product, const Block& block, int row,
                                   int tile, int label, float reference, TileEntry chosen,

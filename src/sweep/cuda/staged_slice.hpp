@@ -192,8 +192,8 @@ class StagedSlice : Slice<typename Variant::Student> {
     return {first, aligned ? Greatest{}(first, whole) : first};
   }
 
-  /// Visits all but the inner chunks, and also the one at `marked`. The loop over the inner chunks
-  /// then needs no special cases.
+  /// Visits the chunks at the slice's edges, and the inner chunk at `marked`, which is the label's.
+  /// The loop over the inner chunks then needs no special cases.
   template <int kStep, class Visit>
   KLOSS_DEVICE_INLINE void for_each_edge_chunk(const Inner& inner, int marked, Visit visit) const {
     const int end = inner.end;

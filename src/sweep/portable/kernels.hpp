@@ -17,7 +17,7 @@ struct StatisticsKernel {
   using Sum = std::conditional_t<is_host<Space>, double, float>;
   static constexpr const char* label = "kloss::statistics";
   static constexpr int batch = Variant::chunks_per_batch;
-  /// The most that leave the threads enough registers. Spills cost more than fewer teams do.
+  /// The most teams that avoid register spills, which cost more than fewer teams do.
   static constexpr int teams_per_multiprocessor = Variant::is_minimal ? 8 : 5;
   /// Each join of two threads rescales their sums, so a thread should have this many columns.
   static constexpr int least_columns_per_thread = 160;

@@ -34,7 +34,8 @@ struct OptionField {
   Name name;
   double least = -std::numeric_limits<double>::infinity();
   double most = std::numeric_limits<double>::infinity();
-  /// If not null, the option must be absent or `neutral`, and this names what the call lacks.
+  /// If not null, this names an argument that the option needs and the call does not have. The
+  /// option must then be absent or `neutral`.
   const char* lacks = nullptr;
   double neutral = std::numeric_limits<double>::quiet_NaN();
   Agree agree = Agree::values;

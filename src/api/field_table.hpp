@@ -5,7 +5,7 @@
 
 #include <cfloat>
 
-#include "api/field.hpp"
+#include "api/field_types.hpp"
 #include "api/request.hpp"
 #include "terms/top_k_teacher.hpp"
 
