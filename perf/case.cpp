@@ -120,7 +120,21 @@ const std::vector<Standard> device_cases{
     {"hidden=4096 dropped=50", 0.62},
     {"hidden=4096 type=f16", 1.2},
     {"hidden=4096 type=tf32", 1.15},
-    {"hidden=4096 loss=jsd", 1.18},
+    {"hidden=4096 verb=policy"},
+    {"hidden=1024 vocab=151936 verb=policy", 1.1},
+    {"hidden=4096 schedule=portable", 1.07},
+    {"hidden=2048 schedule=portable", 1.12},
+    {"hidden=1024 vocab=151936 schedule=portable", 1.25},
+    {"hidden=2560 vocab=151936 rows=32768 schedule=portable", 1.11},
+    {"hidden=4096 verb=policy schedule=portable", 1.1},
+    {"hidden=1024 vocab=151936 verb=policy schedule=portable", 1.3},
+    {"hidden=4096 loss=forward_kl", 1.1},
+    {"hidden=1024 teacher=4096 vocab=151936 loss=forward_kl", 1.18},
+    {"hidden=4096 loss=reverse_kl", 1.13},
+    {"hidden=4096 loss=ce_kl_t2"},
+    {"hidden=4096 loss=tvd", 1.13},
+    {"hidden=4096 loss=jsd", 1.13},
+    {"hidden=1024 teacher=4096 vocab=151936 loss=jsd", 1.27},
     {"hidden=4096 loss=jsd logits=rounded"},
     {"hidden=4096 loss=forward_kl top=8"},
     {"hidden=4096 loss=forward_kl top=64", 1.07},
@@ -171,14 +185,17 @@ const char* const Case::help =
     "  --vocab=      columns, over all ranks\n"
     "  --type=       f32, bf16, f16, tf32 (float32 with TF32 allowed)\n"
     "  --verb=       fused (in place), fused_out (into another buffer), forward, split (forward,\n"
-    "                then backward), keep (the same, with a linear source that keeps)\n"
+    "                then backward), keep (the same, with a linear source that keeps), policy\n"
+    "                (token_loss, with the entropy and the argmax as outputs)\n"
     "  --hidden=     the hidden size of a linear student and teacher; 0 for stored logits\n"
+    "  --teacher=    the teacher's hidden size, if it differs\n"
     "  --logits=     f32, or rounded to the type: what a linear source makes\n"
     "  --head=       trained, or frozen (the weight gets no gradient)\n"
     "  --budget=     MiB of workspace; 0 for the library's default\n"
     "  --dropped=    percent of the rows, which a linear source then skips\n"
     "  --transport=  none, mpi, nccl, or self (one rank's share, with no other rank)\n"
-    "  --schedule=   auto, portable\n"
+    "  --schedule=   auto, or portable, which also takes the portable producer for a linear "
+    "source\n"
     "  --launch=     calls, or graph (the replay of a CUDA graph)\n";
 
 void Case::set(const std::string& key, const std::string& value) {
@@ -191,9 +208,11 @@ void Case::set(const std::string& key, const std::string& value) {
   } else if (key == "type") {
     type = choice(key, value, types.contains(value));
   } else if (key == "verb") {
-    verb = one_of(key, value, {"fused", "fused_out", "forward", "split", "keep"});
+    verb = one_of(key, value, {"fused", "fused_out", "forward", "split", "keep", "policy"});
   } else if (key == "hidden") {
     hidden = count(key, value, 0);
+  } else if (key == "teacher") {
+    teacher_hidden = count(key, value, 0);
   } else if (key == "logits") {
     logits = one_of(key, value, {"f32", "rounded"});
   } else if (key == "head") {
@@ -219,6 +238,7 @@ std::string Case::name() const {
   std::ostringstream text;
   text << loss << '/' << verb << '/' << type << '/' << rows << 'x' << vocab;
   if (hidden > 0) text << "/hidden=" << hidden << (logits == "rounded" ? "/rounded" : "");
+  if (hidden > 0 && teacher_hidden > 0) text << "/teacher=" << teacher_hidden;
   if (top > 0) text << "/top=" << top;
   if (head != "trained") text << '/' << head;
   if (budget > 0) text << "/budget=" << budget;

@@ -16,6 +16,7 @@ struct Case {
   std::string type;
   std::string verb = "fused";
   std::int64_t hidden = 0;
+  std::int64_t teacher_hidden = 0;
   std::string logits = "f32";
   std::string head = "trained";
   std::int64_t budget = 0;

@@ -15,6 +15,9 @@ from torch import Tensor
 Step = Callable[[], Result]
 Settings = dict[str, Step]
 
+# Without these options, PyTorch's linear_cross_entropy materializes all logits.
+_CHUNKED = "LinearCrossEntropyOptions"
+
 
 def _find(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
@@ -53,7 +56,14 @@ def _kloss_in_place(problem: Problem) -> Settings:
 def _pytorch(problem: Problem) -> Settings:
     torch.compiler.reset()
     losses = {"compiled": partial(torch.compile(Problem.plain_loss, dynamic=False), problem)}
-    eager = {} if problem.student.is_cuda else {"eager": problem.plain_loss}
+    eager: dict[str, Callable[[], Tensor]] = (
+        {} if problem.student.is_cuda else {"eager": problem.plain_loss}
+    )
+    if problem.kind == "labels" and problem.weight is not None and hasattr(torch.nn, _CHUNKED):
+        layer = (problem.student, problem.weight, problem.labels)
+        options = _find("torch.nn", _CHUNKED)()
+        fused = _find("torch.nn.functional", "linear_cross_entropy")
+        eager["linear_cross_entropy"] = partial(fused, *layer, options=options)
     return _differentiating(problem, {**losses, **eager})
 
 

@@ -25,6 +25,7 @@ CASES = {
         Case("labels", 32768, 151936, 2560),
         Case("policy", 8192, 128256, 4096, headline=True),
         Case("jsd", 8192, 128256, 4096, headline=True),
+        Case("forward_kl", 8192, 128256, 4096),
         Case("labels", 8192, 32000, headline=True),
         Case("labels", 8192, 50257),
         Case("labels", 8192, 128256, headline=True),
@@ -37,6 +38,7 @@ CASES = {
     "cpu": [
         *(Case(kind, 512, 128256) for kind in ("labels", "forward_kl", "reverse_kl", "jsd")),
         Case("labels", 1024, 32000, 1024),
+        Case("labels", 2048, 128256, 256),
     ],
 }
 # By norm. Peers may round their loss, and their logits, to 16 bits.

@@ -33,6 +33,7 @@ Workload::Workload(const Machine& machine, World& world, const Case& shape)
     saved_ =
         machine.allocate(Type::float32, {shape.rows, saved_width + (targets_.ids ? shape.top : 0)});
   outputs_.loss = loss_.array;
+  if (shape.verb == "policy") add_policy_outputs();
   if (shape.loss == "ce_z_smooth") outputs_.rows.log_sum_exp = row_values_.array;
 }
 
@@ -48,6 +49,16 @@ ContextOptions Workload::options() {
   width_ = std::min(share, case_.vocab - start_);
   options.shard = Shard{&communicator_.emplace(*transport, machine_), start_, width_};
   return options;
+}
+
+void Workload::add_policy_outputs() {
+  if (case_.loss != "ce") throw std::invalid_argument("--verb=policy needs --loss=ce");
+  entropy_ = machine_.allocate(Type::float32, {case_.rows});
+  argmax_ = machine_.allocate(Type::int64, {case_.rows});
+  ones_ = machine_.allocate(Type::float32, {case_.rows});
+  machine_.write(ones_.array, std::vector<double>(case_.rows, 1));
+  outputs_.rows = {.cross_entropy = row_values_.array, .entropy = entropy_.array};
+  outputs_.argmax = argmax_.array;
 }
 
 /// As prompts are: the first part of each sequence of 100.
@@ -78,6 +89,15 @@ std::vector<double> Workload::from_all_ranks(const Output& part) const {
 }
 
 void Workload::call() {
+  if (case_.verb == "policy") {
+    // Each row's loss is its cross-entropy, so the function has no kernel of its own to queue.
+    const auto losses = [&](const RowRange& rows) {
+      const std::int64_t count = rows.second - rows.first;
+      return TokenLosses{row_values_.part(rows.first, count),
+                         {.cross_entropy = ones_.part(rows.first, count)}};
+    };
+    return token_loss(context_, logits_, targets_, objective_, outputs_, gradient_, losses);
+  }
   if (case_.verb.starts_with("fused")) {
     return forward_backward(context_, logits_, targets_, objective_, outputs_, gradient_,
                             upstream_);

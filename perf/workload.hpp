@@ -46,7 +46,11 @@ class Workload {
   std::vector<double> from_all_ranks(const Output& part) const;
   Buffer random(const std::vector<std::int64_t>& shape, std::uint64_t seed, float spread) const;
 
-  bool has_epilogue() const { return context_.description().find("epilogue") != std::string::npos; }
+  bool has_producer() const {
+    const std::string description = context_.description();
+    return description.find("epilogue") != std::string::npos ||
+           description.find("producer") != std::string::npos;
+  }
 
   const Machine& machine_;
   World& world_;
@@ -62,6 +66,7 @@ class Workload {
  private:
   ContextOptions options();
   void drop_rows();
+  void add_policy_outputs();
   void call();
 
   std::optional<TimedCommunicator> communicator_;
@@ -74,6 +79,9 @@ class Workload {
   Buffer mask_;
   Buffer loss_;
   Buffer row_values_;
+  Buffer entropy_;
+  Buffer argmax_;
+  Buffer ones_;
   Buffer saved_;
   std::int64_t kept_rows_;
   Step replay_;

@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 
 #include "api/build_facts.hpp"
+#include "api/compact_form.hpp"
 #include "api/engine.hpp"
 #include "api/standalone.hpp"
 #include "comm/disagreement.hpp"
@@ -23,9 +24,8 @@ void* pointer(std::uintptr_t address) {
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
-bool keeps_exponentials(int device, int type, std::int64_t features, bool two_softmaxes) {
-  return detail::epilogue_serves(static_cast<Type>(type), features, two_softmaxes) &&
-         detail::has_epilogue_gemm(device);
+bool producer_serves(int type, std::int64_t features) {
+  return detail::producer_serves(static_cast<Type>(type), features);
 }
 
 nb::dict build_info() {
@@ -178,7 +178,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   module.attr("OTHER_SIZES") = kloss::detail::other_sizes();
   module.def("build_info", kloss::python::build_info);
   module.def("raise_refusals_as", kloss::python::raise_refusals_as);
-  module.def("keeps_exponentials", kloss::python::keeps_exponentials);
+  module.def("producer_serves", kloss::python::producer_serves);
   module.def("capture_of", [](std::uintptr_t stream) {
     return kloss::detail::capture_of(kloss::python::pointer(stream));
   });

@@ -13,10 +13,11 @@ list(JOIN Kokkos_DEVICES " " back_ends)
 configure_file(api/build_facts.cpp.in build_facts.cpp @ONLY)
 
 kloss_add_part(kloss_plain ${CMAKE_CURRENT_BINARY_DIR}/build_facts.cpp
-  api/call.cpp api/engine.cpp api/kloss.cpp api/plan.cpp
+  api/call.cpp api/compact_form.cpp api/engine.cpp api/kloss.cpp api/plan.cpp
   api/checks/agreement.cpp api/checks/check_fields.cpp api/checks/checker.cpp api/checks/error_report.cpp
-  linear/blocked_sweep.cpp linear/blocking.cpp linear/blocks.cpp linear/epilogue_sweep.cpp linear/layer_gradient.cpp
-  linear/row_loop.cpp linear/source.cpp linear/gemm/choice.cpp linear/gemm/staged_gemm.cpp
+  linear/blocking.cpp linear/blocks.cpp linear/choice.cpp linear/head_loop.cpp linear/layer_gradient.cpp linear/row_loop.cpp
+  linear/stored/distances.cpp linear/stored/exponentials.cpp linear/stored/logits.cpp linear/stored/source.cpp
+  linear/producer/portable.cpp linear/producer/tiles.cpp linear/gemm/staged_gemm.cpp
   sweep/schedule.cpp sweep/sweeper.cpp sweep/host/dispatch.cpp chosen/chosen_steps.cpp rows/merger.cpp)
 if(KLOSS_HAS_CUDA)
   target_sources(kloss_plain PRIVATE linear/gemm/cublas_gemm.cpp)
@@ -42,7 +43,7 @@ if(KLOSS_KOKKOS_KERNELS)
 endif()
 
 if(KLOSS_HAS_CUTLASS)
-  kloss_add_part(kloss_hopper linear/epilogue/hopper_gemm.cu)
+  kloss_add_part(kloss_hopper linear/producer/hopper.cu)
   kloss_use_cutlass(kloss_hopper)
   target_compile_definitions(kloss_plain PRIVATE KLOSS_HAS_CUTLASS)
 endif()

@@ -6,8 +6,10 @@
 #include "chosen/listed.hpp"
 #include "chosen/sort_ids.hpp"
 #include "chosen/top_k.hpp"
-#include "linear/epilogue/exponential_jobs.hpp"
-#include "linear/gradient_scale.hpp"
+#include "linear/producer/portable_kernels.hpp"
+#include "linear/stored/divergence_job.hpp"
+#include "linear/stored/exponential_jobs.hpp"
+#include "linear/stored/gradient_scale.hpp"
 #include "rows/copy.hpp"
 #include "rows/finish.hpp"
 #include "rows/merge.hpp"
@@ -40,8 +42,12 @@ template void launch(const Backend&, const HostRowsJob&);
 
 template void launch(const Backend&, const GradientScaleJob&);
 template void launch(const Backend&, const ReferenceJob&);
-template void launch(const Backend&, const RewriteJob&);
+template void launch(const Backend&, const RebaseJob&);
+template void launch(const Backend&, const RewriteJob<false>&);
+template void launch(const Backend&, const RewriteJob<true>&);
 template void launch(const Backend&, const ClearJob&);
 template void launch(const Backend&, const FactorJob&);
+template void launch(const Backend&, const DistanceJob&);
+template void launch(const Backend&, const DivergenceJob&);
 
 }  // namespace kloss::detail

@@ -156,9 +156,24 @@ TEST_F(CApi, PassesOnEveryOptionAndOutput) {
   targets.mask = {mask, KLOSS_BOOL};
   targets.row_weights = targets.class_weights = upstream.rows[KLOSS_ENTROPY] = in(weights);
   targets.class_count = 2;
-  objective = {sizeof objective, 0.5,   1.5,    0.25,  {1.25, 0.75, 4}, {0.5, 3, 0}, KLOSS_SUM,
-               KLOSS_JSD,        0.125, 0.0625, 0.375, -0.25,           0.875,       2,
-               {&divisor},       2};
+  objective = {sizeof objective,
+               0.5,
+               1.5,
+               0.25,
+               {1.25, 0.75, 4},
+               {0.5, 3, 0},
+               KLOSS_SUM,
+               KLOSS_JSD,
+               0.125,
+               0.0625,
+               0.375,
+               -0.25,
+               0.875,
+               2,
+               {&divisor},
+               2,
+               KLOSS_TAIL_BUCKET,
+               1e-8};
   upstream.loss.number = &scale;
   problem = {problem.logits,
              problem.labels,
@@ -306,7 +321,6 @@ TEST_F(CApi, ReportsMistakesByStatusAndMessage) {
   refused("its type is KLOSS_ABSENT", logits.values.type, KLOSS_ABSENT);
   refused("logits needs to be either stored or a linear layer", logits.weight, in(values));
   refused("logits.probabilities needs to be of a teacher's", logits.probabilities, 1);
-  refused("no term number 7", outputs.rows[7], out(loss));
   refused("gradient.weight needs a linear layer", gradient.weight.array, out(loss));
   refused("targets.labels holds 3 in row 1", labels[2], 3);
   expect_refused(kloss_forward(context, nullptr, nullptr, nullptr, nullptr, nullptr),

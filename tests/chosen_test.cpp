@@ -19,14 +19,14 @@ void expect_stored_case(std::uint64_t seed, std::size_t rows, std::size_t vocab_
   expect_matches_reference(problem, {layout});
 }
 
-void expect_linear_case(bool epilogue, std::uint64_t seed, std::size_t rows,
+void expect_linear_case(bool produced, std::uint64_t seed, std::size_t rows,
                         std::size_t vocab_size) {
   SCOPED_TRACE(testing::Message() << "seed " << seed);
   Random random(seed);
   auto [problem, layout] =
-      random.linear_case(epilogue, rows, vocab_size, {vocab_size < 1000 ? 0 : 0.2, 0.3, 0.6, 1, 1});
+      random.linear_case(produced, rows, vocab_size, {vocab_size < 1000 ? 0 : 0.2, 0.3, 0.6, 1, 1});
   random.add_chosen(problem, layout);
-  expect_matches_reference(problem, {layout}, epilogue ? epilogue_places() : places());
+  expect_matches_reference(problem, {layout}, produced ? producer_places() : places());
 }
 
 TEST(Chosen, MatchTheReferenceOnStoredLogits) {
@@ -47,7 +47,7 @@ TEST(Chosen, MatchTheReferenceOnALinearLayer) {
     expect_linear_case(false, seed, seed % 23, seed % 40 == 0 ? 20000 + seed : 1 + seed % 101);
 }
 
-TEST(Chosen, MatchTheReferenceInAnEpilogue) {
+TEST(Chosen, MatchTheReferenceFromAProducer) {
   for (int seed = 0; seed < 600 && !HasFailure(); ++seed) {
     expect_linear_case(true, seed, seed % 30 == 1 ? 257 : seed % 19,
                        seed % 30 == 0 ? 20000 + seed : 1 + seed % 401);
@@ -191,7 +191,7 @@ TEST(TopKTeacher, TakesThreeGemmsWithEachTail) {
       problem.teacher_log_probs.values[i] = own.top_log_probs.values[i].exact;
     const Layout layout{.type = Type::bfloat16};
     problem = rounded(problem, layout);
-    for (const Place& place : epilogue_places()) {
+    for (const Place& place : producer_places()) {
       Context context = make_context(place);
       const StoredProblem stored(place.memory, problem, layout);
       stored.call(context);
@@ -239,10 +239,10 @@ TEST(TopK, FindsThemAmongManyTilesThatTieOrAreMasked) {
     const std::vector<Layout> layouts{
         {.type = Type::bfloat16, .path = Path::forward_only},
         {.type = Type::bfloat16, .path = Path::forward_only, .budget = 0.1}};
-    expect_matches_reference(problem, layouts, epilogue_places());
+    expect_matches_reference(problem, layouts, producer_places());
     problem.linear->bias.assign(30001, -inf);
     for (const int column : {200, 20000, 30000}) problem.linear->bias[column] = 0;
-    expect_matches_reference(problem, layouts, epilogue_places());
+    expect_matches_reference(problem, layouts, producer_places());
   }
 }
 

@@ -49,10 +49,10 @@ TEST(ClassWeights, TheirScaleCancelsAgainstAFactorWithAnyOptions) {
     Random random(seed);
     const std::size_t rows = 1 + random.below(5);
     const std::size_t width = 1 + random.below(seed % 10 == 0 ? 40000 : 300);
-    const bool epilogue = seed % 3 == 1;
+    const bool produced = seed % 3 == 1;
     auto [problem, layout] =
         seed % 3 == 0 ? std::pair{random.problem(rows, width, seed % 2 == 0), random.layout()}
-                      : random.linear_case(epilogue, rows, width, {0.3, 1.0});
+                      : random.linear_case(produced, rows, width, {0.3, 1.0});
     if (!problem.labels) continue;
     problem.class_weights = sixteenths(random, problem.vocab_size.value_or(width_of(problem)));
     problem.label_smoothing = random.pick({0.0, 0.1, 0.1});
@@ -64,7 +64,7 @@ TEST(ClassWeights, TheirScaleCancelsAgainstAFactorWithAnyOptions) {
     multiply(scaled.row_upstream[cross_entropy], 1 / scale);
     if (!mean) scaled.weights[cross_entropy] /= scale;
 
-    for (const Place& place : epilogue ? epilogue_places() : places()) {
+    for (const Place& place : produced ? producer_places() : places()) {
       SCOPED_TRACE(testing::Message() << "seed " << seed << "; " << place.name << "; " << layout);
       Observed observed = run(place, scaled, layout);
       multiply(observed.rows[cross_entropy], 1 / scale);

@@ -222,14 +222,17 @@ void expect_hostile_case(int seed, bool chosen) {
   const std::size_t rows = 2 + random.below(3);
   const std::size_t width = 1 + random.below(seed % 16 == 0 ? 40000 : seed % 4 == 0 ? 1500 : 40);
   const bool linear = seed % 5 == 0;
-  const bool epilogue = seed % 10 == 1;
-  Problem problem = epilogue ? random.epilogue_problem(rows, width)
+  const bool produced = seed % 10 == 1;
+  Problem problem = produced ? random.exponentials_problem(rows, width)
                     : linear ? random.linear_problem(rows, width)
                              : random.problem(rows, width, chosen ? seed % 17 == 0 : seed % 3 != 0);
-  Layout layout = epilogue ? random.epilogue_layout()
+  Layout layout = produced ? random.exponentials_layout()
                   : linear ? random.linear_layout()
                            : random.layout();
-  if (linear || epilogue) layout.budget = random.pick({0.3, 1.0});
+  const bool distances = !chosen && seed % 10 == 7;
+  if (distances) std::tie(problem, layout) = random.distances_case(rows, width);
+  const std::vector<Place>& where = produced || distances ? producer_places() : places();
+  if (linear || produced) layout.budget = random.pick({0.3, 1.0});
   if (chosen) random.add_chosen(problem, layout);
   Excused excused = Spoiler(random, problem, layout).spoil();
   problem = rounded(problem, layout);
@@ -237,7 +240,7 @@ void expect_hostile_case(int seed, bool chosen) {
   try {
     expected = reference::evaluate(problem);
   } catch (const std::out_of_range&) {
-    for (const Place& place : epilogue ? epilogue_places() : places())
+    for (const Place& place : where)
       expect_refusal("probabilities that sum to", [&] { run(place, problem, layout); });
     return;
   }
@@ -250,7 +253,7 @@ void expect_hostile_case(int seed, bool chosen) {
         excused.overflowing.push_back(row);
     }
   }
-  for (const Place& place : epilogue ? epilogue_places() : places()) {
+  for (const Place& place : where) {
     SCOPED_TRACE(testing::Message() << "seed " << seed << "; " << place.name << "; " << rows
                                     << " x " << width << "; " << layout);
     Observed observed = run(place, problem, layout);

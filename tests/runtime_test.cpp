@@ -99,12 +99,12 @@ TEST(Launches, AreKokkossOwnExceptInASingleReadOfStoredLogits) {
   std::set<std::string> by_kokkos;
   for (int seed = 0; seed < 60; ++seed) {
     Random random(seed);
-    const bool epilogue = seed % 3 == 1;
+    const bool produced = seed % 3 == 1;
     auto [problem, layout] =
         seed % 3 == 0 ? std::pair{random.problem(20, 300, seed % 2 == 0), random.layout()}
-                      : random.linear_case(epilogue, 20, 300, {1.0});
+                      : random.linear_case(produced, 20, 300, {1.0});
     if (seed % 4 == 0) random.add_chosen(problem, layout);
-    for (const Place& place : epilogue ? epilogue_places() : places()) {
+    for (const Place& place : produced ? producer_places() : places()) {
       SCOPED_TRACE(testing::Message() << "seed " << seed << "; " << place.name);
       Context context = make_context(place);
       const StoredProblem stored(place.memory, rounded(problem, layout), layout);

@@ -83,7 +83,7 @@ void expect_linear_matches(const Problem& problem) {
       const Layout layout{
           .type = Type::bfloat16, .path = path, .all_outputs = false, .budget = budget};
       expect_matches_reference(problem, {layout});
-      expect_matches_reference(problem, {layout}, epilogue_places());
+      expect_matches_reference(problem, {layout}, producer_places());
     }
   }
 }

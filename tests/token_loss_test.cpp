@@ -73,11 +73,16 @@ int expect_case(const Place& place, const Problem& problem, const Layout& layout
                        {part_of(a, rows), part_of(b, rows), part_of(c, rows), part_of(d, rows),
                         part_of(e, rows), part_of(f, rows)}};
   };
+  const struct {
+    std::function<void(Context&)> call;
+  } calls{[&](Context& context) {
+    token_loss(context, stored.logits, stored.targets, objective, stored.outputs, stored.gradient,
+               function, 2.0);
+  }};
   ContextOptions options;
-  if (layout.budget) options.workspace_budget = budget_for(*layout.budget, place, stored);
+  if (layout.budget) options.workspace_budget = budget_for(*layout.budget, place, calls);
   Context context = make_context(place, options);
-  token_loss(context, stored.logits, stored.targets, objective, stored.outputs, stored.gradient,
-             function, 2.0);
+  calls.call(context);
   context.check();
   const Observed observed = stored.observe();
   expect_results(problem, expected_of(problem, losses, 2), observed, layout);
@@ -91,10 +96,10 @@ TEST(TokenLoss, MatchesTheReferenceWithAnyOptions) {
     Random random(seed);
     const std::size_t rows = random.below(60);
     const std::size_t width = 1 + random.below(seed % 10 == 0 ? 10000 : 400);
-    const bool epilogue = seed % 3 == 1;
+    const bool produced = seed % 3 == 1;
     auto [problem, layout] =
         seed % 3 == 0 ? std::pair{random.problem(rows, width, seed % 2 == 0), random.layout()}
-                      : random.linear_case(epilogue, rows, width, {0.3, 0.6, 1.0});
+                      : random.linear_case(produced, rows, width, {0.3, 0.6, 1.0});
     layout.path = Path::fused;
     layout.all_outputs = true;
     for (int term = 0; term < reference::term_count; ++term) {
@@ -104,7 +109,7 @@ TEST(TokenLoss, MatchesTheReferenceWithAnyOptions) {
     problem = rounded(problem, layout);
     std::vector<double> losses(rows);
     for (double& loss : losses) loss = random.below(64) / 8.0 - 4;
-    for (const Place& place : epilogue ? epilogue_places() : places()) {
+    for (const Place& place : produced ? producer_places() : places()) {
       SCOPED_TRACE(testing::Message() << "seed " << seed << "; " << place.name << "; " << layout);
       most_blocks = std::max(most_blocks, expect_case(place, problem, layout, losses));
     }

@@ -3,6 +3,7 @@
 
 #include "support/budget.hpp"
 #include "support/compare.hpp"
+#include "support/inside.hpp"
 #include "support/random_problem.hpp"
 #include "support/refusals.hpp"
 #include "support/tool_events.hpp"
@@ -114,6 +115,53 @@ TEST(Blocks, AreWholeRowsWhileTheBudgetAllows) {
   EXPECT_EQ(count(1), 1);
   EXPECT_EQ(count(0.6), 2);
   EXPECT_EQ(count(0.36), 3);
+}
+
+/// Plans a call on a head of 4096 x 128256, with no memory behind its arrays. Returns its MiB.
+std::size_t plan_large_head(Context& context, Memory memory, Type type, std::int64_t rows,
+                            bool has_teacher) {
+  std::uintptr_t address = 0;
+  const auto array = [&](Type element, int rank, std::int64_t length) {
+    address += std::uintptr_t{1} << 40;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): a query reads no array
+    return Output(reinterpret_cast<void*>(address), element, memory, rank,
+                  {length, rank == 2 ? 4096 : 1}, {rank == 2 ? 4096 : 1, rank == 2 ? 1 : 0});
+  };
+  const auto layer = [&] { return Linear{array(type, 2, rows), array(type, 2, 128256)}; };
+  Targets targets{.labels = array(Type::int64, 1, rows)};
+  if (has_teacher) targets.teacher = layer();
+  const Objective objective{.divergence = has_teacher ? Divergence::jsd : Divergence::none};
+  const auto call = [&] {
+    forward_backward(context, layer(), targets, objective, {.loss = array(Type::float32, 0, 1)},
+                     LinearGradient{array(type, 2, rows), array(type, 2, 128256)});
+  };
+  return context.workspace_bytes(call) >> 20;
+}
+
+TEST(Blocks, AreWholeRowsByDefaultForAnyNumberOfRows) {
+  constexpr std::size_t float32_sums = std::size_t{128256} * 4096 * 4 >> 20;
+  for (const Place& place : places()) {
+    for (const Type type : logit_types) {
+      for (const std::int64_t rows : {8192, 81920, 262144}) {
+        for (const bool has_teacher : {false, true}) {
+          SCOPED_TRACE(testing::Message() << place.name << "; " << static_cast<int>(type) << "; "
+                                          << rows << "; " << has_teacher);
+          Context context = make_context(place);
+          const std::size_t mebibytes =
+              plan_large_head(context, place.memory, type, rows, has_teacher);
+          EXPECT_EQ(block_shape(context).second, 128256);
+          const bool grows = rows > 8192 && type != Type::float32;
+          EXPECT_LE(mebibytes, 1100 + (grows ? float32_sums : 0));
+        }
+      }
+    }
+  }
+}
+
+TEST(Blocks, AreSmallOnTheHostByDefault) {
+  Context context = make_context(places()[0]);
+  EXPECT_LT(plan_large_head(context, Memory::host, Type::float32, 2048, false), 300);
+  EXPECT_EQ(block_shape(context).first, 512);
 }
 
 TEST(Blocks, LeaveOutDroppedRowsOnRequest) {

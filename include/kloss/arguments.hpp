@@ -24,7 +24,7 @@ struct Linear {
   /// Optional, for the student: [rows, width rounded up to a multiple of 8], with rows on 16-byte
   /// boundaries. `forward` saves the logits there, so that `backward` need not recompute them. That
   /// `backward` must have the same targets, `skip_dropped_rows` included, and overwrites it. It is
-  /// float32 or, where the epilogue GEMM serves the layer, bfloat16.
+  /// float32. On a GPU it may be bfloat16, for an aligned bfloat16 layer without a dense teacher.
   Output kept{};
 };
 

@@ -17,7 +17,7 @@ class Engine;
 
 enum class Schedule {
   automatic,  ///< the fastest that the back end and the shape allow
-  portable,   ///< one kernel for the statistics and one for the gradient, on any back end
+  portable,   ///< one kernel for the statistics and one for the gradient; no epilogue GEMM
 };
 
 struct ContextOptions {
@@ -26,8 +26,8 @@ struct ContextOptions {
   /// calls, with the same labels, options and outputs, each on its own columns.
   std::optional<Shard> shard{};
   /// The most bytes of workspace that a call may use; of several ranks' budgets, the smallest
-  /// counts. The default is 1100 MiB. By default, a call whose minimum workspace m exceeds 550 MiB
-  /// gets m + min(m, 1100 MiB).
+  /// counts. The default is 1100 MiB on a GPU, less on the host, and more for the largest calls;
+  /// docs/cpp.md has the rule.
   std::optional<std::size_t> workspace_budget{};
 };
 

@@ -1,6 +1,7 @@
 #include "api/call.hpp"
 
 #include "api/checks/check_fields.hpp"
+#include "api/compact_form.hpp"
 
 namespace kloss::detail {
 namespace {
@@ -120,36 +121,15 @@ std::optional<LinearSource> linear_source(const Checker& checker, const char* na
     checker.refuse(Name{{name}, ".hidden"}, " has ", features, " columns; it must have from 1 to ",
                    most_columns);
   }
-  return {{operand_of(layer.hidden), operand_of(layer.weight),
-           layer.bias ? std::optional(matrix_of(layer.bias)) : std::nullopt, features,
-           layer.round_logits ? layer.hidden.type : Type::float32, layer.allow_tf32,
+  return {{{operand_of(layer.hidden), operand_of(layer.weight), matrix_of(layer.bias),
+            static_cast<int>(features), layer.round_logits ? layer.hidden.type : Type::float32,
+            layer.allow_tf32},
            layer.kept ? std::optional(operand_of(layer.kept)) : std::nullopt}};
 }
 
 std::optional<Sink> sink(const Destination& destination) {
   if (!destination.array) return std::nullopt;
   return Sink{operand_of(destination.array), destination.accumulate};
-}
-
-/// Sets `suits_epilogue`, and checks `kept` against it.
-void consider_epilogue(const Checker& checker, bool has_epilogue, Call& call) {
-  LinearCall& linear = call.linear;
-  const LinearSource& source = *linear.student;
-  const LossSpec& spec = call.block.spec;
-  const bool can = has_epilogue && epilogue_serves(source.weight.type, source.features,
-                                                   spec.has_teacher() || spec.softened);
-  const bool keeps_exponentials = source.kept && source.kept->type == Type::bfloat16;
-  if (source.kept && call.block.width > 0 && !source.kept->is_aligned())
-    checker.refuse("`logits.kept` must have rows that start on 16-byte boundaries");
-  if (keeps_exponentials && !(can && source.is_aligned())) {
-    checker.refuse(
-        "`logits.kept` is bfloat16, which needs an epilogue GEMM, no `targets.teacher`, no "
-        "temperature for the divergence alone, and a bfloat16 layer with rows on 16-byte "
-        "boundaries; make it float32");
-  }
-  linear.suits_epilogue = source.kept
-                              ? keeps_exponentials
-                              : can && (!call.work.both() || linear.can_store_exponentials(spec));
 }
 
 PrepareJob prepare_job(const Request& request, const LossSpec& spec, std::int64_t vocab_size,
@@ -179,12 +159,8 @@ PrepareJob prepare_job(const Request& request, const LossSpec& spec, std::int64_
 
 }  // namespace
 
-bool epilogue_serves(Type type, std::int64_t features, bool two_softmaxes) {
-  return !two_softmaxes && type == Type::bfloat16 && features % 8 == 0;
-}
-
 Call check_request(const Request& request, Checker& checker, const Ranks* ranks,
-                   bool has_epilogue) {
+                   const Resources& resources) {
   Call call{.work = request.work()};
   Block& block = call.block;
   const std::int64_t vocab_size = check_fields(request, checker, ranks, block);
@@ -213,7 +189,10 @@ Call check_request(const Request& request, Checker& checker, const Ranks* ranks,
   call.linear.entropy_gradient =
       call.work.gradient && (block.spec.weights.entropy != 0 || request.upstream.rows.entropy);
   call.linear.z_loss_gradient = block.spec.weights.z_loss != 0 || request.upstream.rows.z_loss;
-  if (call.linear.student) consider_epilogue(checker, has_epilogue, call);
+  if (call.linear.student) {
+    call.linear.has_student_terms = has_student_terms(request, block.spec);
+    call.linear.compact_form = compact_form(request, checker, call, resources);
+  }
   call.prepare = prepare_job(request, block.spec, vocab_size, ranks != nullptr);
   const Outputs& outputs = request.outputs;
   call.finish = {.spec = block.spec,
@@ -223,7 +202,8 @@ Call check_request(const Request& request, Checker& checker, const Ranks* ranks,
                  .count = vector_of(outputs.count),
                  .mean_logit = vector_of(outputs.mean_logit),
                  .log_sum_squares = vector_of(outputs.log_sum_squares),
-                 .vocab_size = vocab_size};
+                 .vocab_size = vocab_size,
+                 .divergence_in_tasks = block.spec.has_top_k()};
   (request.objective.reduction == Reduction::none ? call.finish.row_loss : call.finish.loss) =
       vector_of(outputs.loss);
   call.saved = static_cast<PackedStatistics*>(request.saved.data);

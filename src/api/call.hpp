@@ -20,11 +20,8 @@ struct Call {
 
 /// Throws std::invalid_argument for anything that the kernels could not honour. `ranks` is null
 /// unless the vocabulary is sharded.
-Call check_request(const Request& request, Checker& checker, const Ranks* ranks, bool has_epilogue);
-
-/// Whether an epilogue GEMM can compute such a student's logits, given rows on 16-byte boundaries.
-/// A call has `two_softmaxes` if it has a dense teacher, or a temperature for the divergence alone.
-bool epilogue_serves(Type type, std::int64_t features, bool two_softmaxes);
+Call check_request(const Request& request, Checker& checker, const Ranks* ranks,
+                   const Resources& resources);
 
 // An array that has been checked, as kernels read it.
 

@@ -6,6 +6,15 @@
 
 namespace kloss::detail {
 
+namespace {
+
+ProducerKind kind_of(const Producer* producer) {
+  if (producer == nullptr) return ProducerKind::none;
+  return producer->is_fused() ? ProducerKind::fused : ProducerKind::portable;
+}
+
+}  // namespace
+
 /// One call, during which no other thread uses the context. Kokkos Tools see it as a region.
 class Engine::Scope {
  public:
@@ -30,16 +39,20 @@ Engine::Engine(const std::any& space, const char* name, const ContextOptions& op
     : backend_(make_backend(space, name)),
       kernels_(*backend_, options.schedule),
       gemm_(make_gemm(*backend_)),
-      epilogue_(options.schedule == Schedule::automatic ? make_epilogue_gemm(*backend_) : nullptr),
+      producer_(options.schedule == Schedule::automatic ? make_fused_producer(*backend_) : nullptr),
       state_(backend_->allocate("kloss::state", sizeof(SharedState))),
       report_(*backend_),
       workspace_(*backend_),
       budget_(options.workspace_budget) {
   backend_->fill(state(), sizeof(SharedState), 0);
+  const auto portable = [&] { return make_portable_producer(*backend_, *gemm_, kernels_); };
+  if (!producer_ && kernels_.run_in_teams()) producer_ = portable();
   if (!options.shard) return;
   const Agreement agreement(*backend_, options.shard->communicator);
-  ranks_.emplace(agreement.set_up(options, epilogue_ != nullptr));
-  if (!ranks_->all_have_epilogue) epilogue_.reset();
+  ranks_.emplace(agreement.set_up(options, kind_of(producer_.get())));
+  // All ranks must plan alike, so they take the kind of producer that all of them have.
+  if (ranks_->producer != kind_of(producer_.get()))
+    producer_ = ranks_->producer == ProducerKind::portable ? portable() : nullptr;
   backend_->start_side_queue();
   if (options.shard->check_calls) agreement_.emplace(agreement);
 }
@@ -58,6 +71,12 @@ void Engine::run(Verb verb, const Translate& translate, const BindingHooks& hook
   const bool throws_last = collective && report_.has_error();
   if (!collective && !dry_run_bytes_) throw_earlier_error(name);
   const Ranks* const ranks = ranks_ ? &*ranks_ : nullptr;
+  const Resources resources{*backend_,
+                            kernels_,
+                            *gemm_,
+                            producer_.get(),
+                            ranks != nullptr ? &ranks->communicator : nullptr,
+                            forces_compact_form_};
   const bool compares_calls = agreement_ && !dry_run_bytes_;
   Request request{verb};
   Call call;
@@ -67,13 +86,12 @@ void Engine::run(Verb verb, const Translate& translate, const BindingHooks& hook
   try {
     Checker checker(name, backend_->memory());
     translate(request);
-    call = check_request(request, checker, ranks, epilogue_ != nullptr);
+    call = check_request(request, checker, ranks, resources);
     if (verb == Verb::token_loss) {
       call.linear.function = &function.emplace(
           *backend_, call.finish, [&](const Range& rows) { return call_function(request, rows); });
     }
-    Communicator* const shards = ranks != nullptr ? &ranks->communicator : nullptr;
-    const Planner planner(call, {*backend_, kernels_, *gemm_, epilogue_.get(), shards}, ranks);
+    const Planner planner(call, resources, ranks);
     const Plan& planned = plan(request, checker, planner);
     if (call.linear) gemm_->start();
     if (dry_run_bytes_) {
@@ -81,6 +99,10 @@ void Engine::run(Verb verb, const Translate& translate, const BindingHooks& hook
       return;
     }
     call.prepare.options_digest = planned.digest;
+    if (planned.blocking.form == Form::distances && call.linear.has_student_terms) {
+      call.finish.spec = student_alone(call.finish.spec);
+      call.finish.divergence_in_tasks = true;
+    }
     const int peers = hooks.peers != nullptr ? hooks.peers->size() : 0;
     const std::size_t peer_bytes = round_up(peers * sizeof(PeerMessage), Arena::alignment);
     Arena arena(take_workspace(planned.bytes + peer_bytes, hooks, checker));
@@ -138,10 +160,11 @@ void Engine::queue(std::string_view verb, Call& call, const Planner::Parts& part
   call.block.tasks = rows.tasks;
   call.block.denominators = &state()->denominators;
   const RowFunction* const function = call.linear.function;
+  was_chained_ = false;
   const auto* sweeper = std::get_if<Sweeper>(&parts.sweep);
   if (sweeper != nullptr && function == nullptr && call.work.both() &&
       sweeper->reads_once(call.block)) {
-    backend_->chains_launches = true;
+    backend_->chains_launches = was_chained_ = true;
     call.prepare.mailbox = sweeper->mailbox(call.block, call.work);
     call.finish.polls_statistics = rows.rows > 0;
   }
@@ -157,10 +180,8 @@ void Engine::queue(std::string_view verb, Call& call, const Planner::Parts& part
   }
   throw_error_on_host(verb);
 
-  if (const auto* blocked = std::get_if<BlockedSweep>(&parts.sweep)) {
-    blocked->run(call.block, rows);
-  } else if (const auto* epilogue = std::get_if<EpilogueSweep>(&parts.sweep)) {
-    epilogue->run(call.block, rows);
+  if (const auto* head = std::get_if<HeadLoop>(&parts.sweep)) {
+    head->run(call.block, rows);
   } else if (function != nullptr) {
     sweeper->before_gradient(call.block, rows, call.work);
     function->run(rows, {0, rows.rows});
@@ -199,13 +220,14 @@ void Engine::rescale(const Output& gradient, const Factor& factor) {
   checker.check({{{}, "factor"}, float_type, {}, {}, nullptr, !factor.number}, factor.array, false);
   checker.check({{{}, "factor"}}, factor.number);
   if (factor.number == 1.0 || dry_run_bytes_) return;
+  backend_->chains_launches = was_chained_;
   const Rows values{matrix_of(matrix)};
   const Number factors{vector_of(factor.array), factor.number.value_or(1)};
   launch(*backend_, CopyJob{values, values, matrix.extent[0], matrix.extent[1], factors});
 }
 
-void Engine::set_epilogue(std::unique_ptr<EpilogueGemm> epilogue) {
-  epilogue_ = std::move(epilogue);
+void Engine::force_compact_form() {
+  forces_compact_form_ = true;
   for (Plan& stale : plans_) stale = {};
 }
 
@@ -217,7 +239,7 @@ std::int64_t Engine::recomputed_blocks() const {
 
 std::string Engine::description() const {
   return backend_->description() + ", " + kernels_.description() +
-         (epilogue_ ? std::string(", epilogue GEMM by ") + epilogue_->name() : "");
+         (producer_ ? std::string(", ") + producer_->name() : "");
 }
 
 void Engine::refuse_if_mixed(const bool* mixed) {

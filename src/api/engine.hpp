@@ -41,12 +41,13 @@ class Engine {
 
   void set_budget(std::optional<std::size_t> budget) { budget_ = budget; }
 
-  /// For tests: replaces the device's epilogue GEMM, if any. All ranks must do the same.
-  void set_epilogue(std::unique_ptr<EpilogueGemm> epilogue);
-  /// Waits, and returns how many blocks were recomputed because their exponentials left the range.
+  /// For tests: takes a 16-bit form wherever one serves. All ranks must do the same.
+  void force_compact_form();
+  /// Waits, and returns how many blocks had a row whose exponentials were out of range.
   std::int64_t recomputed_blocks() const;
   std::string description() const;
 
+  const Plan& latest_plan(Verb verb) const { return plans_[static_cast<int>(verb)]; }
   const ErrorReport& report() const { return report_; }
   Backend& backend() { return *backend_; }
   SweepKernels& kernels() { return kernels_; }
@@ -70,10 +71,12 @@ class Engine {
 
   std::recursive_mutex mutex_;
   bool in_call_ = false;
+  bool was_chained_ = false;  ///< the latest call, whose chain a `rescale` continues
   std::unique_ptr<Backend> backend_;
   SweepKernels kernels_;
   std::unique_ptr<Gemm> gemm_;
-  std::unique_ptr<EpilogueGemm> epilogue_;
+  std::unique_ptr<Producer> producer_;
+  bool forces_compact_form_ = false;
   std::shared_ptr<void> state_;
   ErrorReport report_;
   Workspace workspace_;

@@ -1,15 +1,12 @@
 #include "api/plan.hpp"
 
+#include <algorithm>
+
 namespace kloss::detail {
 namespace {
 
 /// A block of logits within this many bytes has few enough slices for one launch.
 constexpr std::size_t most_useful_budget = std::size_t{1} << 43;
-
-/// A call whose minimum workspace m exceeds half of `default_budget` gets m + min(m, that budget).
-std::size_t default_budget_for(std::size_t least) {
-  return std::max(default_budget, least + std::min(least, default_budget));
-}
 
 }  // namespace
 
@@ -57,46 +54,65 @@ Plan Planner::plan(const Checker& checker, std::optional<std::size_t> budget) co
     expect_budget(only.bytes);
     return only;
   }
-  const auto& student = call_.linear.student;
-  const bool aligned = student && student->is_aligned();
-  const bool suits = call_.linear.suits_epilogue && (aligned || resources_.communicator != nullptr);
-  auto [blocking, least] = fit(suits, budget);
-  if (!blocking && suits && !student->kept) {
-    const std::size_t with_epilogue = least;
-    std::tie(blocking, least) = fit(false, budget);
-    least = std::min(least, with_epilogue);
-  }
+  auto [blocking, least] = fit(budget);
   if (!blocking) expect_budget(least);
-  if (!blocking->epilogue || aligned) return with(*blocking);
+  if (blocking->form == Form::logits || call_.linear.student->is_aligned()) return with(*blocking);
 
-  // This rank's layer is not aligned for the epilogue GEMM, which the other ranks cannot know. It
-  // keeps their groups of rows, so that all ranks still run the same collectives.
-  blocking->epilogue = false;
+  // This rank's layer is not aligned for the producer, which the other ranks cannot know. It keeps
+  // their groups of rows, so that all ranks still run the same collectives.
+  const std::size_t allowed = budget.value_or(block_planner(blocking->form).default_budget());
+  blocking->form = Form::logits;
   least = with({blocking->rows, std::min<std::int64_t>(block_granule, shape_.columns),
                 blocking->wide_weight_gradient})
               .bytes;
-  blocking = block_planner(false).widened(*blocking, budget.value_or(default_budget_for(least)));
+  blocking = block_planner(Form::logits)
+                 .widened(*blocking, budget.value_or(with_room_above(least, allowed)));
   if (blocking->columns == 0) expect_budget(least);
   return with(*blocking);
 }
 
-BlockPlanner Planner::block_planner(bool epilogue) const {
-  return {call_.linear, shape_,
-          call_.work,   resources_,
-          epilogue,     [this](const Blocking& blocking) { return with(blocking).bytes; }};
+BlockPlanner Planner::block_planner(Form form) const {
+  return {call_.linear, shape_, call_.work,
+          resources_,   form,   [this](const Blocking& blocking) { return with(blocking).bytes; }};
+}
+
+std::vector<BlockPlanner> Planner::block_planners() const {
+  const LinearCall& linear = call_.linear;
+  const bool is_compact =
+      linear.compact_form && (linear.student->is_aligned() || resources_.communicator != nullptr);
+  std::vector<BlockPlanner> planners;
+  if (is_compact) planners.push_back(block_planner(*linear.compact_form));
+  if (!is_compact || !(linear.student->kept || resources_.forces_compact_form))
+    planners.push_back(block_planner(Form::logits));
+  return planners;
 }
 
 std::pair<std::optional<Blocking>, std::size_t> Planner::fit(
-    bool epilogue, std::optional<std::size_t> budget) const {
-  const BlockPlanner blocks = block_planner(epilogue);
-  Blocking blocking = blocks.whole();
-  if (with(blocking).bytes <= std::min(budget.value_or(default_budget), most_useful_budget))
-    return {blocking, 0};
-  const std::size_t least = blocks.least_bytes();
-  if (budget && *budget < least) return {std::nullopt, least};
-  blocking = blocks.choose(
-      std::min(budget.value_or(default_budget_for(least)), least + most_useful_budget));
-  return {blocking, least};
+    std::optional<std::size_t> budget) const {
+  const std::vector<BlockPlanner> planners = block_planners();
+  const auto least_cost = [](const BlockPlanner& each) { return each.cost(each.whole()); };
+  const BlockPlanner& cheapest = *std::ranges::min_element(planners, {}, least_cost);
+  // The first form is the most compact.
+  const std::size_t allowed = budget ? *budget : planners.front().default_budget();
+  if (with(cheapest.whole()).bytes <= std::min(allowed, most_useful_budget))
+    return {cheapest.whole(), 0};
+
+  std::vector<std::size_t> minima;
+  for (const BlockPlanner& each : planners) minima.push_back(each.least_bytes());
+  const std::size_t least = std::ranges::min(minima);
+  const std::size_t bytes =
+      std::min(budget.value_or(with_room_above(least, allowed)), least + most_useful_budget);
+  std::optional<Blocking> best;
+  double lowest = 0;
+  for (std::size_t index = 0; index < planners.size(); ++index) {
+    const BlockPlanner& each = planners[index];
+    if (minima[index] > bytes || (best && least_cost(each) >= lowest)) continue;
+    const Blocking blocking = each.choose(bytes);
+    if (best && each.cost(blocking) >= lowest) continue;
+    best = blocking;
+    lowest = each.cost(blocking);
+  }
+  return {best, least};
 }
 
 Plan Planner::with(const Blocking& blocking) const {
@@ -119,11 +135,8 @@ Planner::Parts Planner::lay_out(const Blocking& blocking, Arena& arena) const {
             Sweeper(resources_.kernels,
                     Merger(resources_.backend, resources_.communicator, shape_, false, arena),
                     chosen, shape_, arena)};
-  if (blocking.epilogue)
-    return {rows, chosen,
-            EpilogueSweep(resources_, call_.linear, chosen, shape_, call_.work, blocking, arena)};
   return {rows, chosen,
-          BlockedSweep(resources_, call_.linear, chosen, shape_, call_.work, blocking, arena)};
+          HeadLoop({resources_, call_.linear, chosen, shape_, call_.work, blocking}, arena)};
 }
 
 }  // namespace kloss::detail

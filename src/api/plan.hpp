@@ -5,15 +5,11 @@
 #include <vector>
 
 #include "api/call.hpp"
-#include "linear/blocked_sweep.hpp"
 #include "linear/blocking.hpp"
-#include "linear/epilogue_sweep.hpp"
+#include "linear/head_loop.hpp"
+#include "sweep/sweeper.hpp"
 
 namespace kloss::detail {
-
-/// This holds 4096 rows of 16-bit exponentials at a vocabulary of 128K, which is enough for the
-/// GEMMs to reach their full speed.
-inline constexpr std::size_t default_budget = std::size_t{1100} << 20;
 
 /// A plan holds no address, so every call with the same key can use it.
 struct Plan {
@@ -32,7 +28,7 @@ class Planner {
   struct Parts {
     RowMemory rows;
     ChosenSteps chosen;
-    std::variant<Sweeper, BlockedSweep, EpilogueSweep> sweep;
+    std::variant<Sweeper, HeadLoop> sweep;
   };
 
   Planner(const Call& call, const Resources& resources, const Ranks* ranks);
@@ -42,10 +38,11 @@ class Planner {
   Parts lay_out(const Blocking& blocking, Arena& arena) const;
 
  private:
-  BlockPlanner block_planner(bool epilogue) const;
+  BlockPlanner block_planner(Form form) const;
+  /// One for each form that may serve the call.
+  std::vector<BlockPlanner> block_planners() const;
   /// The fastest blocking within the budget, if there is one, and the least workspace of any.
-  std::pair<std::optional<Blocking>, std::size_t> fit(bool epilogue,
-                                                      std::optional<std::size_t> budget) const;
+  std::pair<std::optional<Blocking>, std::size_t> fit(std::optional<std::size_t> budget) const;
   Plan with(const Blocking& blocking) const;
 
   const Call& call_;

@@ -8,7 +8,7 @@
 
 namespace kloss::detail {
 
-/// The first round of each run of `columns` columns, if an epilogue GEMM has computed those.
+/// The first round of each run of `columns` columns, if a producer has computed those.
 struct Tiles {
   Parts parts{};
   int columns = 0;

@@ -27,7 +27,7 @@ struct SelectTopJob {
   static constexpr int columns_per_step = 32;
 
   Block block;  ///< without a teacher
-  Parts parts;  ///< the first round of each tile, if the block is float32 from an epilogue GEMM
+  Parts parts;  ///< the first round of each tile, if the block is float32 from a producer
   int tile_columns;
   bool is_first_block;
   int count;

@@ -9,36 +9,74 @@ namespace {
 /// Each group of rows rounds a 16-bit weight gradient. With more groups, it is summed in float32.
 constexpr std::int64_t most_roundings = 16;
 
+/// This holds 4096 rows of 16-bit exponentials at a vocabulary of 128K, which is enough for a GPU's
+/// GEMMs to reach their full speed.
+constexpr std::size_t device_budget = std::size_t{1100} << 20;
+/// A host's GEMMs reach theirs with this many rows. Taller blocks only add page faults and cache
+/// misses. Below the least budget, those cost too little to be worth a second group.
+constexpr std::int64_t host_rows = 512;
+constexpr std::size_t least_host_budget = std::size_t{64} << 20;
+
 // The cost model's unit is one GEMM over the whole call. A block of n rows, or n columns, adds each
 // of these constants divided by n. They come from GEMMs timed alone on an H100.
 constexpr double operand_reread = 100;
 constexpr double per_byte_of_sums = 100;
 constexpr double collective = 200;
+/// Moving one byte for each logit adds this, divided by the hidden size.
+constexpr double per_byte_of_logits = 100;
+/// The portable producer writes and reads a float32 tile. With one group, that gains nothing.
+constexpr double tile_bytes = 8.1;
 /// A CPU does about a tenth of the arithmetic in the time that it moves a byte.
 constexpr double host_share = 0.1;
 
 }  // namespace
 
 BlockPlanner::BlockPlanner(const LinearCall& call, const Block& shape, Work work,
-                           const Resources& resources, bool epilogue, Bytes bytes)
+                           const Resources& resources, Form form, Bytes bytes)
     : call_(call),
       shape_(shape),
       work_(work),
-      sharded_(resources.communicator != nullptr),
+      resources_(resources),
       on_host_(resources.backend.memory() == Memory::host),
-      epilogue_(epilogue),
+      form_(form),
       bytes_(std::move(bytes)) {}
 
 Blocking BlockPlanner::whole() const {
-  return {rows_per_group(shape_.rows, 1), shape_.columns, false, epilogue_};
+  return {rows_per_group(shape_.rows, 1), shape_.columns, false, form_};
+}
+
+bool BlockPlanner::needs_whole_rows() const {
+  return form_ == Form::distances || (form_ == Form::exponentials && call_.student->kept);
+}
+
+bool BlockPlanner::rounds_weight_gradient() const {
+  return call_.weight_gradient && call_.weight_gradient->matrix.type != Type::float32;
+}
+
+int BlockPlanner::passes() const {
+  return (!work_.statistics ? 0 : shape_.spec.second_round ? 2 : 1) + (work_.gradient ? 1 : 0);
+}
+
+std::size_t BlockPlanner::default_budget() const {
+  const auto with_rows = [&](std::int64_t rows) {
+    return bytes_({std::min(rows, whole().rows), shape_.columns, false, form_});
+  };
+  const std::size_t budget =
+      on_host_ ? std::clamp(with_rows(host_rows), least_host_budget, device_budget) : device_budget;
+  if (!rounds_weight_gradient() || !work_.both()) return budget;
+  // So that no logit is computed twice, many rows get taller groups or float32 sums, whichever
+  // takes less memory.
+  const std::size_t sums = sizeof(float) * shape_.columns * call_.student->features;
+  return std::clamp(with_rows(rows_per_group(shape_.rows, most_roundings)), budget, budget + sums);
 }
 
 void BlockPlanner::for_each_height(const std::function<void(const Blocking&)>& use) const {
-  const bool rounds = call_.weight_gradient && call_.weight_gradient->matrix.type != Type::float32;
+  const std::int64_t columns =
+      needs_whole_rows() ? shape_.columns : std::min<std::int64_t>(block_granule, shape_.columns);
   for (std::int64_t groups = 1;; groups += 1 + groups / 16) {
     const std::int64_t rows = rows_per_group(shape_.rows, groups);
-    use({rows, std::min<std::int64_t>(block_granule, shape_.columns),
-         rounds && divide_up(shape_.rows, rows) > most_roundings, epilogue_});
+    use({rows, columns, rounds_weight_gradient() && divide_up(shape_.rows, rows) > most_roundings,
+         form_});
     if (rows <= block_granule) return;
   }
 }
@@ -60,6 +98,7 @@ Blocking BlockPlanner::widened(Blocking blocking, std::size_t budget) const {
     return bytes_(blocking) <= budget;
   };
   if (fits(shape_.columns)) return blocking;
+  if (needs_whole_rows()) return {};
   std::int64_t low = 0;
   for (auto high = divide_up<std::int64_t>(shape_.columns, block_granule); high - low > 1;) {
     const std::int64_t middle = (low + high) / 2;
@@ -67,23 +106,37 @@ Blocking BlockPlanner::widened(Blocking blocking, std::size_t budget) const {
   }
   const std::int64_t multiple = column_multiple(low * block_granule);
   blocking.columns = low * block_granule / multiple * multiple;
-  if (low == 0 || reuses_first_block()) return blocking;
+  if (low == 0 || passes() > 1) return blocking;
   const auto blocks = divide_up<std::int64_t>(shape_.columns, blocking.columns);
   blocking.columns = divide_up<std::int64_t>(shape_.columns, blocks * multiple) * multiple;
   return blocking;
 }
 
-bool BlockPlanner::reuses_first_block() const { return epilogue_ && work_.both(); }
+double BlockPlanner::bytes_per_logit() const {
+  const auto tile = [&] { return resources_.producer->is_fused() ? 0 : tile_bytes; };
+  switch (form_) {
+    case Form::logits:
+      return 2 + 2 * size_of(call_.student ? call_.student->logit_type : Type::float32);
+    case Form::exponentials: return 2 + tile();
+    case Form::distances: return 6 + tile();
+  }
+  unreachable();
+}
 
 double BlockPlanner::cost(const Blocking& blocking) const {
-  const int rounds = !work_.statistics ? 0 : shape_.spec.second_round ? 2 : 1;
-  const auto columns = static_cast<double>(shape_.columns);
-  const auto blocks =
-      static_cast<double>(divide_up<std::int64_t>(shape_.columns, blocking.columns));
-  const double reused = reuses_first_block() ? static_cast<double>(blocking.columns) / columns : 0;
-  const double passes = blocks <= 1 ? 1 : rounds + (work_.gradient ? 1 : 0) - reused;
+  const auto columns = static_cast<double>(std::max(shape_.columns, 1));
+  const auto blocks = static_cast<double>(
+      divide_up<std::int64_t>(shape_.columns, std::max<std::int64_t>(blocking.columns, 1)));
+  // Each pass but the first finds one block in memory.
+  const double computed =
+      1 + (passes() - 1) * (blocks > 1 ? 1 - static_cast<double>(blocking.columns) / columns : 0);
+  const double share = on_host_ ? host_share : 1;
+  const int features = (call_.student ? call_.student : call_.teacher)->features;
   const int sources = (call_.student ? 1 : 0) + (call_.teacher ? 1 : 0);
-  double per_group = operand_reread + (sharded_ ? rounds * collective : 0);
+  const double per_logit = 1 + share * per_byte_of_logits * bytes_per_logit() / features;
+  const int rounds = passes() - (work_.gradient ? 1 : 0);
+  double per_group =
+      operand_reread + (resources_.communicator != nullptr ? rounds * collective : 0);
   if (const auto& sink = call_.weight_gradient) {
     const Type sums = blocking.wide_weight_gradient ? Type::float32 : sink->matrix.type;
     per_group += per_byte_of_sums * size_of(sums);
@@ -92,7 +145,7 @@ double BlockPlanner::cost(const Blocking& blocking) const {
       operand_reread + (call_.hidden_gradient ? per_byte_of_sums * sizeof(float) : 0);
   const double traffic =
       per_group / static_cast<double>(blocking.rows) + per_block * blocks / columns;
-  return passes * sources + traffic * (on_host_ ? host_share : 1);
+  return computed * sources * per_logit + traffic * share;
 }
 
 Blocking BlockPlanner::choose(std::size_t budget) const {
@@ -108,6 +161,10 @@ Blocking BlockPlanner::choose(std::size_t budget) const {
     lowest = cost(blocking);
   });
   return best;
+}
+
+std::size_t with_room_above(std::size_t least, std::size_t default_budget) {
+  return std::max(default_budget, least + std::min(least, device_budget));
 }
 
 }  // namespace kloss::detail

@@ -7,18 +7,23 @@
 
 namespace kloss::detail {
 
+/// Chooses among the blockings of one Form.
 class BlockPlanner {
  public:
   /// The workspace that a blocking takes.
   using Bytes = std::function<std::size_t(const Blocking&)>;
 
   BlockPlanner(const LinearCall& call, const Block& shape, Work work, const Resources& resources,
-               bool epilogue, Bytes bytes);
+               Form form, Bytes bytes);
 
   /// One block for everything.
   Blocking whole() const;
   std::size_t least_bytes() const;
-  /// The fastest blocking, by a cost model. `budget` is at least `least_bytes()`.
+  /// The budget that suits the call, unless its minimum is near that or higher.
+  std::size_t default_budget() const;
+  /// An estimate of the time, in units of one GEMM over the whole call.
+  double cost(const Blocking& blocking) const;
+  /// The blocking of the lowest cost. `budget` is at least `least_bytes()`.
   Blocking choose(std::size_t budget) const;
   /// `blocking` with the fewest blocks of columns that fit, or with 0 columns if none fits. The
   /// blocks are nearly equal, unless a wider first block saves work.
@@ -27,18 +32,24 @@ class BlockPlanner {
  private:
   /// Calls `use` with the narrowest blocking for each number of rows worth trying.
   void for_each_height(const std::function<void(const Blocking&)>& use) const;
-  /// Whether a group's first block stays from the statistics to the gradient, and is not
-  /// recomputed.
-  bool reuses_first_block() const;
-  double cost(const Blocking& blocking) const;
+  bool needs_whole_rows() const;
+  /// Whether each group of rows rounds the weight's gradient to 16 bits.
+  bool rounds_weight_gradient() const;
+  /// The rounds, and the gradient.
+  int passes() const;
+  /// The bytes that are written and read for each logit, from its GEMM to its gradient.
+  double bytes_per_logit() const;
 
   const LinearCall& call_;
   const Block& shape_;
   Work work_;
-  bool sharded_;
+  const Resources& resources_;
   bool on_host_;
-  bool epilogue_;
+  Form form_;
   Bytes bytes_;
 };
+
+/// A call whose minimum workspace m exceeds half of its default budget gets m + min(m, 1100 MiB).
+std::size_t with_room_above(std::size_t least, std::size_t default_budget);
 
 }  // namespace kloss::detail

@@ -41,6 +41,11 @@ Matrix take_block(Arena& arena, const Blocking& blocking, Type type) {
   return {arena.take<char>(blocking.rows * pitch * size_of(type)), pitch, type};
 }
 
+Matrix take_hidden(Arena& arena, std::int64_t rows, const LayerBlock& layer) {
+  const Type type = layer.hidden.type;
+  return {arena.take<char>(rows * layer.features * size_of(type)), layer.features, type};
+}
+
 std::span<char> take_scratch(Arena& arena, const Gemm& gemm, const Blocking& blocking, Type type) {
   const std::size_t bytes = gemm.scratch_bytes(blocking.rows * blocking.columns * size_of(type));
   return {arena.take<char>(static_cast<std::int64_t>(bytes)), bytes};

@@ -28,6 +28,8 @@ void for_each_block(std::int64_t columns, std::int64_t step, Use use, bool backw
 
 /// Memory for one block, with its rows aligned for the fastest GEMM kernels.
 Matrix take_block(Arena& arena, const Blocking& blocking, Type type);
+/// Memory for some rows of a layer's hidden states.
+Matrix take_hidden(Arena& arena, std::int64_t rows, const LayerBlock& layer);
 /// The scratch for the GEMMs on such a block.
 std::span<char> take_scratch(Arena& arena, const Gemm& gemm, const Blocking& blocking, Type type);
 

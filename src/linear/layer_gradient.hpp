@@ -5,15 +5,18 @@
 
 namespace kloss::detail {
 
-/// One block of the logits' gradient.
-struct GradientBlock {
-  const RowGroup& rows;
-  Range columns;
-  bool last;  ///< the group's last block
+/// One block of the logits' gradient, as a StoredForm leaves it.
+struct GradientValues {
   Matrix values;
   Matrix hidden;  ///< room for a copy of the rows' hidden states, for the weight's GEMM
   const Unscale* unscale = nullptr;
   float* factors = nullptr;  ///< if given, each row of `values` must be multiplied by its factor
+};
+
+struct GradientBlock : GradientValues {
+  const RowGroup& rows;
+  Range columns;
+  bool last;  ///< the group's last block
 };
 
 /// Sums blocks of the logits' gradient into the gradients of hidden, weight and bias.

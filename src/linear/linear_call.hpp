@@ -3,20 +3,14 @@
 
 #include <optional>
 
-#include "linear/epilogue/epilogue_gemm.hpp"
 #include "linear/gemm/gemm.hpp"
+#include "linear/producer/producer.hpp"
 #include "rows/row_function.hpp"
 #include "sweep/schedule.hpp"
 
 namespace kloss::detail {
 
-struct LinearSource {
-  Matrix hidden;
-  Matrix weight;
-  std::optional<Matrix> bias;  ///< with a pitch of 0, so that every row is the bias
-  std::int64_t features;
-  Type logit_type;
-  bool allow_tf32;
+struct LinearSource : LayerBlock {
   /// Saved from `forward` to `backward`: float32 logits, or bfloat16 exponentials.
   std::optional<Matrix> kept;
 
@@ -42,6 +36,9 @@ inline FromExponentials from_exponentials(const LossSpec& spec, bool entropy_gra
                                              : FromExponentials::by_pass;
 }
 
+/// What a block holds between its GEMM and the gradient's. Each is a file in stored/.
+enum class Form { logits, exponentials, distances };
+
 struct LinearCall {
   std::optional<LinearSource> student;
   std::optional<LinearSource> teacher;
@@ -53,8 +50,10 @@ struct LinearCall {
   /// Whether these terms have a weight or an upstream gradient.
   bool entropy_gradient = false;
   bool z_loss_gradient = false;
-  /// Whether an epilogue GEMM suits the call, judged only by what is the same on all ranks.
-  bool suits_epilogue = false;
+  /// Whether the objective or an output has more than the divergence.
+  bool has_student_terms = false;
+  /// The producer's form that suits the call, if any, judged by what is the same on all ranks.
+  std::optional<Form> compact_form{};
   const RowFunction* function = nullptr;  ///< of token_loss
 
   explicit operator bool() const { return student || teacher; }
@@ -69,7 +68,7 @@ struct Blocking {
   std::int64_t rows;
   std::int64_t columns;
   bool wide_weight_gradient = false;  ///< a 16-bit weight gradient is summed in a float32 copy
-  bool epilogue = false;
+  Form form = Form::logits;
 };
 
 /// What a context runs its calls with.
@@ -77,8 +76,9 @@ struct Resources {
   const Backend& backend;
   const SweepKernels& kernels;
   const Gemm& gemm;
-  const EpilogueGemm* epilogue;  ///< null if there is none
-  Communicator* communicator;    ///< null unless the vocabulary is sharded
+  const Producer* producer;    ///< null for the host's vector kernels, which need none
+  Communicator* communicator;  ///< null unless the vocabulary is sharded
+  bool forces_compact_form;    ///< for tests, whose calls are too small to gain from it
 };
 
 }  // namespace kloss::detail

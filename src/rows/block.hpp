@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "rows/packed_statistics.hpp"
+#include "rows/run_origins.hpp"
 #include "simd/wide.hpp"
 #include "terms/row.hpp"
 #include "terms/set_aside.hpp"
@@ -43,8 +44,9 @@ struct Denominators {
 /// The results of a row's chosen columns.
 struct ChosenResults {
   UnchosenFactors unchosen;  ///< for some divergences, these are known before the statistics
-  double divergence = 0;     ///< a double, since it may exceed a float until it is weighted
-  float bound = 0;           ///< on the gradient of the chosen columns
+  /// A double, since it may exceed a float until it is weighted. A DivergenceJob also writes it.
+  double divergence = 0;
+  float bound = 0;  ///< on the gradient of the chosen columns
 };
 
 /// What the caller's per-row arrays say about one row.
@@ -115,6 +117,9 @@ struct Block {
   const RowTask* tasks = nullptr;
   const Denominators* denominators = nullptr;
   ChosenColumns chosen{};
+  /// If a model has these, its matrix holds float16 distances. The gradient is then bfloat16.
+  RunOrigins student_origins{};
+  RunOrigins teacher_origins{};
 
   /// This block, with one row's temperatures in its spec.
   KLOSS_INLINE Block for_row(std::int64_t row) const {
@@ -138,8 +143,10 @@ struct Block {
 
   /// Copies both models' x at `label`, a column of this block, into `statistics`.
   KLOSS_INLINE void read_label(std::int64_t row, int label, Statistics<float>& statistics) const {
-    statistics.label_logit = element(student, row, label);
-    if (spec.has_teacher()) statistics.teacher_label_logit = element(teacher, row, label);
+    statistics.label_logit = student_origins.logits(row, label, element(student, row, label));
+    if (spec.has_teacher())
+      statistics.teacher_label_logit =
+          teacher_origins.logits(row, label, element(teacher, row, label));
   }
 
   /// Copies one of a row's chosen logits to `chosen.logits`, if its column is in this block.

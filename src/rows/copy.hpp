@@ -19,6 +19,7 @@ struct Rows {
 /// it copies the bits unchanged.
 struct CopyJob {
   static constexpr const char* label = "kloss::copy";
+  static constexpr bool chainable = true;
   /// The number of teams is capped, so that scaling in place costs one small launch if the factor
   /// turns out to be 1, which only the kernel can see.
   static constexpr std::int64_t most_teams = 2048;

@@ -33,6 +33,7 @@ struct FinishJob {
   Vector log_sum_squares;
   std::int64_t vocab_size;
   RowMemory memory;
+  bool divergence_in_tasks = false;  ///< and not in the statistics, which are the student's alone
 
   TeamGrid teams() const { return RowMemory::teams(memory.rows); }
 
@@ -74,7 +75,7 @@ struct FinishJob {
       const Statistics<float> statistics = memory.statistics[row].await(spec);
       const Row finished(own, task.label, statistics);
       values = finished.values();
-      if (spec.has_top_k()) values.divergence = task.chosen.divergence;
+      if (divergence_in_tasks) values.divergence = task.chosen.divergence;
       if (spec.moments) moments = Moments::of(own, statistics, vocab_size);
       if (spec.argmax) likeliest = finished.argmax();
       own_loss = task.weight * (objective(values) + task.function_loss);

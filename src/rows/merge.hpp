@@ -13,15 +13,19 @@ struct Parts {
   int count;
   std::int64_t stride;
 
+  KLOSS_INLINE Statistics<float> at(int index, std::int64_t row) const {
+    Statistics<float> part;
+    decode(spec, round, words + row * word_count(spec, round) + index * stride, part);
+    return part;
+  }
+
   /// Merges one row's parts into `total`, in order. Returns false if a part marks the row as bad.
   template <class Sum>
   KLOSS_INLINE bool merge(const RowTask& task, std::int64_t row, Statistics<Sum>& total) const {
     const LossSpec own = spec_of_row(spec, task.temperatures);
-    const std::uint32_t* first = words + row * word_count(spec, round);
     bool good = true;
     for (int index = 0; index < count; ++index) {
-      Statistics<float> part;
-      decode(spec, round, first + index * stride, part);
+      const Statistics<float> part = at(index, row);
       good &= part.student_max <= infinity;
       Merge<Sum>{own, round}.join(total, part);
     }

@@ -9,6 +9,9 @@
 
 namespace kloss::detail {
 
+/// A rank that has one kind of producer can also use the kinds before it.
+enum class ProducerKind { none, portable, fused };
+
 /// The columns that one rank holds.
 struct RankShare {
   std::int64_t start;
@@ -25,7 +28,7 @@ struct Ranks {
   std::vector<RankShare> shares{};
   std::int64_t total_width = 0;
   std::vector<std::optional<std::size_t>> first_budgets{};  ///< each rank's, at its set-up
-  bool all_have_epilogue = true;
+  ProducerKind producer = ProducerKind::fused;              ///< the least of any rank
 
   const RankShare& own() const { return shares.at(communicator.rank()); }
 

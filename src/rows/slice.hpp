@@ -49,8 +49,9 @@ class Slice {
     KLOSS_UNROLL
     for (int i = 0; i < kCount; ++i) {
       const int column = begin_ + first + i * step;
-      chunks[i] = {unpack(student[i]), chunks[i].teacher, block_.first_column + column, -column,
-                   end - column};
+      chunks[i] = {block_.student_origins.logits(row_, column, unpack(student[i])),
+                   block_.teacher_origins.logits(row_, column, chunks[i].teacher),
+                   block_.first_column + column, -column, end - column};
     }
   }
 
@@ -74,6 +75,13 @@ class Slice {
         if (offset >= 0 && offset < length_) store(offset, gradient_of(chunks[k]));
       }
     }
+  }
+
+  template <class Team>
+  KLOSS_INLINE void fill_with_zeros(const Team& team) const {
+    for (int offset = team.team_rank() * width; offset < length_;
+         offset += team.team_size() * width)
+      store(offset, 0);
   }
 
   /// Writes or adds any chunk of the gradient.

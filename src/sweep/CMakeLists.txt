@@ -10,3 +10,7 @@ foreach(student float bfloat16 float16)
   target_compile_options(kloss_team_${student} PRIVATE ${KLOSS_KERNEL_FLAGS})
   target_link_libraries(kloss_team_${student} PRIVATE Kokkos::kokkos)
 endforeach()
+
+kloss_add_part(kloss_portable_producer ../linear/producer/portable_kernels.cpp)
+target_compile_options(kloss_portable_producer PRIVATE ${KLOSS_KERNEL_FLAGS})
+target_link_libraries(kloss_portable_producer PRIVATE Kokkos::kokkos)

@@ -15,6 +15,8 @@ class SweepKernels {
 
   std::string description() const;
 
+  /// False for the host's vector kernels.
+  bool run_in_teams() const { return !on_host_vectors_; }
   /// How many parts each row's statistics come in.
   int slices(const Block& block) const;
   bool can_read_once(const Block& block) const;

@@ -29,6 +29,13 @@ void Sweeper::run(const Block& block, const RowMemory& rows, Work work) const {
   if (work.gradient) gradient(block, rows);
 }
 
+void Sweeper::run_alone(const Backend& backend, const Block& block, const RowMemory& rows) const {
+  constexpr Work both{true, true};
+  const Mailbox words = mailbox(block, both);
+  backend.fill(words.words, words.count * sizeof blank_word, blank_word & 0xff);
+  run(block, rows, both);
+}
+
 void Sweeper::round(const Block& block, Pass::Kind kind, const RowMemory& rows,
                     BlockPlace place) const {
   const Pass pass{kind, rows.statistics, words_};

@@ -20,6 +20,8 @@ class Sweeper {
   /// The words that must be blank before `run`.
   Mailbox mailbox(const Block& block, Work work) const;
   void run(const Block& block, const RowMemory& rows, Work work) const;
+  /// Both kinds of work, where no `prepare` has blanked the mailbox.
+  void run_alone(const Backend& backend, const Block& block, const RowMemory& rows) const;
 
   /// One round of statistics. After the last block of columns, it is complete over all shards.
   void round(const Block& block, Pass::Kind kind, const RowMemory& rows,

@@ -12,11 +12,21 @@
 namespace kloss::detail {
 namespace {
 
+/// Calls `use` with the block's variant: one of `ForLogits`, or for distances of `ForDistances`.
+template <class Student, class ForLogits, class ForDistances, class Use>
+void choose_variant(const Block& block, Use use) {
+  if constexpr (std::is_same_v<Student, float16>) {
+    if (block.student_origins.values != nullptr)
+      return ForDistances::template choose<Student>(block, use);
+  }
+  ForLogits::template choose<Student>(block, use);
+}
+
 template <template <class, class> class Kernel, class Student, class Space>
 void launch_portable(const Space& space, const Block& block, const Pass& pass, int host_team_size) {
   using Choices = std::conditional_t<is_host<Space>, GeneralVariants, CommonVariants>;
   const Slicing slicing(block);
-  Choices::template choose<Student>(block, [&]<class Variant>(Variant) {
+  choose_variant<Student, Choices, GeneralDistanceVariants>(block, [&]<class Variant>(Variant) {
     using Chosen = Kernel<Space, Variant>;
     const int team_size = is_host<Space> ? host_team_size : Chosen::team_size(slicing);
     launch_teams<Chosen::teams_per_multiprocessor>(Chosen::label, space,
@@ -46,9 +56,10 @@ void run_team_pass(const Backend& backend, const Block& block, const Pass& pass,
 #ifdef KOKKOS_ENABLE_CUDA
   if (pass.kind == Pass::single_read) {
     const auto& space = std::any_cast<const Kokkos::Cuda&>(backend.space());
-    return TunedVariants::choose<Student>(block, [&]<class Variant>(Variant) {
-      launch_single_read(space, SingleReadJob<Variant>{block, pass});
-    });
+    return choose_variant<Student, SingleReadVariants, SingleReadDistanceVariants>(
+        block, [&]<class Variant>(Variant) {
+          launch_single_read(space, SingleReadJob<Variant>{block, pass});
+        });
   }
 #endif
   with_space(backend, [&](const auto& space) {

@@ -16,9 +16,9 @@ struct Chunk {
   int column;  ///< lane 0's, in the whole vocabulary
   int first;
   int last;
-  int label_lane = -1;  ///< any number outside the lanes if the label is elsewhere
-  bool noted = false;   ///< `teacher` holds what the second round noted in its place
-  LaneSet holes = 0;    ///< columns that the first round sets aside; see set_aside.hpp
+  int label_lane = -1;                  ///< any number outside the lanes if the label is elsewhere
+  bool teacher_is_overwritten = false;  ///< by the second round; see divergences.hpp
+  LaneSet holes = 0;  ///< columns that the first round sets aside; see set_aside.hpp
 
   KLOSS_INLINE bool whole() const { return first <= 0 && last >= Lanes::width && holes == 0; }
 
@@ -50,7 +50,7 @@ struct Shifted {
   Lanes exp;       ///< exp(u - u(max)) for the student
   Lanes soft_exp;  ///< `exp` at the divergence's temperature
   Lanes teacher;
-  bool noted = false;  ///< as for a Chunk
+  bool teacher_is_overwritten = false;  ///< as for a Chunk
 };
 
 template <class Lanes>

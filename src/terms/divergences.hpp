@@ -1,15 +1,19 @@
 // Each kind of divergence: its name, and the class that computes it. Such a class has
 //
-//   kind, second_round, sums   what it serves, and when it fills how many of Statistics::divergence
+//   kind                       its enumerator
+//   second_round               whether its sums need both models' normalisers first
+//   sums                       how many of Statistics::divergence it fills
 //   add                        a chunk's share of those sums
 //   value                      the row's divergence
 //   coefficients, add_gradient its gradient by u, times a factor
 //   bound                      on any element of that gradient
 //   of_class                   its term for one class, from log p and log q
 //
-// One that sums in the first round also has `rescale_sums`. `prepare` is optional. So is `notes`,
-// for a second round whose `add` puts all that the gradient needs of the teacher in its place, as
-// numbers that every storage type holds exactly. A schedule may keep those.
+// One that sums in the first round also has `rescale_sums`. `prepare` is optional.
+//
+// With `overwrites_teacher`, the second round's `add` replaces the teacher's logits by all that the
+// gradient needs of them, as numbers that every storage type holds exactly. The single read keeps
+// those, which makes total variation a tenth faster.
 #pragma once
 
 #include "terms/jsd.hpp"
@@ -30,6 +34,10 @@ constexpr const char* name_of(Divergence kind) {
   }
   return nullptr;
 }
+
+/// Whether the divergence may be taken from rounded logits. That would change some of the signs in
+/// total variation's gradient, and double its error.
+constexpr bool tolerates_rounding(Divergence kind) { return kind != Divergence::tvd; }
 
 /// Calls `use` with a value of the divergence's class, if there is a divergence.
 KLOSS_CALLS_EITHER_SIDE

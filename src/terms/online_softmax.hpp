@@ -28,8 +28,8 @@ class Shifter {
     result.soft_exp = result.exp;
     if (spec_.softened) result.soft_exp = exp2(result.student * spec_.soft_bits);
     result.teacher = 0;
-    result.noted = chunk.noted;
-    if (chunk.noted) {
+    result.teacher_is_overwritten = chunk.teacher_is_overwritten;
+    if (chunk.teacher_is_overwritten) {
       result.teacher = chunk.teacher;
     } else if (spec_.has_teacher()) {
       result.teacher = columns_only(spec_.teacher, chunk, teacher_.at(chunk.teacher).shifted);
@@ -68,6 +68,14 @@ class Shifter {
   MaxShift teacher_;
 };
 
+/// Lowers `argmax` to the chunk's first column that holds `max`, if it has one.
+template <class Lanes>
+KLOSS_INLINE void find_argmax(const Chunk<Lanes>& chunk, float max, int& argmax) {
+  if (chunk.column >= argmax) return;
+  const float lane = -if_equal(chunk.student, max, 0 - Lanes::lane_numbers(), -infinity).greatest();
+  if (lane < infinity) argmax = Least{}(argmax, chunk.column + static_cast<int>(lane));
+}
+
 /// Adds chunks to the sums of one round. In the first round, `known` holds maxima at least as high
 /// as the chunks'. In the second, it holds the whole row's first round. The schedule reads the
 /// label's logit itself.
@@ -102,12 +110,7 @@ class Accumulator {
     LabelTerms::add(spec_, chunk, shifted, sums);
     EntropyTerm::add(spec_, shifted, sums);
     Moments::add(spec_, chunk, shifted, sums);
-    if (spec_.argmax && chunk.column < sums.argmax) {
-      const float lane =
-          -if_equal(chunk.student, max_, 0 - Lanes::lane_numbers(), -infinity).greatest();
-      if (lane < infinity)
-        sums.argmax = Least{}(sums.argmax, chunk.column + static_cast<int>(lane));
-    }
+    if (spec_.argmax) find_argmax(chunk, max_, sums.argmax);
     return shifted;
   }
 

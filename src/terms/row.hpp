@@ -27,9 +27,17 @@ class RowGradient {
 
   template <class Lanes>
   KLOSS_INLINE Lanes at(const Chunk<Lanes>& chunk, const Shifted<Lanes>& shifted) const {
+    return at(chunk, shifted,
+              [&]() KLOSS_LAMBDA_INLINE { return unchosen_.tail_exp(spec_, chunk.student); });
+  }
+
+  /// For a far tail, `tail_exp()` gives the exponentials relative to that tail's maximum.
+  template <class Lanes, class TailExp>
+  KLOSS_INLINE Lanes at(const Chunk<Lanes>& chunk, const Shifted<Lanes>& shifted,
+                        TailExp tail_exp) const {
     Lanes gradient = labels_.gradient(spec_, chunk, shifted);
     entropy_.add_gradient(spec_, shifted, gradient);
-    unchosen_.add_gradient(spec_, chunk, shifted, gradient);
+    unchosen_.add_gradient(spec_, shifted, tail_exp, gradient);
     if (divergence_.student != 0) {
       with_divergence(spec_, [&]<class Term>(Term) KLOSS_LAMBDA_INLINE {
         Term::add_gradient(spec_, divergence_, shifted, gradient);
@@ -49,8 +57,8 @@ class RowGradient {
   /// Each column's gradient includes this times its exponential, times its cap's slope.
   KLOSS_INLINE float exp_factor() const { return labels_.exp_factor() + unchosen_.exp_factor(); }
 
-  /// Whether exponentials relative to the row's maximum are too small to give this gradient.
-  KLOSS_INLINE bool needs_logits() const { return unchosen_.is_far(); }
+  /// Exponentials relative to the row's maximum are too small to give a far tail's gradient.
+  KLOSS_INLINE bool has_far_tail() const { return unchosen_.is_far(); }
 
  private:
   friend class Row;

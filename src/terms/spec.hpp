@@ -61,6 +61,13 @@ KLOSS_INLINE void remove_teacher(LossSpec& spec) {
   spec.second_round = false;
 }
 
+/// The spec of the terms that need no teacher.
+inline LossSpec student_alone(LossSpec spec) {
+  remove_teacher(spec);
+  spec.softened = false;
+  return spec;
+}
+
 inline constexpr Terms<const char*> term_names = {"cross_entropy", "z_loss",  "log_sum_exp",
                                                   "log_prob",      "entropy", "divergence"};
 

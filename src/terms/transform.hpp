@@ -110,7 +110,7 @@ class MaxShift {
     constexpr bool scalars = Lanes::width == Lanes::parts;
     if (scalars && map_.shares_reciprocals && !careful && max_ < map_.limit / 5) {
       // Four columns share one reciprocal, which is safe while a product of five E cannot overflow.
-      // A GPU's few units for reciprocals limit a cap's speed; the host would gain nothing.
+      // That gains a tenth on a GPU, which has few units for reciprocals, and nothing on the host.
       const Lanes growth = exp2(x * map_.rate);
       const Lanes both = (growth + 1).divided_into(damping_);
       return {(growth - origin_) * both, growth * both * (both * slope_factor_)};

@@ -13,7 +13,7 @@ class Tvd {
   static constexpr Divergence kind = Divergence::tvd;
   static constexpr bool second_round = true;
   static constexpr int sums = 2;
-  static constexpr bool notes = true;  ///< the signs
+  static constexpr bool overwrites_teacher = true;  ///< by the signs
 
   template <class Lanes, class Sum>
   static KLOSS_INLINE void add(const LossSpec& spec, const DivergenceCoefficients& row,
@@ -41,7 +41,8 @@ class Tvd {
   static KLOSS_INLINE void add_gradient(const LossSpec& spec, const DivergenceCoefficients& row,
                                         const Shifted<Lanes>& shifted, Lanes& gradient) {
     const Lanes& q = shifted.soft_exp;
-    const Lanes s = shifted.noted ? shifted.teacher : sign(q, difference(spec, row, shifted));
+    const Lanes s =
+        shifted.teacher_is_overwritten ? shifted.teacher : sign(q, difference(spec, row, shifted));
     gradient = gradient + q * (s * row.student - row.mean * row.student);
   }
 

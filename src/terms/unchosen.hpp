@@ -32,17 +32,23 @@ class UnchosenTerm {
   }
 
   /// The tail's two factors are applied one after the other, since their product may overflow.
-  template <class Lanes>
-  KLOSS_INLINE void add_gradient(const LossSpec& spec, const Chunk<Lanes>& chunk,
-                                 const Shifted<Lanes>& shifted, Lanes& gradient) const {
+  template <class Lanes, class TailExp>
+  KLOSS_INLINE void add_gradient(const LossSpec& spec, const Shifted<Lanes>& shifted,
+                                 TailExp tail_exp, Lanes& gradient) const {
     if (!spec.has_top_k()) return;
     Lanes exp = shifted.soft_exp;
     if (is_far_) {
       keep_branch();
-      const MaxShift own(spec.student, tail_max_);
-      exp = exp2(own.at(at_most(chunk.student, tail_max_)).shifted * spec.soft_bits);
+      exp = tail_exp();
     }
     gradient = gradient + shifted.soft_exp * whole_ + exp * inverse_tail_ * tail_;
+  }
+
+  /// The exponentials of logits, relative to the tail's maximum.
+  template <class Lanes>
+  KLOSS_INLINE Lanes tail_exp(const LossSpec& spec, const Lanes& x) const {
+    const MaxShift own(spec.student, tail_max_);
+    return exp2(own.at(at_most(x, tail_max_)).shifted * spec.soft_bits);
   }
 
   /// Whether the tail lies so far below the row's maximum that it needs exponentials of its own.

@@ -58,7 +58,7 @@ def test_only_keep_holds_more_than_a_few_floats_per_row(device, keep):
     with torch.autograd.graph.saved_tensors_hooks(lambda x: held.append(x) or x, lambda x: x):
         source = kloss.Linear(hidden, weight, keep=keep)
         kloss.token_terms(source, labels_for((12,), 501, device))
-    each = 2 if device == "cuda" and kloss._core.keeps_exponentials(0, 1, 16, False) else 4
+    each = 2 if device == "cuda" else 4
     large = [x.nbytes for x in held if x.numel() > 12 * 16 and x.shape != weight.shape]
     assert large == [12 * 504 * each] * keep
 

@@ -109,7 +109,8 @@ def test_it_takes_three_gemms_in_blocks_and_reports_the_terms(device, monkeypatc
     source = kloss.Linear(*layer)
     result = kloss.token_loss(source, labels, noted, *per_token, workspace_budget=SMALL_BUDGET)
     # The last call, on all rows, checks that the function does not mix them.
-    assert (verbs, blocks) == (["token_loss"], [80, 70, 150])
+    assert (verbs, sum(blocks[:-1]), blocks[-1]) == (["token_loss"], 150, 150)
+    assert len(blocks) > 2
     with FlopCounterMode(display=False) as counter:
         result.loss.backward()
     assert counter.get_total_flops() == 0

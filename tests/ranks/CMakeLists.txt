@@ -1,4 +1,4 @@
-kloss_add_test_objects(kloss_plain_rank_tests c_api_test.cpp chosen_test.cpp epilogue_test.cpp linear_test.cpp mistakes_test.cpp
+kloss_add_test_objects(kloss_plain_rank_tests c_api_test.cpp chosen_test.cpp exponentials_test.cpp linear_test.cpp mistakes_test.cpp
                        mpi_test.cpp split.cpp values_test.cpp world.cpp)
 add_executable(kloss_rank_tests $<TARGET_OBJECTS:kloss_plain_rank_tests>)
 target_link_libraries(kloss_rank_tests PRIVATE kloss_test_support kloss::c)

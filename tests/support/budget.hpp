@@ -1,4 +1,5 @@
-// Workspace budgets between the least that a problem needs and the most that it can use.
+// Workspace budgets between the least that a problem needs and the most that it can use. `Calls` is
+// a StoredProblem, or anything else with `call(context)`.
 #pragma once
 
 #include "support/machine.hpp"
@@ -6,16 +7,18 @@
 
 namespace kloss::test {
 
-inline std::size_t bytes_within(std::size_t budget, const Place& place, const StoredProblem& stored,
-                                ContextOptions options = {}) {
+template <class Calls>
+std::size_t bytes_within(std::size_t budget, const Place& place, const Calls& stored,
+                         ContextOptions options = {}) {
   options.workspace_budget = budget;
   Context context = make_context(place, options);
   return context.workspace_bytes([&] { stored.call(context); });
 }
 
 /// Follows the refusals' advice until there is none.
-inline std::size_t least_budget(const Place& place, const StoredProblem& stored,
-                                const ContextOptions& options = {}) {
+template <class Calls>
+std::size_t least_budget(const Place& place, const Calls& stored,
+                         const ContextOptions& options = {}) {
   for (std::size_t budget = 0;;) {
     try {
       bytes_within(budget, place, stored, options);
@@ -29,8 +32,9 @@ inline std::size_t least_budget(const Place& place, const StoredProblem& stored,
 }
 
 /// `share` runs from 0, the least, to 1, which holds all logits at once.
-inline std::size_t budget_for(double share, const Place& place, const StoredProblem& stored,
-                              const ContextOptions& options = {}) {
+template <class Calls>
+std::size_t budget_for(double share, const Place& place, const Calls& stored,
+                       const ContextOptions& options = {}) {
   const std::size_t least = least_budget(place, stored, options);
   const std::size_t most = bytes_within(std::size_t{1} << 50, place, stored, options);
   return least + static_cast<std::size_t>(share * static_cast<double>(most - least));

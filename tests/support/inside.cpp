@@ -1,14 +1,18 @@
 #include "support/inside.hpp"
 
 #include "api/engine.hpp"
-#include "support/plain_epilogue.hpp"
 
 namespace kloss::test {
 
 void fit_out(Context& context, const Place& place) {
   detail::Engine& engine = detail::Engine::of(context);
   engine.kernels().host_team_size = place.host_team_size;
-  if (place.plain_epilogue) engine.set_epilogue(std::make_unique<PlainEpilogue>());
+  if (place.forces_compact_form) engine.force_compact_form();
+}
+
+std::pair<std::int64_t, std::int64_t> block_shape(const Context& context) {
+  const auto& plan = detail::Engine::of(context).latest_plan(detail::Verb::forward_backward);
+  return {plan.blocking.rows, plan.blocking.columns};
 }
 
 std::int64_t recomputed_blocks(const Context& context) {

@@ -5,10 +5,13 @@
 
 namespace kloss::test {
 
-/// Gives the context the place's team size, and its epilogue GEMM in plain loops.
+/// Gives the context the place's team size, and its choice of form.
 void fit_out(Context& context, const Place& place);
 
-/// For which the device had to make the logits a second time.
+/// The rows and columns of a block in the latest `forward_backward`.
+std::pair<std::int64_t, std::int64_t> block_shape(const Context& context);
+
+/// The blocks that had a row whose exponentials were out of range.
 std::int64_t recomputed_blocks(const Context& context);
 
 }  // namespace kloss::test

@@ -47,12 +47,14 @@ const std::vector<Place>& places() {
   return all;
 }
 
-const std::vector<Place>& epilogue_places() {
+const std::vector<Place>& producer_places() {
   static const std::vector<Place> all = [] {
-    std::vector<Place> list{{"host, plain epilogue", Memory::host, Schedule::automatic, 1, true}};
-    for (const Place& place : places()) {
-      if (make_context(place).description().find("epilogue") != std::string::npos)
-        list.push_back(place);
+    std::vector<Place> list;
+    for (Place place : places()) {
+      place.forces_compact_form = true;
+      place.has_fused_producer =
+          make_context(place).description().find("epilogue") != std::string::npos;
+      if (place.has_fused_producer || place.schedule == Schedule::portable) list.push_back(place);
     }
     return list;
   }();

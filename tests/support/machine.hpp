@@ -16,14 +16,15 @@ struct Place {
   Memory memory;
   Schedule schedule;
   int host_team_size = 1;
-  bool plain_epilogue = false;
+  bool forces_compact_form = false;  ///< even where float32 logits would be faster
+  bool has_fused_producer = false;
 };
 
 /// Each schedule of the host and, if there is one, of the device.
 const std::vector<Place>& places();
 
-/// Those with an epilogue GEMM: the host with one in plain loops, and the device if it has one.
-const std::vector<Place>& epilogue_places();
+/// One for each producer: the portable one on the host and on the device, and any fused one.
+const std::vector<Place>& producer_places();
 
 Context make_context(const Place& place, ContextOptions options = {});
 

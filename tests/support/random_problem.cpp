@@ -189,7 +189,7 @@ Problem Random::linear_problem(std::size_t rows, std::size_t vocab_size) {
   return result;
 }
 
-Problem Random::epilogue_problem(std::size_t rows, std::size_t vocab_size) {
+Problem Random::exponentials_problem(std::size_t rows, std::size_t vocab_size) {
   Problem result = problem(rows, vocab_size, false);
   replace_by_layer(result, result.logits, vocab_size, pick({8, 16, 16, 72}), result.linear);
   if (chance(0.5)) return result;
@@ -211,16 +211,50 @@ Problem Random::epilogue_problem(std::size_t rows, std::size_t vocab_size) {
   return result;
 }
 
-std::pair<Problem, Layout> Random::linear_case(bool epilogue, std::size_t rows,
+std::pair<Problem, Layout> Random::linear_case(bool produced, std::size_t rows,
                                                std::size_t vocab_size,
                                                std::initializer_list<double> budgets) {
-  Problem made = epilogue ? epilogue_problem(rows, vocab_size) : linear_problem(rows, vocab_size);
-  Layout placed = epilogue ? epilogue_layout() : linear_layout();
+  Problem made =
+      produced ? exponentials_problem(rows, vocab_size) : linear_problem(rows, vocab_size);
+  Layout placed = produced ? exponentials_layout() : linear_layout();
   placed.budget = pick(budgets);
   return {std::move(made), placed};
 }
 
-Layout Random::epilogue_layout() {
+std::pair<Problem, Layout> Random::distances_case(std::size_t rows, std::size_t vocab_size) {
+  Problem result = problem(rows, vocab_size, true);
+  const auto replace = [&](Matrix& logits, std::optional<reference::Linear>& made) {
+    replace_by_layer(result, logits, vocab_size, pick({8, 16, 72}), made);
+    made->bias.clear();
+    made->round_logits = false;
+    // The logits are then multiples of 1/64, which float16 holds up to 32.
+    for (auto* values : {&made->hidden.values, &made->weight.values}) {
+      for (double& value : *values) value = std::round(8 * value) / 8;
+    }
+  };
+  if (!result.teacher_is_probabilities && chance(0.7))
+    replace(result.teacher, result.teacher_linear);
+  replace(result.logits, result.linear);
+  result.transform.softcap.reset();
+  if (result.teacher_linear) result.teacher_transform.softcap.reset();
+  result.row_temperatures.clear();
+  result.teacher_row_temperatures.clear();
+  if (result.reduction == reference::Reduction::none) {
+    result.reduction = reference::Reduction::sum;
+    result.upstream.resize(std::min<std::size_t>(result.upstream.size(), 1));
+  }
+  Layout placed = exponentials_layout();
+  placed.path = Path::fused;
+  placed.all_outputs = false;
+  placed.kept.reset();
+  if (result.teacher_linear) {
+    placed.teacher_type.reset();
+    placed.teacher = placed.logits;
+  }
+  return {std::move(result), placed};
+}
+
+Layout Random::exponentials_layout() {
   Layout result = linear_layout();
   result.type = Type::bfloat16;
   result.logits = {pick({0, 8}), pick({0, 8, 24}), chance(0.5)};

@@ -36,11 +36,13 @@ class Random {
   /// As `problem`, with a linear student, a linear teacher, or both.
   Problem linear_problem(std::size_t rows, std::size_t vocab_size);
   Layout linear_layout();
-  /// Any options, on a layer that an epilogue GEMM serves. Some have hard rows.
-  Problem epilogue_problem(std::size_t rows, std::size_t vocab_size);
-  Layout epilogue_layout();
-  /// One of those two problems with its layout, and one of `budgets`.
-  std::pair<Problem, Layout> linear_case(bool epilogue, std::size_t rows, std::size_t vocab_size,
+  /// Any options, on a layer whose exponentials can be stored. Some have hard rows.
+  Problem exponentials_problem(std::size_t rows, std::size_t vocab_size);
+  Layout exponentials_layout();
+  /// Any options that allow float16 distances, on layers for which those are exact.
+  std::pair<Problem, Layout> distances_case(std::size_t rows, std::size_t vocab_size);
+  /// A linear or a `produced` problem, with its layout, and one of `budgets`.
+  std::pair<Problem, Layout> linear_case(bool produced, std::size_t rows, std::size_t vocab_size,
                                          std::initializer_list<double> budgets);
 
   /// Adds a top-k to find, or the moments. Without a teacher, also ids to score or a teacher's.

@@ -29,7 +29,7 @@ _SHARED_DOCS = {
     "vocab_size": "columns from this one on are padding. A shard needs it.",
     "shard": "this rank's part of a vocabulary that is split over ranks.",
     "skip_dropped_rows": "leaves ignored rows out of a Linear's GEMMs, but waits for the GPU.",
-    "workspace_budget": "the bytes that a Linear may use. None means 1100 MiB.",
+    "workspace_budget": "the bytes that a Linear may use. The default is about 1100 MiB.",
 }
 _SHAPES = (
     "\n\n[...] is the logits' leading shape, such as [batch, sequence], and V is their width.\n"

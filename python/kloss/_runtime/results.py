@@ -31,8 +31,8 @@ def _kept_dtype(tensors: Tensors, options: Options) -> torch.dtype:
         return torch.float32
     key = "distillation_temperature"
     two_softmaxes = has_dense_teacher(tensors) or key in options or TENSOR_OPTION + key in tensors
-    layer = (hidden.device.index, DTYPES.index(dtype), int(hidden.shape[-1]))
-    return torch.bfloat16 if _core.keeps_exponentials(*layer, two_softmaxes) else torch.float32
+    serves = _core.producer_serves(DTYPES.index(dtype), int(hidden.shape[-1]))
+    return torch.bfloat16 if serves and not two_softmaxes else torch.float32
 
 
 def _empty_gradient(of: str, tensors: Tensors, options: Options) -> Tensor:

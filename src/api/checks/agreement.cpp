@@ -126,7 +126,7 @@ struct Agreement::Record {
   std::int64_t checks_calls;
   std::int64_t has_budget;
   std::size_t budget;
-  std::int64_t has_epilogue;
+  std::int64_t producer;
 };
 
 Agreement::Agreement(const Backend& backend, Communicator* communicator)
@@ -134,7 +134,7 @@ Agreement::Agreement(const Backend& backend, Communicator* communicator)
       communicator_(usable(communicator)),
       records_(backend.allocate("kloss::agreement", communicator_.size() * sizeof(Record))) {}
 
-Ranks Agreement::set_up(const ContextOptions& options, bool has_epilogue) const {
+Ranks Agreement::set_up(const ContextOptions& options, ProducerKind producer) const {
   const Shard& shard = *options.shard;
   const std::vector<Record> all =
       meet({0,
@@ -143,7 +143,7 @@ Ranks Agreement::set_up(const ContextOptions& options, bool has_epilogue) const 
             shard.check_calls,
             options.workspace_budget.has_value(),
             options.workspace_budget.value_or(0),
-            has_epilogue},
+            static_cast<std::int64_t>(producer)},
            [](bool) { return "a context is being made, as for a new shard, width or vocab_size"; });
   Ranks ranks{communicator_};
   for (const Record& each : all) {
@@ -152,7 +152,7 @@ Ranks Agreement::set_up(const ContextOptions& options, bool has_epilogue) const 
              &each - all.data());
     }
     ranks.shares.push_back(each.share);
-    ranks.all_have_epilogue &= each.has_epilogue != 0;
+    ranks.producer = std::min(ranks.producer, static_cast<ProducerKind>(each.producer));
     ranks.first_budgets.push_back(each.has_budget != 0 ? std::optional(each.budget) : std::nullopt);
   }
   ranks.total_width = check_coverage(ranks.shares);

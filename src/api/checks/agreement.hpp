@@ -21,7 +21,7 @@ class Agreement {
   Agreement(const Backend& backend, Communicator* communicator);
 
   /// Checks that the ranks' columns follow one another from 0.
-  Ranks set_up(const ContextOptions& options, bool has_epilogue) const;
+  Ranks set_up(const ContextOptions& options, ProducerKind producer) const;
   /// Names the first field of the table that differs between two ranks.
   void compare(const Request& request, const Ranks& ranks, std::optional<std::size_t> budget) const;
   /// A rank that has failed calls this in place of either check.

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "backend/backend.hpp"
+#include "linear/layer_block.hpp"
 #include "rows/copy.hpp"
 #include "rows/row_memory.hpp"
 
@@ -59,6 +60,26 @@ class Gemm {
     if (product.inner > 0) return multiply(product, scratch);
     if (product.accumulate) return;
     launch(backend_, CopyJob::fill({product.result}, product.rows, product.columns, 0));
+  }
+
+  /// Writes a block of the layer's logits to `target`, by way of `unrounded`. That is `target`
+  /// itself, unless the layer `needs_unrounded`.
+  void compute_logits(const LayerBlock& layer, std::int64_t rows, std::int64_t columns,
+                      const Matrix& target, const Matrix& unrounded,
+                      std::span<char> scratch) const {
+    const bool has_bias = layer.bias.data != nullptr;
+    if (has_bias) launch(backend_, CopyJob{{layer.bias}, {unrounded}, rows, columns});
+    run({.left = {layer.hidden},
+         .right = {layer.weight, true},
+         .result = unrounded,
+         .rows = rows,
+         .columns = columns,
+         .inner = layer.features,
+         .accumulate = has_bias,
+         .allow_tf32 = layer.allow_tf32},
+        scratch);
+    if (unrounded.type != target.type)
+      launch(backend_, CopyJob{{unrounded}, {target}, rows, columns});
   }
 
   /// A product with fewer rows than this is slower than one that is padded to this many.

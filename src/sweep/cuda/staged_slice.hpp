@@ -56,64 +56,64 @@ class StagedSlice : Slice<typename Variant::Student> {
   KLOSS_DEVICE_INLINE Statistics<float> first_round(const RowTask& task,
                                                     const Chosen& chosen) const {
     const int label = block_.label_column(task);
-    float label_logit = 0;
-    float teacher_label_logit = 0;
-    if (Base::holds(label)) {
-      label_logit = widen(logit(label));
-      if (spec_.has_teacher()) teacher_label_logit = element(teacher_row(), 0, label - begin_);
-    }
-    if (!spec_.sums_tail) {
+    const bool has_label = Base::holds(label);
+    // One thread reads the label's chunk in each loop below. If that thread also replaces and
+    // restores the label's column, it needs no barrier.
+    const bool owns_label =
+        has_label && ((label - begin_) / width & (CudaTeam::size() - 1)) == CudaTeam::rank();
+    if (!spec_.sums_tail && block_.chosen.count > 0) {
       for_each_chosen(chosen, [&](int entry, int column) {
         block_.chosen.logits[row_ * block_.chosen.count + entry] = widen(logit(column));
       });
+      if (has_label) CudaTeam::barrier();
     }
-    if (Base::holds(label) || spec_.sums_tail) {
-      CudaTeam::barrier();
-      if (Base::holds(label)) replace(label, -infinity, -infinity);
-      if (spec_.sums_tail) {
-        for_each_chosen(chosen, [&](int /*entry*/, int column) {
-          if (column != label) logit(column) = Student(-infinity);
-        });
-      }
-      CudaTeam::barrier();
+    LabelValues at_label{-infinity, -infinity};
+    if (owns_label) at_label = exchange(label, at_label);
+    if (spec_.sums_tail) {
+      for_each_chosen(chosen, [&](int /*entry*/, int column) {
+        if (column != label) logit(column) = Student(-infinity);
+      });
     }
+    // The search for the maximum of a teacher of another size gives that chunk to another thread.
+    const bool shares_label =
+        spec_.has_teacher() && size_of(block_.teacher.type) != sizeof(Student);
+    if (spec_.sums_tail || (has_label && shares_label)) CudaTeam::barrier();
 
     Statistics<float> result = empty_statistics<float>(spec_);
-    result.student_max = maximum<Student>(student_, spec_.student);
+    result.student_max = maximum<Student>(student_, block_.student_origins, spec_.student);
     if (spec_.has_teacher()) {
       result.teacher_max = with_storage(block_.teacher.type, [&](auto type) {
-        return maximum<decltype(type)>(teacher_, spec_.teacher);
+        return maximum<decltype(type)>(teacher_, block_.teacher_origins, spec_.teacher);
       });
     }
     team_.fold(fields_of(spec_, Fields::maxima, result));
-    accumulate(Fields::first_round, {task.label.column, chosen.cursor}, result);
-
-    if (Base::holds(label)) {
-      replace(label, label_logit, teacher_label_logit);
-      CudaTeam::barrier();
+    Statistics<float> sums =
+        own_sums(Fields::first_round, {task.label.column, chosen.cursor}, result);
+    if (owns_label) {
+      exchange(label, at_label);
+      sums.label_logit = block_.student_origins.logits(row_, label, at_label.student);
+      sums.teacher_label_logit = block_.teacher_origins.logits(row_, label, at_label.teacher);
     }
-    result.label_logit = label_logit;
-    result.teacher_label_logit = teacher_label_logit;
+    // The fold's barrier shows the restored column to the other threads.
+    fold_sums(Fields::first_round, sums, result);
     return result;
   }
 
   /// Given the row's first round, gives every thread the slice's second round.
   KLOSS_DEVICE_INLINE void second_round(Statistics<float>& statistics) const {
-    accumulate(Fields::second_round, {}, statistics);
+    fold_sums(Fields::second_round, own_sums(Fields::second_round, {}, statistics), statistics);
   }
 
   KLOSS_DEVICE_INLINE void write_gradient(const RowGradient& gradient, int label) const {
     const auto plain = [&](int offset) {
-      Chunk<Lanes> chunk = load(offset);
+      Chunk<Lanes> chunk = load(offset, Variant::overwrites_teacher);
       chunk.first = 0;
       chunk.last = width;
-      chunk.noted = Variant::notes;
       return gradient.at(chunk);
     };
     const auto any = [&](int offset) {
-      Chunk<Lanes> chunk = load(offset);
+      Chunk<Lanes> chunk = load(offset, Variant::overwrites_teacher);
       chunk.label_lane = label - begin_ - offset;
-      chunk.noted = Variant::notes;
       return gradient.at(chunk);
     };
     write((label - begin_) & -width, plain, any);
@@ -129,16 +129,25 @@ class StagedSlice : Slice<typename Variant::Student> {
     return reinterpret_cast<Student*>(student_)[column - begin_];
   }
 
-  KLOSS_DEVICE_INLINE Matrix teacher_row() const { return {teacher_, 0, block_.teacher.type}; }
+  struct LabelValues {
+    float student;
+    float teacher;
+  };
 
-  /// One thread writes both models' x at a column. Each value must be exact in its model's type.
-  KLOSS_DEVICE_INLINE void replace(int column, float student, float teacher) const {
-    if (CudaTeam::rank() != 0) return;
-    logit(column) = narrow<Student>(student);
-    if (!spec_.has_teacher()) return;
+  /// Writes both models' values at a column, and returns the former ones. Each must be exact in its
+  /// model's type.
+  KLOSS_DEVICE_INLINE LabelValues exchange(int column, LabelValues values) const {
+    const auto swap = [&]<class T>(T& stored, float& value) {
+      const float former = widen(stored);
+      stored = narrow<T>(value);
+      value = former;
+    };
+    swap(logit(column), values.student);
+    if (!spec_.has_teacher()) return values;
     with_storage(block_.teacher.type, [&]<class T>(T) {
-      reinterpret_cast<T*>(teacher_)[column - begin_] = narrow<T>(teacher);
+      swap(reinterpret_cast<T*>(teacher_)[column - begin_], values.teacher);
     });
+    return values;
   }
 
   /// Calls `visit(entry, column)` for this thread's share of the slice's chosen columns.
@@ -152,19 +161,25 @@ class StagedSlice : Slice<typename Variant::Student> {
     }
   }
 
-  /// Replaces the sums of `round` in `statistics` by the slice's.
-  KLOSS_DEVICE_INLINE void accumulate(Fields round, SetAside set_aside,
-                                      Statistics<float>& statistics) const {
-    const Accumulator accumulator(spec_, round, statistics);
+  /// The sums of `round` over this thread's chunks.
+  KLOSS_DEVICE_INLINE Statistics<float> own_sums(Fields round, SetAside set_aside,
+                                                 const Statistics<float>& known) const {
+    const Accumulator accumulator(spec_, round, known);
     Statistics<float> sums;
     for_each_chunk<width>(0, length_, [&](int offset) {
       Chunk<Lanes> chunk = load(offset);
       if (round == Fields::first_round) chunk.holes = set_aside.lanes_in(chunk);
-      const Lanes notes = accumulator.add(chunk, sums).teacher;
-      // Such a variant's teacher has the student's type.
-      if (Variant::notes && round == Fields::second_round)
-        keep_wide(teacher_ + offset * sizeof(Student), pack<Student>(notes));
+      const Lanes for_gradient = accumulator.add(chunk, sums).teacher;
+      // Such a variant's teacher is stored in the student's type.
+      if (Variant::overwrites_teacher && round == Fields::second_round)
+        keep_wide(teacher_ + offset * sizeof(Student), pack<Student>(for_gradient));
     });
+    return sums;
+  }
+
+  /// Replaces the sums of `round` in `statistics` by the team's.
+  KLOSS_DEVICE_INLINE void fold_sums(Fields round, const Statistics<float>& sums,
+                                     Statistics<float>& statistics) const {
     copy_fields(spec_, sums_of(round), statistics, sums);
     team_.fold(fields_of(spec_, sums_of(round), statistics));
   }
@@ -232,7 +247,17 @@ class StagedSlice : Slice<typename Variant::Student> {
   }
 
   template <class T>
-  KLOSS_DEVICE_INLINE float maximum(const char* scratch, const LogitMap& map) const {
+  KLOSS_DEVICE_INLINE float maximum(const char* scratch, const RunOrigins& runs,
+                                    const LogitMap& map) const {
+    if (runs.values != nullptr) {
+      // A run's maximum may be the label's logit, or lie in the next slice. The divergence needs no
+      // better, and the student's own terms do not come from distances.
+      float highest = map.floor;
+      for (int run = runs.run_of(begin_) + CudaTeam::rank();
+           run <= runs.run_of(begin_ + length_ - 1); run += CudaTeam::size())
+        highest = Math<float>::at_least(runs.values[row_ * runs.runs + run], highest);
+      return highest + RunOrigins::depth;
+    }
     constexpr int step = wide_bytes / sizeof(T);
     Stored<T, step> best = pack<T>(Pack<float, step>(-infinity));
     for_each_chunk<step, 4>(0, length_, [&](int offset) {
@@ -241,7 +266,7 @@ class StagedSlice : Slice<typename Variant::Student> {
     return Math<float>::at_least(unpack(best).greatest(), map.floor);
   }
 
-  KLOSS_DEVICE_INLINE Chunk<Lanes> load(int offset) const {
+  KLOSS_DEVICE_INLINE Chunk<Lanes> load(int offset, bool is_overwritten = false) const {
     const int column = begin_ + offset;
     Chunk<Lanes> chunk{unpack(load_wide<Student, width>(student_ + offset * sizeof(Student))), 0,
                        block_.first_column + column, -column, block_.columns - column};
@@ -250,6 +275,9 @@ class StagedSlice : Slice<typename Variant::Student> {
         return unpack(load_wide<decltype(type), width>(teacher_ + offset * sizeof(type)));
       });
     }
+    chunk.teacher_is_overwritten = is_overwritten;
+    chunk.student = block_.student_origins.logits(row_, column, chunk.student);
+    if (!is_overwritten) chunk.teacher = block_.teacher_origins.logits(row_, column, chunk.teacher);
     return chunk;
   }
 

@@ -44,7 +44,7 @@ using HostVariants =
 #else
     std::conditional_t<HostCopy::KLOSS_HOST_COPY == HostCopy::plain ||
                            std::is_same_v<Student, float16>,
-                       GeneralVariants, TunedVariants>;
+                       GeneralVariants, TunedVariants<> >;
 #endif
 
 template <class Student>

@@ -35,9 +35,24 @@ struct StatisticsKernel {
   KLOSS_INLINE void operator()(const Team& team) const {
     const int row = team.league_rank() / slicing.slices;
     const Block block = Variant::narrow(general).for_row(row);
-    const LossSpec& spec = block.spec;
     const int index = team.league_rank() % slicing.slices;
-    const Columns slice(block, slicing, row, index);
+    reduce_and_post(team, block, Columns(block, slicing, row, index), row, index, NoVisit{});
+  }
+
+  struct NoVisit {
+    KLOSS_INLINE NoVisit operator()(float /*maximum*/) const { return {}; }
+    KLOSS_INLINE void operator()(int /*offset*/,
+                                 const Shifted<typename Columns::Lanes>& /*chunk*/) const {}
+  };
+
+  /// Encodes the slice's statistics in the pass's words, and gives them to every thread.
+  /// `visitor(maximum)(offset, shifted)` sees each chunk, and the student's maximum that it is
+  /// shifted by.
+  template <class Visitor>
+  KLOSS_INLINE Statistics<float> reduce_and_post(const Team& team, const Block& block,
+                                                 const Columns& slice, int row, int index,
+                                                 Visitor visitor) const {
+    const LossSpec& spec = block.spec;
     const RowTask& task = block.tasks[row];
     const Fields round = spec.second_round ? pass.round() : Fields::first_round;
 
@@ -47,9 +62,11 @@ struct StatisticsKernel {
       if (const int column = block.label_column(task); slice.holds(column))
         block.read_label(row, column, at_label);
       if (round == Fields::first_round) {
-        result = reduce<Fields::first_round>(team, spec, slice, result, slice.set_aside(task));
+        result =
+            reduce<Fields::first_round>(team, spec, slice, result, slice.set_aside(task), visitor);
       } else {
-        result = reduce<Fields::second_round>(team, spec, slice, pass.rows[row].load(spec), {});
+        result =
+            reduce<Fields::second_round>(team, spec, slice, pass.rows[row].load(spec), {}, visitor);
       }
       result.label_logit = at_label.label_logit;
       result.teacher_label_logit = at_label.teacher_label_logit;
@@ -58,13 +75,14 @@ struct StatisticsKernel {
       encode(spec, round, result,
              pass.words + (index * block.rows + row) * word_count(spec, round));
     });
+    return result;
   }
 
   /// The online softmax. In the second round, `known` holds the whole row's first round.
-  template <Fields kRound>
+  template <Fields kRound, class Visitor>
   static KLOSS_INLINE Statistics<float> reduce(const Team& team, const LossSpec& spec,
                                                const Columns& slice, Statistics<float> known,
-                                               const SetAside& set_aside) {
+                                               const SetAside& set_aside, Visitor visitor) {
     const int batches = Greatest{}(0, divide_up(slice.length(), batch * Columns::width));
     const Merge<Sum> merge{spec, kRound};
     Statistics<Sum> running = merge.identity();
@@ -81,8 +99,10 @@ struct StatisticsKernel {
       const Accumulator accumulator(spec, kRound, maxima);
       // A batch is summed by itself, or small terms would be lost in the long running sum.
       Statistics<float> sums;
+      const auto visit = visitor(maxima.student_max);
       KLOSS_UNROLL
-      for (int k = 0; k < batch; ++k) accumulator.add(chunks[k], sums);
+      for (int k = 0; k < batch; ++k)
+        visit((i + k * batches) * Columns::width, accumulator.add(chunks[k], sums));
       join_fields(spec, sums_of(kRound), running, sums);
     }
     // This reduction has one index for each thread. If the loop above were its body, nvcc would not
@@ -122,10 +142,8 @@ struct GradientKernel {
     const Statistics<float> statistics = pass.rows[row].load(block.spec);
     const RowFactors factors = block.factors(task);
     if (!task.has_gradient(*block.denominators)) {
-      if (block.accumulate) return;
-      const int chunks = Greatest{}(0, slice.length() / Columns::width);
-      return Kokkos::parallel_for(Kokkos::TeamThreadRange(team, chunks),
-                                  [&](int i) { slice.store(i * Columns::width, 0); });
+      if (!block.accumulate) slice.fill_with_zeros(team);
+      return;
     }
 
     const RowGradient gradient = Row(block.spec, task.label, statistics).gradient(factors);

@@ -1,4 +1,4 @@
-// A bfloat16 layer whose logits go straight from their GEMM into the terms.
+// A bfloat16 layer whose producer stores exponentials in place of logits.
 #include "support/budget.hpp"
 #include "support/compare.hpp"
 #include "support/inside.hpp"
@@ -18,16 +18,16 @@ void expect_random_case(std::uint64_t seed, std::size_t rows, std::size_t vocab_
                         std::initializer_list<double> budgets) {
   SCOPED_TRACE(testing::Message() << "seed " << seed);
   const auto [problem, layout] = Random(seed).linear_case(true, rows, vocab_size, budgets);
-  expect_matches_reference(problem, {layout}, epilogue_places());
+  expect_matches_reference(problem, {layout}, producer_places());
 }
 
-TEST(Epilogue, MatchesTheReferenceForSmallShapes) {
+TEST(Exponentials, MatchesTheReferenceForSmallShapes) {
   for (int seed = 0; seed < 600 && !HasFailure(); ++seed) {
     expect_random_case(seed, seed % 19, 1 + seed % 401, {0, 0.3, 0.6, 1, 1, 1});
   }
 }
 
-TEST(Epilogue, MatchesTheReferenceAroundEachTile) {
+TEST(Exponentials, MatchesTheReferenceAroundEachTile) {
   std::uint64_t seed = 1000;
   for (const std::size_t rows : {63, 64, 127, 128, 129, 256, 257, 700}) {
     for (const std::size_t width : {191, 192, 193, 384, 391}) {
@@ -36,7 +36,7 @@ TEST(Epilogue, MatchesTheReferenceAroundEachTile) {
   }
 }
 
-TEST(Epilogue, MatchesTheReferenceForRowsOfManyTiles) {
+TEST(Exponentials, MatchesTheReferenceForRowsOfManyTiles) {
   for (int seed = 2000; seed < 2024 && !HasFailure(); ++seed) {
     expect_random_case(seed, 1 + seed % 11, seed % 3 == 0 ? 50257 : 4605 + seed % 7,
                        {0.1, 0.6, 1, 1});
@@ -53,12 +53,13 @@ Problem lifted(double lift, std::int64_t label, std::size_t features = 16) {
   return problem;
 }
 
-/// Checks the values, and how many blocks were made twice.
-void expect_recomputed(const Problem& given, int blocks) {
+/// Checks the values, and how many blocks were out of range: for a fused and a portable producer.
+void expect_recomputed(const Problem& given, int if_fused, int if_portable = 0) {
   for (const Layout& layout : {fused, keeping}) {
     const Problem problem = rounded(given, layout);
-    for (const Place& place : epilogue_places()) {
+    for (const Place& place : producer_places()) {
       SCOPED_TRACE(testing::Message() << place.name << "; " << layout);
+      const int blocks = place.has_fused_producer ? if_fused : if_portable;
       Context context = make_context(place);
       const StoredProblem stored(place.memory, problem, layout);
       stored.call(context);
@@ -72,7 +73,7 @@ void expect_recomputed(const Problem& given, int blocks) {
   }
 }
 
-TEST(Epilogue, MakesEachLogitOnceForUsualRows) {
+TEST(Exponentials, MakesEachLogitOnceForUsualRows) {
   expect_recomputed(lifted(0, 0), 0);
   expect_recomputed(lifted(0, 0, 328), 0);
   expect_recomputed(lifted(40, 0), 0);
@@ -92,36 +93,38 @@ TEST(Epilogue, MakesEachLogitOnceForUsualRows) {
   expect_recomputed(dropped, 0);
 }
 
-TEST(Epilogue, MakesABlockAgainForAHardRow) {
+TEST(Exponentials, MakesABlockAgainForAHardRow) {
   expect_recomputed(lifted(64, 0), 1);
   expect_recomputed(lifted(300, 0), 1);
   expect_recomputed(lifted(-300, 7), 1);
-  expect_recomputed(lifted(nan, 0), 1);
+  expect_recomputed(lifted(nan, 0), 1, 1);
 
   // The two terms' multiples of q cancel, which leaves no factor for the label's entry.
   Problem cancelling = lifted(0, 0);
   cancelling.weights[reference::log_sum_exp] = -1;
-  expect_recomputed(cancelling, 1);
+  expect_recomputed(cancelling, 1, 1);
 
   Problem faint = lifted(40, 0);
   faint.upstream = {1e-20};
-  expect_recomputed(faint, 1);
+  expect_recomputed(faint, 1, 1);
 }
 
 // Only the labels' entries are out of range here, and they lie in the last block of their rows.
-TEST(Epilogue, MakesAllOfARowsBlocksAgainOrNone) {
+TEST(Exponentials, MakesAllOfARowsBlocksAgainOrNone) {
   for (Layout layout : {fused, split}) {
     layout.budget = 0.5;
     for (const bool cancels : {false, true}) {
       Problem problem = rounded(lifted(0, 0), layout);
       problem.labels = std::vector<std::int64_t>(5, 499);
       problem.weights[reference::log_sum_exp] = cancels ? -1 : 0;
-      for (const Place& place : epilogue_places()) {
+      for (const Place& place : producer_places()) {
         SCOPED_TRACE(testing::Message() << place.name << "; " << layout << "; " << cancels);
         const StoredProblem stored(place.memory, problem, layout);
         Context context = make_context(place, {.workspace_budget = budget_for(0.5, place, stored)});
         stored.call(context);
-        EXPECT_EQ(std::min<std::int64_t>(recomputed_blocks(context), 2), cancels ? 2 : 0);
+        // For `backward` alone, the portable producer would gain nothing, and is not used.
+        const bool stores = place.has_fused_producer || layout.path == Path::fused;
+        EXPECT_EQ(std::min<std::int64_t>(recomputed_blocks(context), 2), cancels && stores ? 2 : 0);
         expect_results(problem, reference::evaluate(problem), stored.observe(), layout);
       }
     }
@@ -129,10 +132,10 @@ TEST(Epilogue, MakesAllOfARowsBlocksAgainOrNone) {
 }
 
 // The label's entry is 1 - q, which a rounded q would not tell.
-TEST(Epilogue, KeepsTheGradientOfAConfidentRow) {
+TEST(Exponentials, KeepsTheGradientOfAConfidentRow) {
   const Problem problem = rounded(lifted(14, 7), fused);
   const reference::Result expected = reference::evaluate(problem);
-  for (const Place& place : epilogue_places()) {
+  for (const Place& place : producer_places()) {
     const double slope = expected.hidden_gradient(3, 0).exact;
     ASSERT_LT(std::abs(slope), 0.01);
     EXPECT_NEAR(run(place, problem, fused).hidden_gradient.at(3 * 16), slope,
@@ -140,11 +143,11 @@ TEST(Epilogue, KeepsTheGradientOfAConfidentRow) {
   }
 }
 
-TEST(Epilogue, RunsNoSweepAndStoresNothingForForwardAlone) {
+TEST(Exponentials, RunsNoSweepAndStoresNothingForForwardAlone) {
   Random random(1);
   const Problem problem{.labels = random.labels(64, 20000), .linear = random.layer(64, 20000, 8)};
   constexpr std::size_t halves = 64 * 20000 * 2;
-  for (const Place& place : epilogue_places()) {
+  for (const Place& place : producer_places()) {
     const auto bytes = [&](const Layout& layout) {
       Context context = make_context(place);
       const StoredProblem stored(place.memory, problem, layout);
@@ -155,14 +158,16 @@ TEST(Epilogue, RunsNoSweepAndStoresNothingForForwardAlone) {
       context.check();
       return context.allocated_bytes();
     };
-    EXPECT_LT(bytes(fused), halves * 5 / 4);
+    const std::size_t tile = place.has_fused_producer ? 0 : halves / 8;
+    EXPECT_LT(bytes(fused), halves * 5 / 4 + tile);
+    EXPECT_LT(bytes(keeping), halves / 4 + tile);
+    if (!place.has_fused_producer) continue;
     EXPECT_LT(bytes(split), halves * 5 / 4);
-    EXPECT_LT(bytes(keeping), halves / 4);
     EXPECT_LT(bytes({.type = Type::bfloat16, .path = Path::forward_only}), halves / 10);
   }
 }
 
-TEST(Epilogue, LeavesWhatItCannotServeToTheSweep) {
+TEST(Exponentials, LeavesWhatItCannotServeToTheSweep) {
   Problem capped = lifted(0, 0);
   capped.label_smoothing = 0.1;
   capped.transform.softcap = 30;
@@ -173,8 +178,8 @@ TEST(Epilogue, LeavesWhatItCannotServeToTheSweep) {
                                               {lifted(0, 0, 12), fused},
                                               {lifted(0, 0), {.type = Type::float16}}};
   for (const auto& [problem, layout] : cases) {
-    expect_matches_reference(problem, {layout}, epilogue_places());
-    for (const Place& place : epilogue_places()) {
+    expect_matches_reference(problem, {layout}, producer_places());
+    for (const Place& place : producer_places()) {
       Context context = make_context(place);
       const StoredProblem stored(place.memory, problem, layout);
       const auto kernels = record_events([&] { stored.call(context); }).kernels;
@@ -193,9 +198,8 @@ TEST(Kept, IsRefusedWhereItCannotBeHonoured) {
     expect_refusal(text, [&] { stored.call(context); });
     EXPECT_TRUE(stored.outputs_untouched());
   };
-  refused("logits.kept is bfloat16, which needs an epilogue GEMM", places()[0], keeping,
-          [](auto&, auto&) {});
-  for (const Place& place : epilogue_places()) {
+  refused("logits.kept is bfloat16, which needs a GPU", places()[0], keeping, [](auto&, auto&) {});
+  for (const Place& place : producer_places()) {
     refused("logits.kept has 499 columns", place, keeping,
             [](auto&, Output& kept) { kept.extent[1] = 499; });
     refused("16-byte boundaries", place, keeping,
@@ -211,7 +215,7 @@ TEST(Kept, IsRefusedWhereItCannotBeHonoured) {
 TEST(Kept, SparesBackwardItsFirstGemm) {
   std::vector<std::pair<Place, Type>> cases;
   for (const Place& place : places()) cases.emplace_back(place, Type::float32);
-  for (const Place& place : epilogue_places()) cases.emplace_back(place, Type::bfloat16);
+  for (const Place& place : producer_places()) cases.emplace_back(place, Type::bfloat16);
   for (const auto& [place, type] : cases) {
     Layout layout = keeping;
     layout.kept = type;

@@ -1,4 +1,4 @@
-// The epilogue GEMM over a sharded vocabulary, and the order of the hidden gradient's sum.
+// The producers over a sharded vocabulary, and the order of the hidden gradient's sum.
 #include <functional>
 
 #include "ranks/split.hpp"
@@ -7,10 +7,10 @@
 namespace kloss::test {
 namespace {
 
-std::vector<ShardedPlace> sharded_epilogue_places() {
+std::vector<ShardedPlace> sharded_producer_places() {
   std::vector<ShardedPlace> all;
   for (const ShardedPlace& place : sharded_places()) {
-    for (const Place& with : epilogue_places()) {
+    for (const Place& with : producer_places()) {
       if (place.schedule == Schedule::automatic && place.memory == with.memory)
         all.push_back({with, place.communicator});
     }
@@ -19,7 +19,7 @@ std::vector<ShardedPlace> sharded_epilogue_places() {
 }
 
 // Random splits have ranks without the label, without columns, and with nothing but padding.
-TEST(EpilogueShards, MatchTheReferenceForRandomSplitsAndBudgets) {
+TEST(ExponentialShards, MatchTheReferenceForRandomSplitsAndBudgets) {
   for (int seed = 0; seed < 90 && !any_rank_failed(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     Random random(seed);
@@ -28,11 +28,11 @@ TEST(EpilogueShards, MatchTheReferenceForRandomSplitsAndBudgets) {
         wide ? random.linear_case(true, seed % 7, 1 + random.below(20000), {0.7})
              : random.linear_case(true, seed % 30, 1 + random.below(500), {0.3, 0.6, 1, 1});
     expect_sharded_match(problem, random_split(random, width_of(problem)), {layout},
-                         sharded_epilogue_places());
+                         sharded_producer_places());
   }
 }
 
-TEST(EpilogueShards, MatchTheReferenceWithChosenColumns) {
+TEST(ExponentialShards, MatchTheReferenceWithChosenColumns) {
   for (int seed = 0; seed < 90 && !any_rank_failed(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     Random random(seed);
@@ -40,16 +40,16 @@ TEST(EpilogueShards, MatchTheReferenceWithChosenColumns) {
         random.linear_case(true, seed % 30, 1 + random.below(500), {0.3, 0.6, 1, 1});
     random.add_chosen(problem, layout);
     expect_sharded_match(problem, random_split(random, width_of(problem)), {layout},
-                         sharded_epilogue_places());
+                         sharded_producer_places());
   }
 }
 
-TEST(EpilogueShards, TakeOneCollectiveForEachBlockEvenIfOneRankMustSweep) {
+TEST(ExponentialShards, TakeOneCollectiveForEachBlockEvenIfOneRankMustSweep) {
   Random random(1);
   Problem whole{.labels = random.labels(384, 4000), .linear = random.layer(384, 4000, 8)};
   whole.weights[reference::entropy] = 0.5;
   const Range range = even_split(4000);
-  for (const ShardedPlace& place : sharded_epilogue_places()) {
+  for (const ShardedPlace& place : sharded_producer_places()) {
     for (const double budget : {0.7, 1.0}) {
       const Layout aligned{.type = Type::bfloat16, .budget = budget};
       Layout own = aligned;
@@ -104,7 +104,7 @@ TEST(LinearShards, QueueTheAllReduceBesideTheWeightsGemm) {
   Random random(1);
   const Problem whole{.labels = random.labels(9, 400), .linear = random.layer(9, 400, 8)};
   const Range range = even_split(400);
-  std::vector<ShardedPlace> all = sharded_epilogue_places();
+  std::vector<ShardedPlace> all = sharded_producer_places();
   all.insert(all.end(), sharded_places().begin(), sharded_places().end());
   for (const ShardedPlace& place : all) {
     Onlooker onlooker(*place.communicator);

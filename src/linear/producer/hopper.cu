@@ -1,0 +1,216 @@
+// The fused producer for Hopper. CUTLASS multiplies and stores; in between, hopper_epilogue.hpp
+// sees the accumulators. This file needs sm_90a, and no Kokkos.
+
+// These come before CUTLASS, which turns some warnings that they raise into errors.
+// clang-format off
+#include "linear/producer/hopper_epilogue.hpp"
+// clang-format on
+
+#include <cute/tensor.hpp>
+#include <cutlass/epilogue/collective/collective_builder.hpp>
+#include <cutlass/gemm/collective/collective_builder.hpp>
+#include <cutlass/gemm/kernel/gemm_universal.hpp>
+
+#include "backend/cuda/status.hpp"
+
+namespace kloss::detail {
+namespace {
+
+using Tile = cute::Shape<cute::Int<hopper_tile_rows>, cute::Int<hopper_tile_columns>, cute::_64>;
+/// Two tiles of rows share each load of the weight.
+constexpr int cluster_size = 2;
+using Cluster = cute::Shape<cute::Int<cluster_size>, cute::_1, cute::_1>;
+using Element = cutlass::bfloat16_t;
+constexpr int alignment = wide_bytes / sizeof(Element);
+
+/// Storing each such part of a tile costs two barriers. Wider parts are no faster.
+using StoreTile = cute::Shape<cute::_64, cute::_64>;
+
+/// Rounds the accumulators and stores them.
+template <class Stored>
+using StoreAs = typename cutlass::epilogue::collective::CollectiveBuilder<
+    cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Tile, Cluster, StoreTile, float, float,
+    void, cutlass::layout::RowMajor, alignment, Stored, cutlass::layout::RowMajor, alignment,
+    cutlass::epilogue::TmaWarpSpecialized,
+    cutlass::epilogue::fusion::Sm90EVT<cutlass::epilogue::fusion::Sm90AccFetch>>::CollectiveOp;
+
+using Multiply = cutlass::gemm::collective::CollectiveBuilder<
+    cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Element, cutlass::layout::RowMajor,
+    alignment, Element, cutlass::layout::ColumnMajor, alignment, float, Tile, Cluster,
+    cutlass::gemm::collective::StageCountAutoCarveout<sizeof(StoreAs<Element>::SharedStorage)>,
+    cutlass::gemm::KernelTmaWarpSpecializedPingpong>::CollectiveOp;
+
+/// CUTLASS's kernel reads this type only to estimate its accumulators' registers. Told `double`, it
+/// moves more registers from the loading warps to the computing warps, where the terms need them.
+struct Mainloop : Multiply {
+  using ElementAccumulator = double;
+};
+
+// An epilogue has one warp for each scheduler, so nothing hides a branch's latency. These variants
+// remove the branches from the common objectives.
+using Plain = Variant<float, feature::linear | feature::no_teacher>;
+using WithArgmax = Variant<float, feature::linear | feature::no_teacher | feature::argmax>;
+using WithEntropy = Variant<float, feature::linear | feature::no_teacher | feature::entropy>;
+using WithBoth =
+    Variant<float, feature::linear | feature::no_teacher | feature::entropy | feature::argmax>;
+using Capped = Variant<float, feature::capped | feature::no_teacher>;
+using Storing = Variant<float, feature::linear | feature::no_teacher | feature::storing>;
+using Chosen = Variant<float, feature::common_chosen>;
+using Uncapped = Variant<float, feature::common_labels | feature::argmax | feature::rare>;
+using General = Variant<float, (feature::any_labels & ~feature::softening) | feature::storing>;
+
+template <class Variant, Leaves kLeaves, class Store>
+class Epilogue : public Store {
+ public:
+  struct Arguments : Store::Arguments {
+    Production production;
+  };
+  struct Params : Store::Params {
+    Production production;
+  };
+
+  template <class Shape>
+  static Params to_underlying_arguments(const Shape& shape, const Arguments& arguments,
+                                        void* workspace) {
+    return {Store::to_underlying_arguments(shape, arguments, workspace), arguments.production};
+  }
+
+  __device__ Epilogue(const Params& params, typename Store::TensorStorage& shared)
+      : Store(params, shared), production_(params.production) {}
+
+  __device__ __forceinline__ auto store(auto loads, auto load_state, auto stores, auto store_state,
+                                        auto shape, Tile tile, auto place, auto accumulators,
+                                        auto mma, int thread, auto& shared) {
+    Block block = Variant::narrow(production_.block);
+    // Each of these constants removes a branch from every chunk. The minimal variants come in an
+    // order in which each gets only the blocks that need all that it serves.
+    block.spec.student.shares_reciprocals = false;
+    if constexpr (Variant::is_minimal) {
+      block.spec.entropy = Variant::serves(feature::entropy);
+      block.spec.argmax = Variant::serves(feature::argmax);
+    }
+    apply_terms<Variant, kLeaves>(production_, block,
+                                  Fragment<decltype(accumulators)>{accumulators, thread},
+                                  cute::get<0>(place) * hopper_tile_rows, cute::get<1>(place));
+    if (!production_.stores()) return cute::make_tuple(load_state, store_state);
+    return Store::store(loads, load_state, stores, store_state, shape, tile, place, accumulators,
+                        mma, thread, shared);
+  }
+
+ private:
+  const Production& production_;
+};
+
+template <class Variant, Leaves kLeaves, class Stored = Element>
+using Kernel = cutlass::gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, Mainloop,
+                                                    Epilogue<Variant, kLeaves, StoreAs<Stored>>>;
+
+template <class Gemm>
+__global__ __launch_bounds__(Gemm::MaxThreadsPerBlock,
+                             1) void epilogue_gemm(const __grid_constant__
+                                                   typename Gemm::Params params) {
+  extern __shared__ __align__(128) char shared[];
+  const SharedState* const state = params.epilogue.production.state;
+  if (state == nullptr || state->out_of_range) Gemm()(params, shared);
+}
+
+class HopperProducer final : public Producer {
+ public:
+  HopperProducer(int device, cudaStream_t stream, int multiprocessors)
+      : hardware_{device, multiprocessors}, stream_(stream) {}
+
+  const char* name() const override { return "epilogue GEMM by CUTLASS"; }
+  bool is_fused() const override { return true; }
+
+  Tiling tiling(const LayerBlock& /*layer*/, std::int64_t /*rows*/,
+                std::int64_t columns) const override {
+    const auto tiles = static_cast<int>(divide_up(columns, hopper_tile_columns));
+    return {hopper_tile_columns, tiles, hopper_tile_columns};
+  }
+
+  void run(const Production& production, const Tiling& /*tiling*/,
+           std::span<char> /*scratch*/) const override {
+    if (production.pass.kind == Pass::gradient) {
+      launch<Kernel<General, Leaves::gradient>>(production);
+    } else if (production.origins.values == nullptr) {
+      launch_first<Leaves::exponentials, Element, Plain, WithArgmax, WithEntropy, WithBoth, Capped,
+                   Uncapped, Storing, Chosen, General>(production);
+    } else if (production.pass.words == nullptr) {
+      launch<Kernel<Plain, Leaves::distances, cutlass::half_t>>(production);
+    } else {
+      launch_first<Leaves::distances_after_statistics, cutlass::half_t, Plain, General>(production);
+    }
+  }
+
+ private:
+  /// Launches the first of `Variants` that serves the block.
+  template <Leaves kLeaves, class Stored, class... Variants>
+  void launch_first(const Production& production) const {
+    const unsigned needed =
+        features_of(production.block) | (production.logits.data != nullptr ? feature::storing : 0);
+    ((Variants::serves(needed) && (launch<Kernel<Variants, kLeaves, Stored>>(production), true)) ||
+     ...);
+  }
+
+  template <class Gemm>
+  void launch(const Production& production) const {
+    const Matrix& hidden = production.layer.hidden;
+    const Matrix& weight = production.layer.weight;
+    const Block& block = production.block;
+    const auto stride = [](std::int64_t pitch) {
+      return cute::make_stride(pitch, cute::_1{}, std::int64_t{0});
+    };
+    // Even if nothing is stored, CUTLASS needs a valid description of a target.
+    const Matrix target = production.stores()
+                              ? block.gradient
+                              : Matrix{hidden.data, round_up(block.columns, alignment)};
+    typename Gemm::Arguments arguments{
+        cutlass::gemm::GemmUniversalMode::kGemm,
+        {static_cast<int>(block.rows), block.columns, production.layer.features, 1},
+        {static_cast<const Element*>(hidden.data), stride(hidden.pitch),
+         static_cast<const Element*>(weight.data), stride(weight.pitch)},
+        {{{},
+          nullptr,
+          {},
+          static_cast<typename Gemm::ElementD*>(target.data),
+          stride(target.pitch)},
+         production},
+        hardware_};
+    // Tiles that run together then share few columns of the weight, and the hidden states stay
+    // cached.
+    arguments.scheduler.raster_order = decltype(arguments.scheduler.raster_order)::AlongM;
+    const typename Gemm::Params params = Gemm::to_underlying_arguments(arguments, nullptr);
+
+    check_cuda(
+        cudaFuncSetAttribute(epilogue_gemm<Gemm>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             Gemm::SharedStorageSize),
+        "cudaFuncSetAttribute");
+    cudaLaunchAttribute cluster{};
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {cluster_size, 1, 1};
+    const cudaLaunchConfig_t config{Gemm::get_grid_shape(params),
+                                    Gemm::get_block_shape(),
+                                    Gemm::SharedStorageSize,
+                                    stream_,
+                                    &cluster,
+                                    1};
+    check_cuda(cudaLaunchKernelEx(&config, epilogue_gemm<Gemm>, params),
+               "the launch of the epilogue GEMM");
+  }
+
+  cutlass::KernelHardwareInfo hardware_;
+  cudaStream_t stream_;
+};
+
+}  // namespace
+
+std::unique_ptr<Producer> make_hopper_producer(int device, void* stream, int multiprocessors) {
+  int major = 0;
+  check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device),
+             "cudaDeviceGetAttribute");
+  if (major != 9 || multiprocessors < cluster_size) return nullptr;
+  return std::make_unique<HopperProducer>(device, static_cast<cudaStream_t>(stream),
+                                          multiprocessors);
+}
+
+}  // namespace kloss::detail
