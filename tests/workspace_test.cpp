@@ -138,7 +138,7 @@ std::size_t plan_large_head(Context& context, Memory memory, Type type, std::int
   return context.workspace_bytes(call) >> 20;
 }
 
-TEST(Blocks, AreWholeRowsByDefaultForAnyNumberOfRows) {
+TEST(Blocks, HoldMostOfEachRowByDefaultForAnyNumberOfRows) {
   constexpr std::size_t float32_sums = std::size_t{128256} * 4096 * 4 >> 20;
   for (const Place& place : places()) {
     for (const Type type : logit_types) {
@@ -149,7 +149,8 @@ TEST(Blocks, AreWholeRowsByDefaultForAnyNumberOfRows) {
           Context context = make_context(place);
           const std::size_t mebibytes =
               plan_large_head(context, place.memory, type, rows, has_teacher);
-          EXPECT_EQ(block_shape(context).second, 128256);
+          // Taller groups may be worth recomputing a few columns.
+          EXPECT_GT(block_shape(context).second, 128256 * 3 / 4);
           const bool grows = rows > 8192 && type != Type::float32;
           EXPECT_LE(mebibytes, 1100 + (grows ? float32_sums : 0));
         }

@@ -60,15 +60,15 @@ Plan Planner::plan(const Checker& checker, std::optional<std::size_t> budget) co
 
   // This rank's layer is not aligned for the producer, which the other ranks cannot know. It keeps
   // their groups of rows, so that all ranks still run the same collectives.
-  const std::size_t allowed = budget.value_or(block_planner(blocking->form).default_budget());
-  blocking->form = Form::logits;
-  least = with({blocking->rows, std::min<std::int64_t>(block_granule, shape_.columns),
-                blocking->wide_weight_gradient})
-              .bytes;
-  blocking = block_planner(Form::logits)
-                 .widened(*blocking, budget.value_or(with_room_above(least, allowed)));
-  if (blocking->columns == 0) expect_budget(least);
-  return with(*blocking);
+  const std::size_t by_default =
+      with_room_above(with(*blocking).bytes, block_planner(blocking->form).default_budget());
+  return with(block_planner(Form::logits)
+                  .widened(narrowest_logits(*blocking), budget.value_or(by_default)));
+}
+
+Blocking Planner::narrowest_logits(const Blocking& blocking) const {
+  return {blocking.rows, std::min<std::int64_t>(block_granule, shape_.columns),
+          blocking.wide_weight_gradient, Form::logits};
 }
 
 BlockPlanner Planner::block_planner(Form form) const {
@@ -118,7 +118,12 @@ std::pair<std::optional<Blocking>, std::size_t> Planner::fit(
 Plan Planner::with(const Blocking& blocking) const {
   Arena counter;
   lay_out(blocking, counter);
-  return {{}, blocking, counter.used()};
+  std::size_t bytes = counter.used();
+  // Any rank may have to take logits in these groups of rows, and must then not refuse alone.
+  if (blocking.form != Form::logits && resources_.communicator != nullptr &&
+      !call_.linear.student->kept)
+    bytes = std::max(bytes, with(narrowest_logits(blocking)).bytes);
+  return {{}, blocking, bytes};
 }
 
 Planner::Parts Planner::lay_out(const Blocking& blocking, Arena& arena) const {

@@ -43,6 +43,7 @@ class Planner {
   std::vector<BlockPlanner> block_planners() const;
   /// The fastest blocking within the budget, if there is one, and the least workspace of any.
   std::pair<std::optional<Blocking>, std::size_t> fit(std::optional<std::size_t> budget) const;
+  Blocking narrowest_logits(const Blocking& blocking) const;
   Plan with(const Blocking& blocking) const;
 
   const Call& call_;

@@ -64,7 +64,7 @@ std::size_t BlockPlanner::default_budget() const {
   const std::size_t budget =
       on_host_ ? std::clamp(with_rows(host_rows), least_host_budget, device_budget) : device_budget;
   if (!rounds_weight_gradient() || !work_.both()) return budget;
-  // So that no logit is computed twice, many rows get taller groups or float32 sums, whichever
+  // So that no logit need be computed twice, many rows get taller groups or float32 sums, whichever
   // takes less memory.
   const std::size_t sums = sizeof(float) * shape_.columns * call_.student->features;
   return std::clamp(with_rows(rows_per_group(shape_.rows, most_roundings)), budget, budget + sums);

@@ -65,11 +65,32 @@ TEST(ExponentialShards, TakeOneCollectiveForEachBlockEvenIfOneRankMustSweep) {
       const StoredProblem stored(place.memory, part, own);
       stored.call(context);
       context.check();
-      // With so few rows, a GPU does better to split the columns.
-      const bool splits_rows = budget < 1 && place.memory == Memory::host;
-      EXPECT_EQ(counter.gathered_bytes.size(), splits_rows ? 2U : 1U);
+      EXPECT_EQ(counter.gathered_bytes.size(), budget < 1 ? 2U : 1U);
       EXPECT_EQ(counter.reductions, 1);
       expect_results(part, part_of(reference::evaluate(whole), range), stored.observe(), own);
+    }
+  }
+}
+
+TEST(ExponentialShards, TakeAnyBudgetOnAnUnalignedRankThatTheOthersTake) {
+  Random random(1);
+  const Problem whole{.labels = random.labels(40, 60), .linear = random.layer(40, 60, 72)};
+  const Range range = even_split(60);
+  const Layout aligned{.type = Type::bfloat16, .budget = 0};
+  Layout own = aligned;
+  own.logits.offset = world_rank() == 0 ? 1 : 0;
+  const Problem part = part_of(rounded(whole, aligned), range);
+  const reference::Result expected = part_of(reference::evaluate(rounded(whole, aligned)), range);
+  for (const ShardedPlace& place : sharded_producer_places()) {
+    for (const double share : {0.0, 0.3, 0.6, 1.0}) {
+      ContextOptions options = sharded(place.communicator, range);
+      options.workspace_budget =
+          budget_for(share, place, StoredProblem(place.memory, part, aligned), options);
+      Context context = make_context(place, options);
+      const StoredProblem stored(place.memory, part, own);
+      stored.call(context);
+      context.check();
+      expect_results(part, expected, stored.observe(), own);
     }
   }
 }
