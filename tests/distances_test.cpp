@@ -30,10 +30,10 @@ TEST(Distances, MatchTheReferenceForRowsOfSeveralSlices) {
 /// Both models have one weight. The teacher's hidden states are the student's, times 1 + noise.
 Problem distillation(std::size_t rows, reference::Divergence kind, double noise) {
   Random random(1);
-  Problem problem{.linear = {{random.matrix(rows, 16, 1), random.matrix(400, 16, 1)}}};
-  problem.teacher_linear = problem.linear;
-  for (double& value : problem.teacher_linear->hidden.values) value *= 1 + noise * random.normal();
-  problem.divergence = kind;
+  const reference::Linear student{random.matrix(rows, 16, 1), random.matrix(400, 16, 1)};
+  reference::Linear teacher = student;
+  for (double& value : teacher.hidden.values) value *= 1 + noise * random.normal();
+  const Problem problem{.divergence = kind, .linear = student, .teacher_linear = teacher};
   return rounded(problem, fused);
 }
 
@@ -115,6 +115,10 @@ TEST(Distances, TakeHalfTheBytesUnlessARowsOwnDivergenceIsSeen) {
     };
     EXPECT_LT(bytes(fused), floats * 0.6);
     EXPECT_GT(bytes({.type = Type::bfloat16, .all_outputs = true}), floats);
+    // A teacher that is only watched must not cost the other terms' gradient any accuracy.
+    problem.weights[reference::divergence] = 0;
+    EXPECT_GT(bytes(fused), floats);
+    problem.weights[reference::divergence] = 1;
   }
 }
 

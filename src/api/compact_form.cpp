@@ -26,7 +26,7 @@ bool suits_distances(const Request& request, const Call& call, const Resources& 
   return request.verb == Verb::forward_backward && resources.communicator == nullptr &&
          (call.block.rows > most_exact_rows || resources.forces_compact_form) &&
          request.objective.reduction != Reduction::none && !request.outputs.rows.divergence &&
-         !request.outputs.top_ids && tolerates_rounding(spec.divergence) &&
+         spec.weights.divergence != 0 && tolerates_rounding(spec.divergence) &&
          !spec.row_temperatures && call.block.columns > 0 &&
          suits_distances(*call.linear.student, spec.student, spec.softening) &&
          (!teacher || suits_distances(*teacher, spec.teacher, spec.softening));
@@ -65,8 +65,8 @@ std::optional<Form> compact_form(const Request& request, const Checker& checker,
     if (has_one_softmax && source.is_aligned()) return Form::exponentials;
     checker.refuse(
         "`logits.kept` is bfloat16, which needs a GPU, no `targets.teacher`, no temperature for "
-        "the "
-        "divergence alone, and a bfloat16 layer with rows on 16-byte boundaries; make it float32");
+        "the divergence alone, and a bfloat16 layer with rows on 16-byte boundaries; make it "
+        "float32");
   }
   if (producer != nullptr && spec.has_teacher() && suits_distances(request, call, resources))
     return Form::distances;

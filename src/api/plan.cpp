@@ -97,8 +97,8 @@ std::pair<std::optional<Blocking>, std::size_t> Planner::fit(
   if (with(cheapest.whole()).bytes <= std::min(allowed, most_useful_budget))
     return {cheapest.whole(), 0};
 
-  std::vector<std::size_t> minima;
-  for (const BlockPlanner& each : planners) minima.push_back(each.least_bytes());
+  std::vector<std::size_t> minima(planners.size());
+  std::ranges::transform(planners, minima.begin(), &BlockPlanner::least_bytes);
   const std::size_t least = std::ranges::min(minima);
   const std::size_t bytes =
       std::min(budget.value_or(with_room_above(least, allowed)), least + most_useful_budget);

@@ -3,7 +3,7 @@
 // logits.
 //
 // A sweep of the distances gives the divergence and the whole gradient. Both models' normalisers
-// then come from the same rounded values as their columns, so equal models give exactly 0. The
+// then come from the same rounded values as their columns, so equal layers give exactly 0. The
 // student's own terms must be more accurate, and take their statistics from the producer.
 #include "linear/producer/tiles.hpp"
 #include "linear/stored/divergence_job.hpp"
