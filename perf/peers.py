@@ -38,6 +38,7 @@ CASES = {
     "cpu": [
         *(Case(kind, 512, 128256) for kind in ("labels", "forward_kl", "reverse_kl", "jsd")),
         Case("labels", 1024, 32000, 1024),
+        Case("labels", 2048, 128256, 256),
     ],
 }
 # By norm. Peers may round their loss, and their logits, to 16 bits.

@@ -15,8 +15,6 @@ constexpr std::size_t device_budget = std::size_t{1100} << 20;
 /// A host's GEMMs reach theirs with this many rows. Taller blocks only add page faults and cache
 /// misses. Below the least budget, those cost too little to be worth a second group.
 constexpr std::int64_t host_rows = 512;
-/// Each group widens a 16-bit weight anew, so those groups are taller.
-constexpr std::int64_t host_rows_of_halves = 1024;
 constexpr std::size_t least_host_budget = std::size_t{64} << 20;
 
 // The cost model's unit is one GEMM over the whole call. A block of n rows, or n columns, adds each
@@ -63,11 +61,8 @@ std::size_t BlockPlanner::default_budget() const {
   const auto with_rows = [&](std::int64_t rows) {
     return bytes_({std::min(rows, whole().rows), shape_.columns, false, form_});
   };
-  const bool halves = call_.student && call_.student->weight.type != Type::float32;
-  const std::size_t budget = on_host_
-                                 ? std::clamp(with_rows(halves ? host_rows_of_halves : host_rows),
-                                              least_host_budget, device_budget)
-                                 : device_budget;
+  const std::size_t budget =
+      on_host_ ? std::clamp(with_rows(host_rows), least_host_budget, device_budget) : device_budget;
   if (!rounds_weight_gradient() || !work_.both()) return budget;
   // So that no logit need be computed twice, many rows get taller groups or float32 sums, whichever
   // takes less memory.
