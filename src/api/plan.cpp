@@ -116,13 +116,16 @@ std::pair<std::optional<Blocking>, std::size_t> Planner::fit(
 }
 
 Plan Planner::with(const Blocking& blocking) const {
-  Arena counter;
-  lay_out(blocking, counter);
-  std::size_t bytes = counter.used();
+  const auto bytes_of = [&](const Blocking& each) {
+    Arena counter;
+    lay_out(each, counter);
+    return counter.used();
+  };
+  std::size_t bytes = bytes_of(blocking);
   // Any rank may have to take logits in these groups of rows, and must then not refuse alone.
   if (blocking.form != Form::logits && resources_.communicator != nullptr &&
       !call_.linear.student->kept)
-    bytes = std::max(bytes, with(narrowest_logits(blocking)).bytes);
+    bytes = std::max(bytes, bytes_of(narrowest_logits(blocking)));
   return {{}, blocking, bytes};
 }
 
