@@ -19,7 +19,7 @@ bool suits_distances(const LinearSource& source, const LogitMap& map, float soft
          map.gain * std::max(softening, 1.0F) <= most_gain;
 }
 
-/// No row's own divergence may be seen, since it has the distances' rounding.
+/// The caller must not see a single row's divergence, which would show the distances' rounding.
 bool suits_distances(const Request& request, const Call& call, const Resources& resources) {
   const LossSpec& spec = call.block.spec;
   const std::optional<LinearSource>& teacher = call.linear.teacher;

@@ -12,8 +12,8 @@ constexpr std::int64_t most_roundings = 16;
 /// This holds 4096 rows of 16-bit exponentials at a vocabulary of 128K, which is enough for a GPU's
 /// GEMMs to reach their full speed.
 constexpr std::size_t device_budget = std::size_t{1100} << 20;
-/// A host's GEMMs reach theirs with this many rows. Taller blocks only add page faults and cache
-/// misses. Below the least budget, those cost too little to be worth a second group.
+/// A host's GEMMs reach full speed with this many rows. Taller blocks only add page faults and
+/// cache misses. Below the least budget, a second group costs more than those faults and misses.
 constexpr std::int64_t host_rows = 512;
 constexpr std::size_t least_host_budget = std::size_t{64} << 20;
 

@@ -16,7 +16,7 @@ from .forward_plan import ForwardPlan
 from .request import Request
 
 _ARGUMENT, _KEY = "given_gradient", "gradient.logits"
-# The key of the option that adds to that gradient. A Linear's end in "weight", "bias" and so on.
+# The key of the option that adds to the given gradient. For a Linear, "weight" or the like follows.
 _ACCUMULATE = "add_to."
 
 

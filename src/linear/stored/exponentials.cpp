@@ -47,7 +47,7 @@ class ExponentialForm final : public StoredForm {
 
   void round(const Step& step, Pass::Kind kind) const override {
     Production first = production(step, kind);
-    // A later block would overwrite any but the last.
+    // Only the last block's exponentials stay: each block overwrites those of the block before.
     if (has_exponentials_ && step.place.last) first.references = references_;
     first.logits = logits_;
     tiles_.run(first);
