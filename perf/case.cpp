@@ -24,6 +24,7 @@ const std::map<std::string, Objective>& objectives() {
       {"reverse_kl", {.divergence = Divergence::reverse_kl}},
       {"jsd", {.divergence = Divergence::jsd}},
       {"tvd", {.divergence = Divergence::tvd}},
+      {"ce_among", {}},
       {"score", {}},
       {"top_k", {}},
   };
@@ -117,7 +118,20 @@ const std::vector<Standard> device_cases{
     {"hidden=4096 verb=split budget=307"},
     {"hidden=4096 verb=keep", 1.06},
     {"hidden=4096 verb=keep loss=ce_entropy", 1.12},
-    {"hidden=4096 dropped=50", 0.62},
+    {"hidden=4096 verb=keep kept=4096", 1.22},
+    {"hidden=2048 dropped=60", 0.45},
+    {"hidden=4096 rows=2048 dropped=60", 0.5},
+    {"hidden=4096 dropped=60 loss=forward_kl"},
+    {"hidden=2048 dropped=60 schedule=portable"},
+    {"hidden=2048 verb=policy idle=50", 0.75},
+    {"hidden=4096 rows=2048 verb=policy idle=50", 0.8},
+    {"hidden=4096 loss=ce_among top=64 ids=uniform", 0.12},
+    {"hidden=1024 vocab=151936 loss=ce_among top=64 ids=uniform", 0.12},
+    {"hidden=4096 loss=ce_among top=64"},
+    {"hidden=4096 loss=ce_among top=1024"},
+    {"hidden=4096 loss=ce_among top=1024 ids=ragged"},
+    {"hidden=4096 loss=ce_among top=4096"},
+    {"hidden=4096 loss=ce_among top=4096 ids=ragged"},
     {"hidden=4096 type=f16", 1.2},
     {"hidden=4096 type=tf32", 1.15},
     {"hidden=4096 verb=policy"},
@@ -179,8 +193,9 @@ const char* const Case::help =
     "  --loss=       ce, ce_z_smooth (with log-sum-exp out), ce_softcap, ce_entropy, soft_ce,\n"
     "                forward_kl, reverse_kl, jsd, tvd, ce_z_kl, ce_kl_t2 (at temperature 2),\n"
     "                ce_smooth, ce_z_softcap_bias (the bias for a linear source),\n"
-    "                score and top_k (these need --top, and the last --verb=forward)\n"
+    "                ce_among, score and top_k (these need --top, and the last --verb=forward)\n"
     "  --top=        ids in each row: a divergence's teacher lists them, or else they are scored\n"
+    "  --ids=        zipf, uniform, or ragged (Zipf's, with lists of any length up to --top)\n"
     "  --rows=       tokens\n"
     "  --vocab=      columns, over all ranks\n"
     "  --type=       f32, bf16, f16, tf32 (float32 with TF32 allowed)\n"
@@ -193,6 +208,8 @@ const char* const Case::help =
     "  --head=       trained, or frozen (the weight gets no gradient)\n"
     "  --budget=     MiB of workspace; 0 for the library's default\n"
     "  --dropped=    percent of the rows, which a linear source then skips\n"
+    "  --idle=       percent of the rows, whose weight is 0\n"
+    "  --kept=       rows that --verb=keep keeps; 0 for all\n"
     "  --transport=  none, mpi, nccl, or self (one rank's share, with no other rank)\n"
     "  --schedule=   auto, or portable, which also takes the portable producer for a linear "
     "source\n"
@@ -221,8 +238,14 @@ void Case::set(const std::string& key, const std::string& value) {
     budget = count(key, value, 0);
   } else if (key == "dropped") {
     dropped = count(key, value, 0, 100);
+  } else if (key == "idle") {
+    idle = count(key, value, 0, 100);
+  } else if (key == "kept") {
+    kept = count(key, value, 0);
   } else if (key == "top") {
-    top = count(key, value, 0, most_ids);
+    top = count(key, value, 0, most_among);
+  } else if (key == "ids") {
+    ids = one_of(key, value, {"zipf", "uniform", "ragged"});
   } else if (key == "transport") {
     transport = one_of(key, value, {"none", "self", "mpi", "nccl"});
   } else if (key == "schedule") {
@@ -239,10 +262,12 @@ std::string Case::name() const {
   text << loss << '/' << verb << '/' << type << '/' << rows << 'x' << vocab;
   if (hidden > 0) text << "/hidden=" << hidden << (logits == "rounded" ? "/rounded" : "");
   if (hidden > 0 && teacher_hidden > 0) text << "/teacher=" << teacher_hidden;
-  if (top > 0) text << "/top=" << top;
+  if (top > 0) text << "/top=" << top << (ids != "zipf" ? "/" + ids : "");
   if (head != "trained") text << '/' << head;
   if (budget > 0) text << "/budget=" << budget;
   if (dropped > 0) text << "/dropped=" << dropped;
+  if (idle > 0) text << "/idle=" << idle;
+  if (kept > 0) text << "/kept=" << kept;
   if (transport != "none") text << '/' << transport;
   if (schedule != "auto") text << '/' << schedule;
   if (launch != "calls") text << '/' << launch;

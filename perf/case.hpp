@@ -21,7 +21,10 @@ struct Case {
   std::string head = "trained";
   std::int64_t budget = 0;
   std::int64_t dropped = 0;
+  std::int64_t idle = 0;
+  std::int64_t kept = 0;
   std::int64_t top = 0;
+  std::string ids = "zipf";
   std::string transport = "none";
   std::string schedule = "auto";
   std::string launch = "calls";

@@ -9,15 +9,21 @@
 namespace kloss::perf {
 namespace {
 
-/// A tokenizer has its common tokens first, so their logarithms are drawn evenly.
+/// A tokenizer has its common tokens first, so their logarithms are drawn evenly. So are
+/// the logarithms of ragged lists' lengths, as a sampler's top-p leaves mostly few ids.
 std::vector<double> likely_ids(const Case& shape) {
   std::mt19937_64 engine(1);
   std::uniform_real_distribution<double> share;
-  std::vector<double> ids(shape.rows * shape.top);
+  std::vector<double> ids(shape.rows * shape.top, -1);
   for (auto row = ids.begin(); row != ids.end(); row += shape.top) {
-    const auto end = row + shape.top;
+    const auto most = static_cast<double>(shape.top);
+    const auto end =
+        row + (shape.ids == "ragged" ? std::llround(std::pow(most, share(engine))) : shape.top);
     const auto room = static_cast<double>(shape.vocab - shape.top + 1);
-    std::generate(row, end, [&] { return std::floor(std::pow(room, share(engine))) - 1; });
+    std::generate(row, end, [&] {
+      const double drawn = share(engine);
+      return std::floor(shape.ids == "uniform" ? room * drawn : std::pow(room, drawn) - 1);
+    });
     std::sort(row, end);
     for (auto id = row; id != end; ++id) *id += static_cast<double>(id - row);
     std::shuffle(row, end, engine);
@@ -45,6 +51,7 @@ ChosenColumns::ChosenColumns(const Machine& machine, const Case& shape)
   if (shape.loss == "top_k") return;
   if (shape.top > shape.vocab) throw std::invalid_argument("--top is more than --vocab");
   machine.write(ids_.array, likely_ids(shape));
+  if (shape.loss == "ce_among") return;
   machine.write(log_probs_.array, falling_log_probs(shape));
   if (shape.objective().divergence != Divergence::none) return;
   upstream_ = machine.allocate(Type::float32, {shape.rows, shape.top});
@@ -55,6 +62,10 @@ void ChosenColumns::add_to(Targets& targets, Outputs& outputs, Upstream& upstrea
   if (case_.loss == "top_k") {
     outputs.top_ids = ids_.array;
     outputs.top_log_probs = log_probs_.array;
+    return;
+  }
+  if (case_.loss == "ce_among") {
+    targets.among = ids_.array;
     return;
   }
   targets.ids = ids_.array;
@@ -86,7 +97,9 @@ void ChosenColumns::describe(const std::vector<std::int64_t>& rows,
   const reference::Matrix ids = read(ids_, rows);
   problem.ids = {ids.rows, ids.columns};
   std::copy(ids.values.begin(), ids.values.end(), problem.ids.values.begin());
-  if (upstream_.array) {
+  if (case_.loss == "ce_among") {
+    std::swap(problem.among, problem.ids);
+  } else if (upstream_.array) {
     problem.upstream = {1};
     problem.log_probs_upstream = read(upstream_, rows);
   } else {

@@ -6,7 +6,8 @@
 
 namespace kloss::perf {
 
-/// What a case with `top` adds to its call: ids to score, a teacher's, or room for a top-k.
+/// What a case with `top` adds to its call: ids to score, a teacher's, a sampler's, or room for a
+/// top-k.
 class ChosenColumns {
  public:
   ChosenColumns(const Machine& machine, const Case& shape);

@@ -34,9 +34,10 @@ class LinearWorkload final : public Workload {
     if (shape.verb == "keep") {
       const bool halves =
           has_producer() && shape.type == "bf16" && !shape.has_teacher() && shape.hidden % 8 == 0;
+      const std::int64_t rows = shape.kept > 0 ? shape.kept : shape.rows;
       kept_ = machine.allocate(halves ? Type::bfloat16 : Type::float32,
-                               {shape.rows, (width_ + 63) / 64 * 64});
-      student.kept = kept_.part(0, shape.rows, 0, (width_ + 7) / 8 * 8);
+                               {rows, (width_ + 63) / 64 * 64});
+      student.kept = kept_.part(0, rows, 0, (width_ + 7) / 8 * 8);
     }
     logits_ = student;
     gradient_ = LinearGradient{result_.hidden.array, is_frozen() ? Output() : result_.weight.array,

@@ -24,14 +24,21 @@ Workload::Workload(const Machine& machine, World& world, const Case& shape)
     targets_.labels = labels_.array;
   }
   if (shape.dropped > 0) drop_rows();
+  if (shape.idle > 0) {
+    row_weights_ = machine.allocate(Type::float32, {shape.rows});
+    machine.write(row_weights_.array, thinned(shape.idle));
+    targets_.row_weights = row_weights_.array;
+  }
+  // Without the fused producer, skipping must wait for the device.
+  if (shape.dropped > 0 || shape.idle > 0) targets_.skip_dropped_rows = true;
   if (shape.top > 0) {
     chosen_.emplace(machine, shape).add_to(targets_, outputs_, upstream_);
-  } else if (shape.loss == "score" || shape.loss == "top_k") {
+  } else if (shape.loss == "ce_among" || shape.loss == "score" || shape.loss == "top_k") {
     throw std::invalid_argument("--loss=" + shape.loss + " needs --top");
   }
+  const std::int64_t chosen = targets_.among ? shape.top + 1 : targets_.ids ? shape.top : 0;
   if (shape.is_split())
-    saved_ =
-        machine.allocate(Type::float32, {shape.rows, saved_width + (targets_.ids ? shape.top : 0)});
+    saved_ = machine.allocate(Type::float32, {shape.rows, saved_width + chosen});
   outputs_.loss = loss_.array;
   if (shape.verb == "policy") add_policy_outputs();
   if (shape.loss == "ce_z_smooth") outputs_.rows.log_sum_exp = row_values_.array;
@@ -61,16 +68,20 @@ void Workload::add_policy_outputs() {
   outputs_.argmax = argmax_.array;
 }
 
-/// As prompts are: the first part of each sequence of 100.
+/// As prompts are: 0 for the first rows of each sequence of 100, and 1 for the others.
+std::vector<double> Workload::thinned(std::int64_t percent) const {
+  std::vector<double> values(case_.rows);
+  for (std::int64_t row = 0; row < case_.rows; ++row) values[row] = row % 100 < percent ? 0 : 1;
+  for (const std::int64_t row : checked_rows_) values[row] = 1;
+  return values;
+}
+
 void Workload::drop_rows() {
-  std::vector<double> kept(case_.rows);
-  for (std::int64_t row = 0; row < case_.rows; ++row) kept[row] = row % 100 < case_.dropped ? 0 : 1;
-  for (const std::int64_t row : checked_rows_) kept[row] = 1;
+  const std::vector<double> kept = thinned(case_.dropped);
   kept_rows_ = static_cast<std::int64_t>(std::reduce(kept.begin(), kept.end()));
   mask_ = machine_.allocate(Type::int64, {case_.rows});
   machine_.write(mask_.array, kept);
   targets_.mask = mask_.array;
-  targets_.skip_dropped_rows = true;
 }
 
 Buffer Workload::random(const std::vector<std::int64_t>& shape, std::uint64_t seed,

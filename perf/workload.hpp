@@ -65,6 +65,7 @@ class Workload {
 
  private:
   ContextOptions options();
+  std::vector<double> thinned(std::int64_t percent) const;
   void drop_rows();
   void add_policy_outputs();
   void call();
@@ -77,6 +78,7 @@ class Workload {
   std::optional<ChosenColumns> chosen_;
   Buffer labels_;
   Buffer mask_;
+  Buffer row_weights_;
   Buffer loss_;
   Buffer row_values_;
   Buffer entropy_;

@@ -59,6 +59,12 @@ void raise_refusals_as(nb::object type) {
       type.release().ptr());
 }
 
+/// See BindingHooks::deferred_weight.
+struct Deferral {
+  std::size_t most_bytes;
+  detail::DeferredWeight weight{};
+};
+
 class BoundContext {
  public:
   /// A negative `device` is the host. Here and below, `threads` is the number of host threads.
@@ -82,10 +88,11 @@ class BoundContext {
 
   /// Returns false, having done nothing, if a tensor needs converting; see Arguments::device.
   /// `function` is None except for token_loss. `allocate(bytes)` returns the address of the
-  /// workspace. `peers` is None, or the ranks that have other rows.
+  /// workspace. `peers` is None, or the ranks that have other rows. `deferral` may be null.
   bool run(int verb, const nb::dict& tensors, const nb::dict& results, const nb::dict& options,
            nb::handle device, std::optional<std::size_t> budget, int threads, nb::handle function,
-           nb::handle allocate, const nb::object& peers) const {
+           nb::handle allocate, const nb::object& peers, std::size_t held_bytes,
+           Deferral* deferral) const {
     std::optional<detail::Request> given;
     // A mistake is thrown inside the engine, so that with `check_calls` it reaches all ranks.
     std::exception_ptr mistake;
@@ -105,6 +112,11 @@ class BoundContext {
       const nb::gil_scoped_acquire python;
       return PyLong_AsVoidPtr(allocate(bytes).ptr());
     }};
+    hooks.held_bytes = held_bytes;
+    if (deferral != nullptr) {
+      hooks.deferred_weight = &deferral->weight;
+      hooks.most_deferred_bytes = deferral->most_bytes;
+    }
     std::optional<GroupCommunicator> with_peers;
     if (!peers.is_none()) {
       hooks.peers = &with_peers.emplace(peers, device_);
@@ -141,10 +153,18 @@ class BoundContext {
     }
     ErrorReports::all().throw_errors();
     const detail::HostThreads host(threads);
-    const Input number = array_of(factor, 0, memory_);
+    const Input number = array_of(factor, nb::cast<int>(factor.attr("ndim")) > 0 ? 1 : 0, memory_);
     for (const nb::handle gradient : gradients)
       engine().rescale(array_of(gradient, 2, memory_), number);
     return true;
+  }
+
+  /// Both tensors are plain and contiguous, and `factor` is one float32.
+  void finish_weight(const Deferral& deferral, std::uintptr_t workspace, nb::handle gradient,
+                     nb::handle factor, int threads) const {
+    const detail::HostThreads host(threads);
+    engine().finish_weight(deferral.weight, pointer(workspace), array_of(gradient, 2, memory_),
+                           Input(array_of(factor, 0, memory_)));
   }
 
   void refuse_if_mixed(std::uintptr_t flag, int threads) const {
@@ -167,10 +187,13 @@ class BoundContext {
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   namespace nb = nanobind;
   using kloss::python::BoundContext;
+  using kloss::python::Deferral;
 
   // Contexts that a CUDA graph has captured are kept until the process ends.
   nb::set_leak_warnings(false);
   module.attr("MOST_IDS") = kloss::most_ids;
+  module.attr("MOST_AMONG") = kloss::most_among;
+  module.attr("DEFAULT_BUDGET") = kloss::detail::device_budget;
   module.attr("MOST_COLUMNS") = kloss::detail::most_columns;
   module.attr("MOST_ROWS") = kloss::detail::most_rows;
   module.attr("LEAST_SCALE") = kloss::detail::least_scale;
@@ -187,12 +210,18 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
              [] { return reinterpret_cast<std::uintptr_t>(kloss::detail::make_stream()); });
   module.def("raise_errors", [] { kloss::python::ErrorReports::all().throw_errors(); });
   kloss::python::export_table(module);
+  nb::class_<Deferral>(module, "Deferral")
+      .def(nb::init<std::size_t>())
+      .def_prop_ro("is_deferred",
+                   [](const Deferral& of) { return of.weight.workspace != nullptr; });
   nb::class_<BoundContext>(module, "Context")
       .def(nb::init<int, std::uintptr_t, std::optional<std::size_t>, int, nb::object>(),
            nb::arg("device"), nb::arg("stream"), nb::arg("budget").none(), nb::arg("threads"),
            nb::arg("ranks").none())
       .def("run", &BoundContext::run, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-           nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none())
+           nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg(),
+           nb::arg().none())
+      .def("finish_weight", &BoundContext::finish_weight)
       .def("start_blas", &BoundContext::start_blas)
       .def("share_error", &BoundContext::share_error)
       .def("rescale", &BoundContext::rescale, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())

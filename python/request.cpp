@@ -44,23 +44,22 @@ nb::tuple names_of() {
 }
 
 /// Python gives a dense teacher the student's transform by default, so that counts as stated.
+/// Autograd has gradients only for outputs.
 Request default_request(Verb verb) {
   Request request{verb};
   request.objective.teacher_transform.stated = true;
+  request.saves_all_terms = false;
   return request;
 }
 
 nb::tuple describe(const ArrayField& field) {
   static constexpr std::pair<std::int64_t Sizes::*, const char*> axes[] = {
-      {&Sizes::rows, "rows"},
-      {&Sizes::teacher_rows, "rows"},
-      {&Sizes::width, "width"},
-      {&Sizes::teacher_width, "teacher_width"},
-      {&Sizes::features, "features"},
-      {&Sizes::teacher_features, "teacher_features"},
-      {&Sizes::classes, "classes"},
-      {&Sizes::ids, "ids"},
-      {&Sizes::top, "top"}};
+      {&Sizes::rows, "rows"},         {&Sizes::teacher_rows, "rows"},
+      {&Sizes::width, "width"},       {&Sizes::teacher_width, "teacher_width"},
+      {&Sizes::features, "features"}, {&Sizes::teacher_features, "teacher_features"},
+      {&Sizes::classes, "classes"},   {&Sizes::ids, "ids"},
+      {&Sizes::top, "top"},           {&Sizes::among, "among"},
+      {&Sizes::kept_rows, "rows"}};
   nb::list types;
   nb::list shape;
   for (auto type = Type{}; name_of(type) != nullptr; type = Type{static_cast<int>(type) + 1}) {

@@ -22,15 +22,17 @@ inline Matrix logits_of(const Linear& layer) {
 
 /// Adds the part of one `row` that has a gradient. `least_error` is what any element of the logits'
 /// gradient may be off by, however small it is. If its terms may be `rounded_apart`, the
-/// epsilon is of their summed magnitudes, and not of their sum.
-inline void add_layer_gradients(const Linear& layer, std::size_t row, std::size_t vocab_size,
-                                double least_error, bool rounded_apart, Result& result) {
+/// epsilon is of their summed magnitudes, and not of their sum. Only the columns that are `needed`
+/// must enter the sums.
+inline void add_layer_gradients(const Linear& layer, std::size_t row,
+                                const std::vector<bool>& needed, double least_error,
+                                bool rounded_apart, Result& result) {
   // The layer's operands take one epsilon. Each part of the weight's gradient but the last is
   // rounded by half of one.
   const auto epsilon = [](Format format) {
     return format == Format::float32 ? 0 : unit_in_last_place(format, 1);
   };
-  for (std::size_t j = 0; j < vocab_size; ++j) {
+  for (std::size_t j = 0; j < needed.size(); ++j) {
     Value gradient = result.gradient(row, j);
     const double size =
         rounded_apart ? gradient.tolerance / gradient_relative : std::abs(gradient.exact);
@@ -39,9 +41,12 @@ inline void add_layer_gradients(const Linear& layer, std::size_t row, std::size_
     for_weight.tolerance += (layer.weight_gradient_parts - 1) *
                             epsilon(layer.weight_gradient_format) / 2 * std::abs(gradient.exact);
     result.bias_gradient[j] += gradient;
+    const auto times = [&](double operand, const Value& factor) {
+      return needed[j] || std::isfinite(operand) ? operand * factor : Value{.may_be_nan = true};
+    };
     for (std::size_t k = 0; k < layer.hidden.columns; ++k) {
-      result.hidden_gradient(row, k) += layer.weight(j, k) * gradient;
-      result.weight_gradient(j, k) += layer.hidden(row, k) * for_weight;
+      result.hidden_gradient(row, k) += times(layer.weight(j, k), gradient);
+      result.weight_gradient(j, k) += times(layer.hidden(row, k), for_weight);
     }
   }
 }

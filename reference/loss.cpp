@@ -1,3 +1,4 @@
+#include <set>
 #include <stdexcept>
 #include <string>
 
@@ -88,6 +89,29 @@ class Evaluation {
     }
   }
 
+  /// The columns that the row's softmax runs over, in rising order.
+  std::vector<std::size_t> classes_of(std::size_t row) const {
+    std::vector<std::size_t> all(vocab_size_);
+    std::iota(all.begin(), all.end(), 0);
+    if (problem_.among.columns == 0) return all;
+    std::set<std::size_t> listed{label(row)};
+    for (std::size_t i = 0; i < problem_.among.columns; ++i) {
+      if (problem_.among(row, i) != -1) listed.insert(column("id ", problem_.among(row, i), row));
+    }
+    return {listed.begin(), listed.end()};
+  }
+
+  /// Whether a call needs each of the row's logits.
+  std::vector<bool> read_columns(std::size_t row) const {
+    std::vector<bool> is_read(vocab_size_);
+    if (problem_.reads_only_ids) {
+      for_each_id(row, [&](std::size_t /*place*/, std::size_t j) { is_read[j] = true; });
+    } else {
+      for (const std::size_t j : classes_of(row)) is_read[j] = true;
+    }
+    return is_read;
+  }
+
   void find_denominators() {
     double count = 0;
     double label_weights = 0;
@@ -152,12 +176,16 @@ class Evaluation {
   RowTerm row_term(int term, std::size_t row, const std::vector<double>& u,
                    const Distribution& q) const {
     if (!q.valid()) return undefined(not_a_number, q);
+    const auto place = std::find(classes_.begin(), classes_.end(), label(row)) - classes_.begin();
+    std::vector<double> class_weights(problem_.class_weights.empty() ? 0 : classes_.size());
+    for (std::size_t i = 0; i < class_weights.size(); ++i)
+      class_weights[i] = problem_.class_weights[classes_[i]];
     switch (term) {
       case cross_entropy:
-        return label_cross_entropy(q, label(row), problem_.label_smoothing, problem_.class_weights);
+        return label_cross_entropy(q, place, problem_.label_smoothing, class_weights);
       case z_loss: return row_z_loss(q);
       case log_sum_exp: return row_log_sum_exp(q);
-      case log_prob: return label_log_prob(q, label(row));
+      case log_prob: return label_log_prob(q, place);
       case entropy: return row_entropy(q);
       default: return divergence_term(row, u);
     }
@@ -173,12 +201,14 @@ class Evaluation {
 
   void add_row(std::size_t row) {
     const Transform transform = in_row(problem_.transform, problem_.row_temperatures, row);
-    std::vector<double> u(vocab_size_);
+    classes_ = classes_of(row);
+    const std::vector<bool> is_read = read_columns(row);
+    std::vector<double> u;
     double largest = -infinity;
     result_.argmax[row] = 0;
-    for (std::size_t j = 0; j < vocab_size_; ++j) {
+    for (const std::size_t j : classes_) {
       const double x = problem_.logits(row, j);
-      u[j] = logit(transform, x);
+      u.push_back(is_read[j] ? logit(transform, x) : -infinity);
       if (x > largest) {
         largest = x;
         result_.argmax[row] = static_cast<std::int64_t>(j);
@@ -242,9 +272,13 @@ class Evaluation {
   void add_gradient(std::size_t row, const Transform& transform, double factor,
                     const RowTerm& part) {
     note_size(transform, factor, part.value);
-    for (std::size_t j = 0; j < part.gradient.size(); ++j) {
+    is_idle_[row] = false;
+    const std::vector<bool> is_read = read_columns(row);
+    for (std::size_t i = 0; i < part.gradient.size(); ++i) {
+      const std::size_t j = classes_[i];
+      if (!is_read[j]) continue;
       const double slope = logit_slope(transform, problem_.logits(row, j));
-      result_.gradient(row, j) += factor * slope * part.gradient[j];
+      result_.gradient(row, j) += factor * slope * part.gradient[i];
     }
   }
 
@@ -268,14 +302,18 @@ class Evaluation {
                                (problem_.label_smoothing > 0 || weight(entropy) != 0 ||
                                 !problem_.row_upstream[entropy].empty());
     for (std::size_t row = 0; row < rows_; ++row) {
-      if (kept(row) && !no_gradient())
-        add_layer_gradients(layer, row, vocab_size_, least_error, rounded_apart, result_);
+      if (!kept(row) || no_gradient()) continue;
+      add_layer_gradients(layer, row,
+                          is_idle_[row] ? std::vector<bool>(vocab_size_) : read_columns(row),
+                          least_error, rounded_apart, result_);
     }
   }
 
   const Problem& problem_;
   std::size_t rows_;
   std::size_t vocab_size_;
+  std::vector<std::size_t> classes_;                            ///< of the row at hand
+  std::vector<bool> is_idle_ = std::vector<bool>(rows_, true);  ///< no term gives it a gradient
   Terms<double> denominators_{};
   double gradient_size_ = 0;  ///< about the largest that any element of the gradient could be
   Result result_;

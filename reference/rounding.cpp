@@ -34,6 +34,7 @@ double round_to(Format format, double value) {
 }
 
 bool matches(const Value& expected, double stored, Format format) {
+  if (expected.may_be_nan && std::isnan(stored)) return true;
   if (std::isnan(expected.exact) || std::isnan(stored)) {
     return std::isnan(expected.exact) && std::isnan(stored);
   }

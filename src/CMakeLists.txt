@@ -13,9 +13,10 @@ list(JOIN Kokkos_DEVICES " " back_ends)
 configure_file(api/build_facts.cpp.in build_facts.cpp @ONLY)
 
 kloss_add_part(kloss_plain ${CMAKE_CURRENT_BINARY_DIR}/build_facts.cpp
-  api/call.cpp api/compact_form.cpp api/engine.cpp api/kloss.cpp api/plan.cpp
+  api/call.cpp api/compact_form.cpp api/engine.cpp api/kloss.cpp api/plan.cpp api/skipping.cpp
   api/checks/agreement.cpp api/checks/check_fields.cpp api/checks/checker.cpp api/checks/error_report.cpp
   linear/blocking.cpp linear/blocks.cpp linear/choice.cpp linear/head_loop.cpp linear/layer_gradient.cpp linear/row_loop.cpp
+  linear/deferred_weight.cpp linear/skipping/idle_rows.cpp linear/sparse/sparse_head.cpp
   linear/stored/distances.cpp linear/stored/exponentials.cpp linear/stored/logits.cpp linear/stored/source.cpp
   linear/producer/portable.cpp linear/producer/tiles.cpp linear/gemm/staged_gemm.cpp
   sweep/schedule.cpp sweep/sweeper.cpp sweep/host/dispatch.cpp chosen/chosen_steps.cpp rows/merger.cpp)
@@ -35,15 +36,16 @@ if(KLOSS_HAS_NCCL)
   kloss_use_transports(kloss_nccl)
 endif()
 
-kloss_add_part(kloss_kernels launches.cpp api/standalone.cpp linear/gemm/kokkos_gemm.cpp backend/backend.cpp)
+kloss_add_part(kloss_kernels launches.cpp linear/sparse/launches.cpp api/standalone.cpp
+  linear/gemm/kokkos_gemm.cpp backend/backend.cpp)
 target_link_libraries(kloss_kernels PRIVATE ${KLOSS_KOKKOS_KERNELS} Kokkos::kokkos)
-set_property(SOURCE launches.cpp PROPERTY COMPILE_OPTIONS ${KLOSS_KERNEL_FLAGS})
+set_property(SOURCE launches.cpp linear/sparse/launches.cpp PROPERTY COMPILE_OPTIONS ${KLOSS_KERNEL_FLAGS})
 if(KLOSS_KOKKOS_KERNELS)
   set_property(SOURCE linear/gemm/kokkos_gemm.cpp PROPERTY COMPILE_DEFINITIONS KLOSS_HAS_KOKKOS_KERNELS)
 endif()
 
 if(KLOSS_HAS_CUTLASS)
-  kloss_add_part(kloss_hopper linear/producer/hopper.cu)
+  kloss_add_part(kloss_hopper linear/hopper/producer.cu linear/hopper/gemm.cu)
   kloss_use_cutlass(kloss_hopper)
   target_compile_definitions(kloss_plain PRIVATE KLOSS_HAS_CUTLASS)
 endif()

@@ -1,12 +1,15 @@
 // Instantiates `launch` for every job. Of the small kernels, only this file is compiled with
 // Kokkos.
 #include "backend/launch.hpp"
+#include "chosen/among.hpp"
 #include "chosen/chosen_terms.hpp"
 #include "chosen/gather_scatter.hpp"
 #include "chosen/listed.hpp"
 #include "chosen/sort_ids.hpp"
 #include "chosen/top_k.hpp"
+#include "linear/deferred_weight.hpp"
 #include "linear/producer/portable_kernels.hpp"
+#include "linear/skipping/partition.hpp"
 #include "linear/stored/divergence_job.hpp"
 #include "linear/stored/exponential_jobs.hpp"
 #include "linear/stored/gradient_scale.hpp"
@@ -37,6 +40,9 @@ template void launch(const Backend&, const ChosenTermsJob&);
 template void launch(const Backend&, const ScatterJob&);
 template void launch(const Backend&, const SelectTopJob&);
 template void launch(const Backend&, const WriteTopJob&);
+template void launch(const Backend&, const ListAmongJob&);
+template void launch(const Backend&, const RestrictedRoundJob&);
+template void launch(const Backend&, const AmongGradientJob&);
 
 template void launch(const Backend&, const HostRowsJob&);
 
@@ -49,5 +55,9 @@ template void launch(const Backend&, const ClearJob&);
 template void launch(const Backend&, const FactorJob&);
 template void launch(const Backend&, const DistanceJob&);
 template void launch(const Backend&, const DivergenceJob&);
+template void launch(const Backend&, const CountLiveJob&);
+template void launch(const Backend&, const OrderRowsJob&);
+template void launch(const Backend&, const FillHolesJob&);
+template void launch(const Backend&, const SplitFactorJob&);
 
 }  // namespace kloss::detail

@@ -16,10 +16,10 @@ add_library(kloss_test_support STATIC support/machine.cpp $<TARGET_OBJECTS:kloss
 target_include_directories(kloss_test_support PUBLIC .)
 target_link_libraries(kloss_test_support PUBLIC kloss::kloss kloss::reference GTest::gtest)
 
-kloss_add_test_objects(kloss_plain_tests support/main.cpp chosen_test.cpp class_weights_test.cpp context_test.cpp
+kloss_add_test_objects(kloss_plain_tests support/main.cpp among_test.cpp chosen_test.cpp class_weights_test.cpp context_test.cpp
   data_errors_test.cpp distances_test.cpp distillation_test.cpp exponentials_test.cpp half_test.cpp hard_rows_test.cpp hostile_test.cpp known_answers_test.cpp
   linear_test.cpp random_test.cpp reference_test.cpp refusal_test.cpp repeatability_test.cpp rescale_test.cpp
-  statistics_test.cpp sure_rows_test.cpp teams_test.cpp token_loss_test.cpp workspace_test.cpp)
+  skipping_test.cpp statistics_test.cpp sure_rows_test.cpp teams_test.cpp token_loss_test.cpp workspace_test.cpp)
 add_executable(kloss_tests runtime_test.cpp $<TARGET_OBJECTS:kloss_plain_tests>)
 if("CUDA" IN_LIST Kokkos_DEVICES)
   target_sources(kloss_tests PRIVATE cuda_test.cpp)

@@ -100,10 +100,42 @@ TEST_P(Cuda, AGraphReplaysALinearCall) {
     graph.replay();
     EXPECT_TRUE(stored.observe() == warm.observe()) << "seed " << seed;
 
+    // Hopper counts a bfloat16 layer's rows without a wait, and some calls have none to skip.
+    if (layout.type == Type::bfloat16 || !problem.labels) continue;
     stored.targets.skip_dropped_rows = true;
     stored.call(small);
     const Graph waiting(stream,
                         [&] { expect_refusal("cannot be captured", [&] { stored.call(small); }); });
+  }
+}
+
+TEST_P(Cuda, AGraphSkipsTheRowsOfEachReplay) {
+  Random random(2);
+  Problem problem{.labels = random.labels(900, 500), .linear = random.layer(900, 500, 16)};
+  problem.row_weights.assign(900, 1);
+  const Layout layout{.type = Type::bfloat16};
+  Context own(stream.space(), {.schedule = GetParam()});
+  const StoredProblem stored(Memory::device, rounded(problem, layout), layout);
+  stored.call(own);
+  const Graph graph(stream, [&] { stored.call(own); });
+  const auto write = [](const Input& array, const auto& values) {
+    upload(Memory::device, static_cast<char*>(const_cast<void*>(array.data)),
+           reinterpret_cast<const char*>(values.data()), values.size() * sizeof values[0]);
+  };
+  for (const double share : {0.7, 1.0, 0.0}) {
+    Problem thinned = problem;
+    std::vector<float> weights(900);
+    for (std::size_t row = 0; row < 900; ++row) {
+      if (random.chance(share)) thinned.labels->at(row) = -100;
+      thinned.row_weights[row] = weights[row] = random.pick({0.0F, 1.0F});
+    }
+    write(stored.targets.labels, *thinned.labels);
+    write(stored.targets.row_weights, weights);
+    graph.replay();
+    write(stored.targets.labels, *problem.labels);
+    write(stored.targets.row_weights, std::vector<float>(900, 1));
+    thinned = rounded(thinned, layout);
+    expect_results(thinned, reference::evaluate(thinned), stored.observe(), layout);
   }
 }
 

@@ -217,23 +217,30 @@ void weigh_absolute_error(const Problem& problem, reference::Result& expected) {
   expected.loss.tolerance *= most;
 }
 
-void expect_hostile_case(int seed, bool chosen) {
+enum class Columns { all, chosen, among };
+
+void expect_hostile_case(int seed, Columns columns) {
+  const bool chosen = columns == Columns::chosen;
+  const bool among = columns == Columns::among;
   Random random(seed);
   const std::size_t rows = 2 + random.below(3);
   const std::size_t width = 1 + random.below(seed % 16 == 0 ? 40000 : seed % 4 == 0 ? 1500 : 40);
-  const bool linear = seed % 5 == 0;
-  const bool produced = seed % 10 == 1;
-  Problem problem = produced ? random.exponentials_problem(rows, width)
-                    : linear ? random.linear_problem(rows, width)
-                             : random.problem(rows, width, chosen ? seed % 17 == 0 : seed % 3 != 0);
+  const bool linear = !among && seed % 5 == 0;
+  const bool produced = seed % (among ? 2 : 10) == 1;
+  Problem problem =
+      produced ? random.exponentials_problem(rows, width)
+      : linear ? random.linear_problem(rows, width)
+               : random.problem(rows, width, chosen ? seed % 17 == 0 : !among && seed % 3 != 0);
   Layout layout = produced ? random.exponentials_layout()
                   : linear ? random.linear_layout()
                            : random.layout();
-  const bool distances = !chosen && seed % 10 == 7;
+  const bool distances = columns == Columns::all && seed % 10 == 7;
   if (distances) std::tie(problem, layout) = random.distances_case(rows, width);
-  const std::vector<Place>& where = produced || distances ? producer_places() : places();
+  const std::vector<Place>& where =
+      (produced && (!among || seed % 4 == 1)) || distances ? producer_places() : places();
   if (linear || produced) layout.budget = random.pick({0.3, 1.0});
   if (chosen) random.add_chosen(problem, layout);
+  if (among) random.add_among(problem, layout);
   Excused excused = Spoiler(random, problem, layout).spoil();
   problem = rounded(problem, layout);
   reference::Result expected;
@@ -263,7 +270,7 @@ void expect_hostile_case(int seed, bool chosen) {
   }
 }
 
-void expect_hostile_cases(bool chosen) {
+void expect_hostile_cases(Columns columns) {
   const auto setting = [](const char* name, int usual) {
     const char* const asked = std::getenv(name);
     return asked == nullptr ? usual : std::atoi(asked);
@@ -271,11 +278,12 @@ void expect_hostile_cases(bool chosen) {
   const int first = setting("KLOSS_HOSTILE_SEED", 0);
   const int end = first + setting("KLOSS_HOSTILE_CALLS", 1500);
   for (int seed = first; seed < end && !testing::Test::HasFailure(); ++seed)
-    expect_hostile_case(seed, chosen);
+    expect_hostile_case(seed, columns);
 }
 
-TEST(HostileValues, SpoilNoMoreThanTheyMust) { expect_hostile_cases(false); }
-TEST(HostileValues, SpoilNoMoreOfChosenColumns) { expect_hostile_cases(true); }
+TEST(HostileValues, SpoilNoMoreThanTheyMust) { expect_hostile_cases(Columns::all); }
+TEST(HostileValues, SpoilNoMoreOfChosenColumns) { expect_hostile_cases(Columns::chosen); }
+TEST(HostileValues, SpoilNoMoreAmongCandidates) { expect_hostile_cases(Columns::among); }
 
 }  // namespace
 }  // namespace kloss::test

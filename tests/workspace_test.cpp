@@ -165,17 +165,6 @@ TEST(Blocks, AreSmallOnTheHostByDefault) {
   EXPECT_EQ(block_shape(context).first, 512);
 }
 
-TEST(Blocks, LeaveOutDroppedRowsOnRequest) {
-  Problem problem = head_problem(1000);
-  for (std::size_t row = 0; row < 1000; ++row) problem.mask.push_back(row % 4 == 0);
-  const Place& place = places()[0];
-  for (const bool skip : {false, true}) {
-    const StoredProblem stored(place.memory, problem, {.skip_dropped_rows = skip});
-    Context context = make_context(place, {.workspace_budget = budget_for(0.28, place, stored)});
-    EXPECT_EQ(sweeps(record_events([&] { stored.call(context); })), skip ? 1 : 4);
-  }
-}
-
 TEST(Blocks, TakeNoMemoryForAFrozenHeadOrTrunk) {
   const Place& place = places()[0];
   const auto bytes = [&](bool hidden, bool weight) {
@@ -183,8 +172,10 @@ TEST(Blocks, TakeNoMemoryForAFrozenHeadOrTrunk) {
                                {.hidden_gradient = hidden, .weight_gradient = weight});
     return bytes_within(1 << 30, place, stored);
   };
-  EXPECT_LT(bytes(true, false), bytes(true, true));
-  EXPECT_LT(bytes(false, true), bytes(true, true));
+  // The weight's gradient reuses the memory of the hidden gradient's sums.
+  EXPECT_EQ(bytes(true, false), bytes(true, true));
+  EXPECT_LT(bytes(false, false), bytes(false, true));
+  EXPECT_LT(bytes(false, false), bytes(true, false));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <utility>
 #include <variant>
 
@@ -21,10 +22,11 @@ struct Linear {
   bool round_logits = false;
   /// Lets a GPU round float32 operands to TF32, in all three GEMMs.
   bool allow_tf32 = false;
-  /// Optional, for the student: [rows, width rounded up to a multiple of 8], with rows on 16-byte
-  /// boundaries. `forward` saves the logits there, so that `backward` need not recompute them. That
-  /// `backward` must have the same targets, `skip_dropped_rows` included, and overwrites it. It is
-  /// float32. On a GPU it may be bfloat16, for an aligned bfloat16 layer without a dense teacher.
+  /// Optional, for the student: [n, width rounded up to a multiple of 8], with rows on 16-byte
+  /// boundaries. `forward` saves the logits of n rows there, so that `backward` recomputes only the
+  /// rest; n is from 1 to all rows. That `backward` must have the same targets, and overwrites it.
+  /// It is float32. On a GPU it may be bfloat16, for an aligned bfloat16 layer without a dense
+  /// teacher.
   Output kept{};
 };
 
@@ -42,6 +44,8 @@ using Teacher = std::variant<Input, Probabilities, Linear>;
 
 /// The most ids that a row may be given, or asked for.
 inline constexpr int most_ids = 1024;
+/// The most ids in a row of Targets::among.
+inline constexpr int most_among = 4096;
 
 /// What the student is compared with, and which rows count. Every member is optional.
 struct Targets {
@@ -51,13 +55,18 @@ struct Targets {
   Input row_weights{};               ///< [rows] of float32; they enter no denominator
   Input class_weights{};             ///< [vocab_size] of float32, adjacent
   std::int64_t ignore_index = -100;  ///< a row with this label is ignored
-  /// Leaves ignored rows out of a Linear's GEMMs. The call then waits for the device to count them.
-  bool skip_dropped_rows = false;
+  /// Whether a Linear's GEMMs leave out ignored rows, and the gradient's GEMMs those whose gradient
+  /// is 0. If unset, they do wherever that needs no wait: on the host, and for bfloat16 on Hopper.
+  /// If true, other calls wait for the device to count the rows.
+  std::optional<bool> skip_dropped_rows{};
   /// [rows, K] of int32 or int64: chosen columns, or -1 as padding. It excludes `teacher`.
   Input ids{};
   /// [rows, K] of float32, bfloat16 or float16: a teacher's log p at `ids`, which may then not
   /// repeat. It goes with Objective::divergence and Objective::tail. A row without ids is ignored.
   Input teacher_log_probs{};
+  /// [rows, K] of int32 or int64: each row's softmax runs over these columns and its label alone.
+  /// -1 is padding, and a repeat counts once. It needs `labels`, and excludes `ids` and a teacher.
+  Input among{};
 };
 
 /// Where results go. Every member is optional, and float32 unless it says otherwise.
@@ -76,7 +85,8 @@ struct Outputs {
   Output top_log_probs{};  ///< [rows, k]: log q at those
 };
 
-/// The floats per row that `forward` saves for `backward`, with one more for each of K ids.
+/// The floats per row that `forward` saves for `backward`, with one more for each of K ids. With
+/// Targets::among, it saves K + 1 more.
 inline constexpr int saved_width = 16;
 
 /// The gradients of the caller's own result by kloss's outputs, in float32. With no member given,

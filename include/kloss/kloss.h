@@ -73,8 +73,11 @@ typedef struct {
   int32_t round_logits;
   int32_t probabilities; /* a teacher's `values` are probabilities */
   int32_t allow_tf32;
-  kloss_output kept; /* [rows, width rounded up to a multiple of 8] */
+  kloss_output kept; /* [kept_rows, width rounded up to a multiple of 8] */
+  int64_t kept_rows; /* 0 for all rows */
 } kloss_source;
+
+enum { KLOSS_SKIP_NEVER = -1, KLOSS_SKIP_WITHOUT_WAITING, KLOSS_SKIP_ALWAYS };
 
 typedef struct {
   size_t size;
@@ -84,11 +87,13 @@ typedef struct {
   kloss_input mask;
   kloss_input row_weights;
   kloss_input class_weights;
-  int64_t class_count; /* the length of `class_weights` */
-  int32_t skip_dropped_rows;
+  int64_t class_count;       /* the length of `class_weights` */
+  int32_t skip_dropped_rows; /* a KLOSS_SKIP_ value */
   int64_t id_count;
   kloss_input ids;               /* [rows, id_count] */
   kloss_input teacher_log_probs; /* [rows, id_count] */
+  int64_t among_count;
+  kloss_input among; /* [rows, among_count] */
 } kloss_targets;
 
 typedef struct {
@@ -233,7 +238,8 @@ kloss_status kloss_forward_backward(kloss_context* context, const kloss_source* 
 
 enum { KLOSS_SAVED_WIDTH = 16 };
 
-/* `saved` is NULL, or has room for KLOSS_SAVED_WIDTH + id_count floats per row. */
+/* `saved` is NULL, or has room for KLOSS_SAVED_WIDTH + id_count floats per row, or with `among` for
+ * KLOSS_SAVED_WIDTH + among_count + 1. */
 kloss_status kloss_forward(kloss_context* context, const kloss_source* logits,
                            const kloss_targets* targets, const kloss_objective* objective,
                            const kloss_outputs* outputs, float* saved);

@@ -25,7 +25,8 @@ void forward_backward(Context& context, const Logits& logits, const Targets& tar
                       const Upstream& upstream = {});
 
 /// Writes the outputs and, if given, `saved`: packed float32 of shape [rows, saved_width], or
-/// [rows, saved_width + K] with K ids. Only `backward` can read it, and needs all its rows.
+/// [rows, saved_width + K] with K ids, and one more with `among`. Only `backward` can read it, and
+/// needs all its rows.
 void forward(Context& context, const Logits& logits, const Targets& targets,
              const Objective& objective, const Outputs& outputs, const Output& saved = {});
 
@@ -47,8 +48,9 @@ void token_loss(Context& context, const Logits& logits, const Targets& targets,
                 const Objective& objective, const Outputs& outputs, const Gradient& gradient,
                 const TokenFunction& function, const Factor& upstream = {});
 
-/// Multiplies a finished gradient by a scalar, which rounds it a second time. If the factor turns
-/// out to be 1, the gradient is neither read nor written. 0 stays 0, whatever the factor.
+/// Multiplies a finished gradient by a scalar, or by [rows] of float32, which rounds it a second
+/// time. If a scalar turns out to be 1, the gradient is neither read nor written. 0 stays 0,
+/// whatever the factor.
 void rescale(Context& context, const Output& gradient, const Factor& factor);
 
 }  // namespace kloss

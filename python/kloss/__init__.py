@@ -10,7 +10,7 @@ from . import frameworks as frameworks
 from ._linear import Linear
 from ._losses import Result, cross_entropy, divergence, objective
 from ._models.patch import PatchedForward, patch, unpatch
-from ._runtime.call import MOST_IDS
+from ._runtime.call import MOST_AMONG, MOST_IDS
 from ._runtime.contexts import check
 from ._runtime.errors import ArgumentError
 from ._runtime.usage_warning import UsageWarning
@@ -20,6 +20,7 @@ from ._teachers import Probabilities, TopK, Transform
 from ._token_loss import TokenLoss, token_loss
 
 __all__ = [
+    "MOST_AMONG",
     "MOST_IDS",
     "ArgumentError",
     "Linear",

@@ -5,6 +5,8 @@ import torch
 from ._distributed.groups import Peers, Ranks
 
 MOST_IDS: int
+MOST_AMONG: int
+DEFAULT_BUDGET: int
 MOST_COLUMNS: int
 MOST_ROWS: int
 # Inclusive, and rounded to float32: the first is just below 1e-6.
@@ -33,6 +35,11 @@ def secondary_context(device: int, /) -> int: ...
 def make_stream() -> int: ...
 def raise_errors() -> None: ...
 
+class Deferral:
+    def __init__(self, most_bytes: int, /) -> None: ...
+    @property
+    def is_deferred(self) -> bool: ...
+
 class Context:
     def __init__(
         self, device: int, stream: int, budget: int | None, threads: int, ranks: Ranks | None
@@ -49,6 +56,8 @@ class Context:
         function: Callable[[int, int], dict[str, torch.Tensor]] | None,
         allocate: Callable[[int], int],
         peers: Peers | None,
+        held_bytes: int,
+        deferral: Deferral | None,
         /,
     ) -> bool: ...
     def rescale(
@@ -59,6 +68,15 @@ class Context:
         threads: int,
         /,
     ) -> bool: ...
+    def finish_weight(
+        self,
+        deferral: Deferral,
+        workspace: int,
+        gradient: torch.Tensor,
+        factor: torch.Tensor,
+        threads: int,
+        /,
+    ) -> None: ...
     def start_blas(self) -> None: ...
     def share_error(self, ranks: Ranks, error: str, /) -> None: ...
     def refuse_if_mixed(self, flag: int, threads: int, /) -> None: ...

@@ -17,8 +17,9 @@ class Linear:
         weight: [V, H], of the same type.
         bias: [V], or None.
         round_logits: rounds the float32 logits to the weight's type, as a separate layer would.
-        keep: if the gradient waits for backward, saves the logits (2 or 4 bytes each), so that
-            backward need not recompute them.
+        keep: whether a forward whose gradient waits for backward saves the logits (2 or 4 bytes
+            each), so that backward need not recompute them. By default it saves what the budget
+            holds.
         weight_grad: [V, H]. Backward adds the weight's gradient here, and gives autograd none.
         float32_sums: sums a 16-bit weight's gradient in a float32 tensor, and rounds it once.
     """
@@ -27,7 +28,7 @@ class Linear:
     weight: Tensor
     bias: Tensor | None = None
     round_logits: bool = False
-    keep: bool = False
+    keep: bool | None = None
     weight_grad: Tensor | None = None
     float32_sums: bool = False
 
@@ -37,7 +38,7 @@ class Linear:
         module: nn.Module,
         *,
         round_logits: bool = False,
-        keep: bool = False,
+        keep: bool | None = None,
         weight_grad: Tensor | None = None,
         float32_sums: bool = False,
     ) -> "Linear":

@@ -53,6 +53,7 @@ def cross_entropy(
     logits: Tensor | Linear,
     labels: Tensor,
     *,
+    among: Tensor | None = None,
     class_weights: Tensor | None = None,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
@@ -67,7 +68,7 @@ def cross_entropy(
     inplace: bool = False,
     vocab_size: int | None = None,
     shard: Shard | None = None,
-    skip_dropped_rows: bool = False,
+    skip_dropped_rows: bool | None = None,
     workspace_budget: int | None = None,
 ) -> Tensor:
     """The cross-entropy with the labels, in float32.
@@ -83,6 +84,7 @@ def cross_entropy(
     request.add_transform(scale, softcap, temperature)
     request.add_reduction(reduction, divisor, row_weights, inplace)
     request.add_labels(labels, ignore_index)
+    request.add_among(among)
     request.add_class_weights(class_weights)
     request.given.update(label_smoothing=label_smoothing, z_weight=z_loss)
     return request.evaluate()["loss"]
@@ -108,7 +110,7 @@ def divergence(
     inplace: bool = False,
     vocab_size: int | None = None,
     shard: Shard | None = None,
-    skip_dropped_rows: bool = False,
+    skip_dropped_rows: bool | None = None,
     workspace_budget: int | None = None,
 ) -> Tensor:
     """The student's divergence from the teacher, in float32.
@@ -170,7 +172,7 @@ def objective(
     inplace: bool = False,
     vocab_size: int | None = None,
     shard: Shard | None = None,
-    skip_dropped_rows: bool = False,
+    skip_dropped_rows: bool | None = None,
     workspace_budget: int | None = None,
 ) -> Result:
     """Any weighted sum of terms, in one pass over the logits.

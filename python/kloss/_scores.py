@@ -52,6 +52,7 @@ def token_terms(
     logits: Tensor | Linear,
     labels: Tensor,
     *,
+    among: Tensor | None = None,
     ignore_index: int = -100,
     mask: Tensor | None = None,
     scale: float = 1.0,
@@ -59,7 +60,7 @@ def token_terms(
     temperature: float | Tensor = 1.0,
     vocab_size: int | None = None,
     shard: Shard | None = None,
-    skip_dropped_rows: bool = False,
+    skip_dropped_rows: bool | None = None,
     workspace_budget: int | None = None,
 ) -> TokenTerms:
     """Each token's log-probability of its label, log-sum-exp, entropy and argmax.
@@ -71,6 +72,7 @@ def token_terms(
     request = Request(logits, mask, vocab_size, shard, skip_dropped_rows, workspace_budget)
     request.add_transform(scale, softcap, temperature)
     request.add_labels(labels, ignore_index)
+    request.add_among(among)
     request.ask_for(TokenTerms._fields)
     request.given["label_weight"] = 0.0
     found = request.evaluate()
@@ -89,7 +91,7 @@ def score(
     temperature: float | Tensor = 1.0,
     vocab_size: int | None = None,
     shard: Shard | None = None,
-    skip_dropped_rows: bool = False,
+    skip_dropped_rows: bool | None = None,
     workspace_budget: int | None = None,
 ) -> Scores:
     """Each token's log-probabilities at K ids of its own.
@@ -121,7 +123,7 @@ def top_k(
     temperature: float | Tensor = 1.0,
     vocab_size: int | None = None,
     shard: Shard | None = None,
-    skip_dropped_rows: bool = False,
+    skip_dropped_rows: bool | None = None,
     workspace_budget: int | None = None,
 ) -> TopK:
     """Each token's likeliest ids in falling order, and their log-probabilities, both [..., k].

@@ -33,6 +33,7 @@ def token_loss(
     labels: Tensor,
     function: Callable[..., Tensor],
     *per_token: Tensor,
+    among: Tensor | None = None,
     ignore_index: int = -100,
     mask: Tensor | None = None,
     scale: float = 1.0,
@@ -44,7 +45,7 @@ def token_loss(
     inplace: bool = False,
     vocab_size: int | None = None,
     shard: Shard | None = None,
-    skip_dropped_rows: bool = False,
+    skip_dropped_rows: bool | None = None,
     workspace_budget: int | None = None,
 ) -> TokenLoss:
     """Reduces a loss that `function` computes from each token's terms, in three GEMMs.
@@ -63,6 +64,7 @@ def token_loss(
     request.add_transform(scale, softcap, temperature)
     request.add_reduction(reduction, divisor, row_weights, inplace)
     request.add_labels(labels, ignore_index)
+    request.add_among(among)
     request.ask_for(TokenTerms._fields)
     rows = RowFunction(request, function, per_token)
     if (plan := _plan_with_callback(request)) is not None:
@@ -87,7 +89,7 @@ def _plan_with_callback(request: Request) -> ForwardPlan | None:
     if not (trained := trained_bits(tensors)):
         return None
     plan = ForwardPlan(tensors, request.options() | {"gradients": trained, "detached_rows": 1})
-    return plan if plan.computes_gradient else None
+    return plan if plan.differentiated is not None else None
 
 
 def _divided_sum(losses: Tensor, divisor: float | Tensor) -> Tensor:

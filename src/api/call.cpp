@@ -2,6 +2,7 @@
 
 #include "api/checks/check_fields.hpp"
 #include "api/compact_form.hpp"
+#include "api/skipping.hpp"
 
 namespace kloss::detail {
 namespace {
@@ -55,6 +56,13 @@ TopKTeacher top_k_teacher(const Objective& objective, const Checker& checker) {
 
 ChosenCall chosen_call(const Request& request, const Checker& checker, std::int64_t vocab_size) {
   const auto count = [](const Input& ids) { return ids ? static_cast<int>(ids.extent[1]) : 0; };
+  if (const Input& among = request.targets.among) {
+    return {.count = count(among) + 1,
+            .ids = matrix_of(among),
+            .vocab_size = vocab_size,
+            .is_among = true,
+            .restricts = true};
+  }
   return {
       count(request.targets.ids),
       matrix_of(request.targets.ids),
@@ -66,6 +74,14 @@ ChosenCall chosen_call(const Request& request, const Checker& checker, std::int6
       count(request.outputs.top_ids),
       matrix_of(request.outputs.top_ids),
       matrix_of(request.outputs.top_log_probs)};
+}
+
+/// Whether a call needs no logit but those at a top-k teacher's ids. A later `backward` might.
+bool needs_only_ids(const Request& request, const LossSpec& spec) {
+  return spec.has_top_k() && request.objective.tail == Tail::renormalize &&
+         request.logits.is_linear() && !request.saved && !request.logits.layer.kept &&
+         !has_student_terms(request, spec) && !request.has_term_upstream() &&
+         !request.outputs.log_probs && !request.outputs.top_ids;
 }
 
 LossSpec make_spec(const Request& request, std::int64_t vocab_size) {
@@ -94,7 +110,8 @@ LossSpec make_spec(const Request& request, std::int64_t vocab_size) {
   if (spec.moments && spec.student.curve == Curve::capped) spec.student.high_cap = true;
   // When `forward` saves, it cannot know which terms will get an upstream gradient.
   spec.entropy = objective.entropy_weight != 0 || outputs.rows.entropy || outputs.reduced.entropy ||
-                 request.upstream.rows.entropy || (request.verb == Verb::forward && request.saved);
+                 request.upstream.rows.entropy ||
+                 (request.verb != Verb::backward && request.saved && request.saves_all_terms);
   if (objective.divergence == Divergence::none) return spec;
   spec.teacher = request.teacher.probabilities
                      ? LogitMap::of_probabilities(objective.teacher_transform.temperature)
@@ -124,7 +141,8 @@ std::optional<LinearSource> linear_source(const Checker& checker, const char* na
   return {{{operand_of(layer.hidden), operand_of(layer.weight), matrix_of(layer.bias),
             static_cast<int>(features), layer.round_logits ? layer.hidden.type : Type::float32,
             layer.allow_tf32},
-           layer.kept ? std::optional(operand_of(layer.kept)) : std::nullopt}};
+           layer.kept ? std::optional(operand_of(layer.kept)) : std::nullopt,
+           layer.kept ? layer.kept.extent[0] : 0}};
 }
 
 std::optional<Sink> sink(const Destination& destination) {
@@ -136,12 +154,9 @@ PrepareJob prepare_job(const Request& request, const LossSpec& spec, std::int64_
                        bool sharded) {
   const Factor& divisor = request.objective.divisor;
   const Upstream& upstream = request.upstream;
-  bool term_upstream = static_cast<bool>(upstream.log_probs);
-  for_each_term([&](const Input& array) { term_upstream = term_upstream || array; }, upstream.rows);
-  return {.reduction = {spec.weights,
-                        request.objective.reduction == Reduction::mean && !divisor,
-                        {vector_of(divisor.array), divisor.number.value_or(1)},
-                        term_upstream},
+  const bool term_upstream = request.has_term_upstream();
+  return {.reduction = {spec.weights, request.objective.reduction == Reduction::mean && !divisor,
+                        value_of(divisor), term_upstream},
           .labels = vector_of(request.targets.labels),
           .mask = vector_of(request.targets.mask),
           .row_weights = {vector_of(request.targets.row_weights)},
@@ -151,8 +166,7 @@ PrepareJob prepare_job(const Request& request, const LossSpec& spec, std::int64_
           .smoothed = spec.smoothed,
           .ignore_index = request.targets.ignore_index,
           .vocab_size = vocab_size,
-          .upstream = {vector_of(upstream.loss.array),
-                       upstream.loss.number.value_or(term_upstream ? 0 : 1)},
+          .upstream = value_of(upstream.loss, term_upstream ? 0 : 1),
           .term_upstream = vectors_of(upstream.rows),
           .tells_shards = sharded && request.verb != Verb::backward};
 }
@@ -184,12 +198,14 @@ Call check_request(const Request& request, Checker& checker, const Ranks* ranks,
                  sink(layer.hidden),
                  sink(layer.weight),
                  sink(layer.bias),
-                 layer.partial_hidden,
-                 request.targets.skip_dropped_rows};
+                 layer.partial_hidden};
+  call.chosen.restricts |= needs_only_ids(request, block.spec);
+  call.linear.restricts = call.chosen.restricts;
+  if (call.linear) call.linear.skipping = skipping_of(request, call, resources);
   call.linear.entropy_gradient =
       call.work.gradient && (block.spec.weights.entropy != 0 || request.upstream.rows.entropy);
   call.linear.z_loss_gradient = block.spec.weights.z_loss != 0 || request.upstream.rows.z_loss;
-  if (call.linear.student) {
+  if (call.linear.student && !call.linear.restricts) {
     call.linear.has_student_terms = has_student_terms(request, block.spec);
     call.linear.compact_form = compact_form(request, checker, call, resources);
   }

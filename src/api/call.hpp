@@ -37,6 +37,10 @@ inline Vector vector_of(const Input& array) {
   return {const_cast<void*>(array.data), scalar ? 0 : array.stride[0], array.type};
 }
 
+inline Number value_of(const Factor& factor, double if_absent = 1) {
+  return {vector_of(factor.array), factor.number.value_or(if_absent)};
+}
+
 template <class Array>
 Terms<Vector> vectors_of(const Terms<Array>& arrays) {
   Terms<Vector> vectors;

@@ -13,6 +13,14 @@ ProducerKind kind_of(const Producer* producer) {
   return producer->is_fused() ? ProducerKind::fused : ProducerKind::portable;
 }
 
+/// Whether one GEMM writes the weight's whole gradient, with no factor of its own.
+bool can_defer_weight(const Call& call, const Blocking& blocking) {
+  const std::optional<Sink>& sink = call.linear.weight_gradient;
+  return sink && !sink->accumulate && call.linear.student->weight.type != Type::float16 &&
+         !blocking.is_sparse && blocking.rows >= call.block.rows &&
+         blocking.columns >= call.block.columns;
+}
+
 }  // namespace
 
 /// One call, during which no other thread uses the context. Kokkos Tools see it as a region.
@@ -71,12 +79,6 @@ void Engine::run(Verb verb, const Translate& translate, const BindingHooks& hook
   const bool throws_last = collective && report_.has_error();
   if (!collective && !dry_run_bytes_) throw_earlier_error(name);
   const Ranks* const ranks = ranks_ ? &*ranks_ : nullptr;
-  const Resources resources{*backend_,
-                            kernels_,
-                            *gemm_,
-                            producer_.get(),
-                            ranks != nullptr ? &ranks->communicator : nullptr,
-                            forces_compact_form_};
   const bool compares_calls = agreement_ && !dry_run_bytes_;
   Request request{verb};
   Call call;
@@ -86,14 +88,14 @@ void Engine::run(Verb verb, const Translate& translate, const BindingHooks& hook
   try {
     Checker checker(name, backend_->memory());
     translate(request);
-    call = check_request(request, checker, ranks, resources);
+    call = check_request(request, checker, ranks, resources());
     if (verb == Verb::token_loss) {
       call.linear.function = &function.emplace(
           *backend_, call.finish, [&](const Range& rows) { return call_function(request, rows); });
     }
-    const Planner planner(call, resources, ranks);
-    const Plan& planned = plan(request, checker, planner);
-    if (call.linear) gemm_->start();
+    const Planner planner(call, resources(), ranks);
+    const Plan& planned = plan(request, checker, planner, hooks.held_bytes);
+    if (call.linear && !planned.blocking.is_sparse) gemm_->start();
     if (dry_run_bytes_) {
       dry_run_bytes_ = std::max(*dry_run_bytes_, planned.bytes);
       return;
@@ -105,7 +107,13 @@ void Engine::run(Verb verb, const Translate& translate, const BindingHooks& hook
     }
     const int peers = hooks.peers != nullptr ? hooks.peers->size() : 0;
     const std::size_t peer_bytes = round_up(peers * sizeof(PeerMessage), Arena::alignment);
-    Arena arena(take_workspace(planned.bytes + peer_bytes, hooks, checker));
+    void* const workspace = take_workspace(planned.bytes + peer_bytes, hooks, checker);
+    if (hooks.deferred_weight != nullptr && planned.bytes <= hooks.most_deferred_bytes &&
+        can_defer_weight(call, planned.blocking)) {
+      call.linear.deferred_weight = hooks.deferred_weight;
+      hooks.deferred_weight->workspace = static_cast<char*>(workspace);
+    }
+    Arena arena(workspace);
     parts.emplace(planner.lay_out(planned.blocking, arena));
     peer_messages = arena.take<PeerMessage>(peers);
   } catch (const std::exception& error) {
@@ -122,14 +130,25 @@ void Engine::run(Verb verb, const Translate& translate, const BindingHooks& hook
   if (throws_last) throw_earlier_error(name);
 }
 
+Resources Engine::resources() {
+  return {*backend_,
+          kernels_,
+          *gemm_,
+          producer_.get(),
+          ranks_ ? &ranks_->communicator : nullptr,
+          forces_compact_form_};
+}
+
 std::optional<std::size_t> Engine::budget() const {
   return ranks_ ? ranks_->budget_for(budget_) : budget_;
 }
 
-const Plan& Engine::plan(const Request& request, const Checker& checker, const Planner& planner) {
+const Plan& Engine::plan(const Request& request, const Checker& checker, const Planner& planner,
+                         std::size_t held_bytes) {
+  const Budget allowed{budget(), held_bytes};
   Plan& latest = plans_[static_cast<int>(request.verb)];
-  if (std::vector<double> key = plan_key(request, budget()); key != latest.key) {
-    latest = planner.plan(checker, budget());
+  if (std::vector<double> key = plan_key(request, allowed); key != latest.key) {
+    latest = planner.plan(checker, allowed);
     latest.key = std::move(key);
     if (ranks_) latest.digest = Agreement::digest(request, *ranks_, latest.blocking.rows);
   }
@@ -181,10 +200,13 @@ void Engine::queue(std::string_view verb, Call& call, const Planner::Parts& part
   throw_error_on_host(verb);
 
   if (const auto* head = std::get_if<HeadLoop>(&parts.sweep)) {
-    head->run(call.block, rows);
+    call.finish.memory = head->run(call.block, rows);
+  } else if (const auto* sparse = std::get_if<SparseHead>(&parts.sweep)) {
+    sparse->run(call.block, rows);
   } else if (function != nullptr) {
     sweeper->before_gradient(call.block, rows, call.work);
     function->run(rows, {0, rows.rows});
+    parts.chosen.differentiate(call.block, rows);
     sweeper->gradient(call.block, rows);
   } else {
     sweeper->run(call.block, rows, call.work);
@@ -217,13 +239,25 @@ void Engine::rescale(const Output& gradient, const Factor& factor) {
               {1, gradient.extent[0]}, {0, gradient.stride[0]}};
   }
   checker.check({{{}, "gradient"}, logit_types, {2}, {}, nullptr, true}, matrix, true);
-  checker.check({{{}, "factor"}, float_type, {}, {}, nullptr, !factor.number}, factor.array, false);
+  checker.sizes.rows = matrix.extent[0];
+  const bool is_per_row = factor.array.rank == 1 && factor.array.extent[0] != 1;
+  const Shape per_row{1, {{&Sizes::rows, "one for each row of the gradient"}}};
+  checker.check(
+      {{{}, "factor"}, float_type, is_per_row ? per_row : Shape{}, {}, nullptr, !factor.number},
+      factor.array, false);
   checker.check({{{}, "factor"}}, factor.number);
   if (factor.number == 1.0 || dry_run_bytes_) return;
   backend_->chains_launches = was_chained_;
   const Rows values{matrix_of(matrix)};
-  const Number factors{vector_of(factor.array), factor.number.value_or(1)};
-  launch(*backend_, CopyJob{values, values, matrix.extent[0], matrix.extent[1], factors});
+  launch(*backend_, CopyJob{values, values, matrix.extent[0], matrix.extent[1], value_of(factor)});
+}
+
+void Engine::finish_weight(const DeferredWeight& deferred, void* workspace, const Output& gradient,
+                           const Factor& factor) {
+  const Scope scope(*this, "finish_weight", true);
+  gemm_->start();
+  deferred.run(resources(), state(), static_cast<char*>(workspace), matrix_of(gradient),
+               gradient.extent[0], value_of(factor));
 }
 
 void Engine::force_compact_form() {

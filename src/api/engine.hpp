@@ -17,6 +17,11 @@ struct BindingHooks {
   /// If given, the ranks that make the same call on other rows; see rows/peers.hpp.
   Communicator* peers = nullptr;
   int replicas = 1;
+  std::size_t held_bytes = 0;  ///< see Budget
+  /// If given, a call that fits one block and this much workspace leaves its weight's gradient
+  /// unwritten, and fills this in. The binding must then hold the workspace for `finish_weight`.
+  DeferredWeight* deferred_weight = nullptr;
+  std::size_t most_deferred_bytes = 0;
 };
 
 /// The implementation of a Context. It checks each call, plans it, and queues its kernels.
@@ -32,6 +37,9 @@ class Engine {
   /// errors reach every rank too.
   void run(Verb verb, const Translate& translate, const BindingHooks& hooks = {});
   void rescale(const Output& gradient, const Factor& factor);
+  /// `gradient` is like the one that the deferring call was given.
+  void finish_weight(const DeferredWeight& deferred, void* workspace, const Output& gradient,
+                     const Factor& factor);
   /// Reports DataError::of_mixed_rows if `*mixed`, which is in this context's memory, is set.
   void refuse_if_mixed(const bool* mixed);
   /// Waits, and throws any DataError that no call has thrown yet.
@@ -57,8 +65,10 @@ class Engine {
  private:
   class Scope;
 
+  Resources resources();
   std::optional<std::size_t> budget() const;
-  const Plan& plan(const Request& request, const Checker& checker, const Planner& planner);
+  const Plan& plan(const Request& request, const Checker& checker, const Planner& planner,
+                   std::size_t held_bytes);
   void* take_workspace(std::size_t bytes, const BindingHooks& hooks, Checker& checker);
   RowLossVectors call_function(const Request& request, const Range& rows);
   void queue(std::string_view verb, Call& call, const Planner::Parts& parts,

@@ -62,10 +62,13 @@ class FieldTable {
           Agree::presence, lacks, false, Spacing::packed);
     const char* const cannot_keep = !linear || &given != &r.logits ? "to be of the student's layer"
                                     : r.work().both()              ? "forward and backward apart"
-                                                                   : nullptr;
+                                    : r.targets.among ? "`targets.among` to be left out"
+                                                      : nullptr;
     array({of, "kept"}, layer.kept, in_c.kept, Types::of(Type::float32, Type::bfloat16),
-          {2, {rows, {size.width, "the weight's rows up to a multiple of 8", 0, 8}}}, Agree::shape,
-          cannot_keep, false, Spacing::separate_rows);
+          {2,
+           {{&Sizes::kept_rows, "at least one and at most all of the logits' rows"},
+            {size.width, "the weight's rows up to a multiple of 8", 0, 8}}},
+          Agree::shape, cannot_keep, false, Spacing::separate_rows);
     option({{of, "allow_tf32"}}, layer.allow_tf32, in_c.allow_tf32);
     option(
         {.name = {of, "round_logits"}, .lacks = linear ? nullptr : "a linear layer", .neutral = 0},
@@ -98,6 +101,10 @@ class FieldTable {
           Agree::values);
     array({of, "class_weights"}, given.class_weights, in_c.class_weights, float_type, classes,
           Agree::values, no_labels(), false, Spacing::packed);
+    const bool has_other_softmax = given.ids || no_divergence() == nullptr;
+    array({of, "among"}, given.among, in_c.among, index_types, each_of({&Sizes::among}),
+          Agree::values,
+          has_other_softmax ? "a call without `targets.ids` or a teacher" : no_labels());
     option({{of, "ignore_index"}}, given.ignore_index, in_c.ignore_index);
     option({{of, "skip_dropped_rows"}}, given.skip_dropped_rows, in_c.skip_dropped_rows);
   }
@@ -164,7 +171,12 @@ class FieldTable {
     const char* const saved_columns = r.targets.ids
                                           ? "which is `kloss::saved_width` and one for each id"
                                           : "which is `kloss::saved_width`";
-    const Shape saved = each_of({&Sizes::ids, saved_columns, saved_width});
+    const Extent with_among{
+        &Sizes::among,
+        "which is `kloss::saved_width`, one for each of `targets.among`, and one more",
+        saved_width + 1};
+    const Shape saved =
+        each_of(r.targets.among ? with_among : Extent{&Sizes::ids, saved_columns, saved_width});
     array({of, "loss"}, given.loss, in_c.loss, float_type, no_reduction() ? per_row() : Shape{},
           Agree::nothing);
     terms({"outputs.rows.", "rows."}, per_row(), Agree::presence, nullptr, given.rows, in_c.rows);
@@ -179,7 +191,10 @@ class FieldTable {
     array({of, "log_sum_squares"}, given.log_sum_squares, in_c.log_sum_squares, float_type,
           per_row(), Agree::presence);
     array({of, "top_ids"}, given.top_ids, in_c.top_ids, index_types, each_of({&Sizes::top}),
-          Agree::shape, r.verb == Verb::forward ? nullptr : "forward and backward apart");
+          Agree::shape,
+          r.targets.among           ? "`targets.among` to be left out"
+          : r.verb == Verb::forward ? nullptr
+                                    : "forward and backward apart");
     array({of, "top_log_probs"}, given.top_log_probs, in_c.top_log_probs, float_type,
           each_of({&Sizes::top, "as `outputs.top_ids` does"}), Agree::nothing,
           given.top_ids ? nullptr : "`outputs.top_ids`");

@@ -64,6 +64,8 @@ struct Sizes {
   std::int64_t classes;  ///< of the whole vocabulary
   std::int64_t ids;      ///< of each row
   std::int64_t top;      ///< the k of a top-k
+  std::int64_t among;
+  std::int64_t kept_rows;
 };
 
 /// One of the sizes, plus `plus`, rounded up to a multiple of `multiple`.

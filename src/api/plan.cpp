@@ -1,6 +1,7 @@
 #include "api/plan.hpp"
 
 #include <algorithm>
+#include <limits>
 
 namespace kloss::detail {
 namespace {
@@ -10,7 +11,7 @@ constexpr std::size_t most_useful_budget = std::size_t{1} << 43;
 
 }  // namespace
 
-std::vector<double> plan_key(const Request& request, std::optional<std::size_t> budget) {
+std::vector<double> plan_key(const Request& request, const Budget& budget) {
   std::vector<double> key;
   key.reserve(128);
   const auto add = [&](auto... values) { (key.push_back(static_cast<double>(values)), ...); };
@@ -23,7 +24,7 @@ std::vector<double> plan_key(const Request& request, std::optional<std::size_t> 
                             add(static_cast<int>(array.type), array.extent[0], array.extent[1],
                                 array.stride[0], reinterpret_cast<std::uintptr_t>(array.data) % 16);
                           }};
-  add(number_of(budget).value_or(-1));
+  add(number_of(budget.bytes).value_or(-1), budget.held, request.saves_all_terms);
   FieldTable(request, visit).walk();
   return key;
 }
@@ -38,7 +39,8 @@ Planner::Planner(const Call& call, const Resources& resources, const Ranks* rank
   }
 }
 
-Plan Planner::plan(const Checker& checker, std::optional<std::size_t> budget) const {
+Plan Planner::plan(const Checker& checker, const Budget& given) const {
+  const std::optional<std::size_t>& budget = given.bytes;
   const auto expect_budget = [&](std::size_t least) {
     if (!budget || *budget >= least) return;
     checker.refuse("`the workspace budget` is ", *budget, " bytes",
@@ -54,21 +56,26 @@ Plan Planner::plan(const Checker& checker, std::optional<std::size_t> budget) co
     expect_budget(only.bytes);
     return only;
   }
-  auto [blocking, least] = fit(budget);
-  if (!blocking) expect_budget(least);
+  std::size_t sparse_bytes = std::numeric_limits<std::size_t>::max();
+  if (call_.linear.restricts &&
+      SparseHead::suits(resources_, shape_, call_.chosen, call_.linear.student->features)) {
+    Plan sparse = with({.rows = shape_.rows, .is_sparse = true});
+    // Blocks may need less memory. But they order what is saved differently, and `forward` cannot
+    // know what `backward` will take.
+    if (call_.saved != nullptr) expect_budget(sparse.bytes);
+    if (sparse.bytes <= budget.value_or(sparse.bytes)) return sparse;
+    sparse_bytes = sparse.bytes;
+  }
+  auto [blocking, least] = fit(given);
+  if (!blocking) expect_budget(std::min(least, sparse_bytes));
   if (blocking->form == Form::logits || call_.linear.student->is_aligned()) return with(*blocking);
 
   // This rank's layer is not aligned for the producer, which the other ranks cannot know. It keeps
   // their groups of rows, so that all ranks still run the same collectives.
   const std::size_t by_default =
       with_room_above(with(*blocking).bytes, block_planner(blocking->form).default_budget());
-  return with(block_planner(Form::logits)
-                  .widened(narrowest_logits(*blocking), budget.value_or(by_default)));
-}
-
-Blocking Planner::narrowest_logits(const Blocking& blocking) const {
-  return {blocking.rows, std::min<std::int64_t>(block_granule, shape_.columns),
-          blocking.wide_weight_gradient, Form::logits};
+  const BlockPlanner logits = block_planner(Form::logits);
+  return with(logits.widened(logits.narrowest(blocking->rows), budget.value_or(by_default)));
 }
 
 BlockPlanner Planner::block_planner(Form form) const {
@@ -87,21 +94,22 @@ std::vector<BlockPlanner> Planner::block_planners() const {
   return planners;
 }
 
-std::pair<std::optional<Blocking>, std::size_t> Planner::fit(
-    std::optional<std::size_t> budget) const {
+std::pair<std::optional<Blocking>, std::size_t> Planner::fit(const Budget& given) const {
+  const std::optional<std::size_t>& budget = given.bytes;
   const std::vector<BlockPlanner> planners = block_planners();
   const auto least_cost = [](const BlockPlanner& each) { return each.cost(each.whole()); };
   const BlockPlanner& cheapest = *std::ranges::min_element(planners, {}, least_cost);
   // The first form is the most compact.
   const std::size_t allowed = budget ? *budget : planners.front().default_budget();
-  if (with(cheapest.whole()).bytes <= std::min(allowed, most_useful_budget))
+  if (with(cheapest.whole()).bytes + given.held <= std::min(allowed, most_useful_budget))
     return {cheapest.whole(), 0};
 
   std::vector<std::size_t> minima(planners.size());
   std::ranges::transform(planners, minima.begin(), &BlockPlanner::least_bytes);
   const std::size_t least = std::ranges::min(minima);
-  const std::size_t bytes =
+  std::size_t bytes =
       std::min(budget.value_or(with_room_above(least, allowed)), least + most_useful_budget);
+  if (bytes > least) bytes -= std::min(given.held, bytes - least);
   std::optional<Blocking> best;
   double lowest = 0;
   for (std::size_t index = 0; index < planners.size(); ++index) {
@@ -125,7 +133,7 @@ Plan Planner::with(const Blocking& blocking) const {
   // Any rank may have to take logits in these groups of rows, and must then not refuse alone.
   if (blocking.form != Form::logits && resources_.communicator != nullptr &&
       !call_.linear.student->kept)
-    bytes = std::max(bytes, bytes_of(narrowest_logits(blocking)));
+    bytes = std::max(bytes, bytes_of(block_planner(Form::logits).narrowest(blocking.rows)));
   return {{}, blocking, bytes};
 }
 
@@ -143,8 +151,9 @@ Planner::Parts Planner::lay_out(const Blocking& blocking, Arena& arena) const {
             Sweeper(resources_.kernels,
                     Merger(resources_.backend, resources_.communicator, shape_, false, arena),
                     chosen, shape_, arena)};
-  return {rows, chosen,
-          HeadLoop({resources_, call_.linear, chosen, shape_, call_.work, blocking}, arena)};
+  const HeadSetup setup{resources_, call_.linear, chosen, shape_, call_.work, blocking};
+  if (blocking.is_sparse) return {rows, chosen, SparseHead(setup, arena)};
+  return {rows, chosen, HeadLoop(setup, arena)};
 }
 
 }  // namespace kloss::detail

@@ -7,6 +7,7 @@
 #include "api/call.hpp"
 #include "linear/blocking.hpp"
 #include "linear/head_loop.hpp"
+#include "linear/sparse/sparse_head.hpp"
 #include "sweep/sweeper.hpp"
 
 namespace kloss::detail {
@@ -19,8 +20,14 @@ struct Plan {
   std::uint32_t digest = 0;  ///< of a sharded call; see Agreement::digest
 };
 
+struct Budget {
+  std::optional<std::size_t> bytes;  ///< the default if absent
+  /// Memory that the binding holds for the call. It counts as far as the call can spare it.
+  std::size_t held = 0;
+};
+
 /// The budget, and everything in a request except its arrays' addresses and contents.
-std::vector<double> plan_key(const Request& request, std::optional<std::size_t> budget);
+std::vector<double> plan_key(const Request& request, const Budget& budget);
 
 class Planner {
  public:
@@ -28,13 +35,13 @@ class Planner {
   struct Parts {
     RowMemory rows;
     ChosenSteps chosen;
-    std::variant<Sweeper, HeadLoop> sweep;
+    std::variant<Sweeper, HeadLoop, SparseHead> sweep;
   };
 
   Planner(const Call& call, const Resources& resources, const Ranks* ranks);
 
   /// Throws std::invalid_argument if no blocking fits the budget. All ranks choose alike.
-  Plan plan(const Checker& checker, std::optional<std::size_t> budget) const;
+  Plan plan(const Checker& checker, const Budget& budget) const;
   Parts lay_out(const Blocking& blocking, Arena& arena) const;
 
  private:
@@ -42,8 +49,7 @@ class Planner {
   /// One for each form that may serve the call.
   std::vector<BlockPlanner> block_planners() const;
   /// The fastest blocking within the budget, if there is one, and the least workspace of any.
-  std::pair<std::optional<Blocking>, std::size_t> fit(std::optional<std::size_t> budget) const;
-  Blocking narrowest_logits(const Blocking& blocking) const;
+  std::pair<std::optional<Blocking>, std::size_t> fit(const Budget& budget) const;
   Plan with(const Blocking& blocking) const;
 
   const Call& call_;

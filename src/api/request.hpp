@@ -33,7 +33,14 @@ struct Request {
   Destination gradient{};
   LinearGradient layer_gradient{};
   TokenFunction function{};
+  /// False if `backward` will have upstream gradients only for the terms that are outputs here.
+  bool saves_all_terms = true;
 
+  bool has_term_upstream() const {
+    bool found = static_cast<bool>(upstream.log_probs);
+    for_each_term([&](const Input& array) { found = found || array; }, upstream.rows);
+    return found;
+  }
   Work work() const { return {verb != Verb::backward, verb != Verb::forward}; }
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -23,6 +24,9 @@ class Arena {
     used_ += (count * sizeof(T) + alignment - 1) / alignment * alignment;
     return reinterpret_cast<T*>(part);
   }
+
+  /// A copy of an arena hands out the same memory, for use at another time. This joins the two.
+  void cover(const Arena& copy) { used_ = std::max(used_, copy.used_); }
 
   std::size_t used() const { return used_ + alignment; }
 

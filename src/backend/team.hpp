@@ -52,6 +52,23 @@ class Team : public Member {
     return Greatest{}(result, floor);
   }
 
+  /// Calls `visit(index, rank)` for each index below `count`. Its rank is the number of lower
+  /// indices that `holds` is true of.
+  template <class Holds, class Visit>
+  KLOSS_INLINE void rank(int count, Holds holds, Visit visit) const {
+    const auto step = [&](int index, int& lower, bool is_final) {
+      const int own = holds(index) ? 1 : 0;
+      if (is_final) visit(index, lower);
+      lower += own;
+    };
+    if constexpr (is_solo) {
+      for (int index = 0, lower = 0; index < count; ++index) step(index, lower, true);
+    } else {
+      Kokkos::parallel_scan(Kokkos::TeamThreadRange(static_cast<const Member&>(*this), count),
+                            step);
+    }
+  }
+
   /// Returns the scratch that the job asked for. Call it once.
   KLOSS_INLINE void* take_scratch([[maybe_unused]] int bytes) const {
     if constexpr (is_solo) {

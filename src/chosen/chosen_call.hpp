@@ -8,8 +8,8 @@ namespace kloss::detail {
 
 /// The caller's arrays. Those that a call lacks are null.
 struct ChosenCall {
-  int count = 0;  ///< of each row's ids
-  Matrix ids;
+  int count = 0;  ///< of each row's ids; with `among`, one more for the label
+  Matrix ids;     ///< or `among`
   Matrix teacher_log_probs;
   Matrix upstream;
   Matrix log_probs;
@@ -19,6 +19,11 @@ struct ChosenCall {
   int top_count = 0;
   Matrix top_ids;
   Matrix top_log_probs;
+
+  bool is_among = false;
+  /// Whether the softmax runs over the chosen columns alone. That is so with `among`, and if
+  /// nothing is asked for but a divergence whose tail is `renormalize`.
+  bool restricts = false;
 };
 
 /// Each row's ids in rising order, indexed by the caller's rows. An *entry* is an index into the

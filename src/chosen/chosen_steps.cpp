@@ -1,5 +1,6 @@
 #include "chosen/chosen_steps.hpp"
 
+#include "chosen/among.hpp"
 #include "chosen/chosen_terms.hpp"
 #include "chosen/gather_scatter.hpp"
 #include "chosen/listed.hpp"
@@ -15,8 +16,10 @@ ChosenSteps::ChosenSteps(const Backend& backend, Communicator* communicator, con
     : backend_(backend), communicator_(communicator), call_(call), work_(work), saved_(saved) {
   best_ = arena.take<SortKey>(ranks() * group_rows * call.top_count);
   if (!has_ids()) return;
-  memory_ = {arena.take<int>(rows * (call.count + 1)), arena.take<std::uint16_t>(rows * call.count),
-             arena.take<ChosenRow>(rows), arena.take<ListedTeacher>(rows)};
+  const std::int64_t id_rows = call.is_among ? 0 : rows;
+  memory_ = {arena.take<int>(rows * (call.count + 1)),
+             arena.take<std::uint16_t>(id_rows * call.count), arena.take<ChosenRow>(rows),
+             arena.take<ListedTeacher>(id_rows)};
   logits_ = work.statistics ? arena.take<float>(rows * call.count) : saved;
   if (work.gradient) gradients_ = arena.take<float>(group_rows * call.count);
   if (work.both() && call.teacher_log_probs.data != nullptr)
@@ -25,7 +28,7 @@ ChosenSteps::ChosenSteps(const Backend& backend, Communicator* communicator, con
 
 bool ChosenSteps::delays_gradient(const Block& block) const {
   if (!has_ids()) return false;
-  return block.accumulate ||
+  return block.accumulate || restricts() ||
          (block.spec.has_top_k() && !call_.teacher.knows_factors_early(block.spec.top_k));
 }
 
@@ -33,7 +36,8 @@ void ChosenSteps::start(Block& whole, PrepareJob& prepare) const {
   if (!has_ids()) return;
   whole.chosen = {call_.count, memory_.columns, logits_, listed_};
   prepare.chosen = memory_.rows;
-  launch(backend_, SortIdsJob{call_, memory_, whole.rows});
+  call_.is_among ? launch(backend_, ListAmongJob{call_, memory_, prepare.labels, whole.rows})
+                 : launch(backend_, SortIdsJob{call_, memory_, whole.rows});
   if (work_.statistics) backend_.fill(logits_, whole.rows * call_.count * sizeof(float), 0);
 }
 
@@ -45,6 +49,12 @@ void ChosenSteps::gather(const Block& block) const {
   if (has_ids()) launch(backend_, GatherJob{block});
 }
 
+Parts ChosenSteps::restricted_round(const Block& block, std::uint32_t* words) const {
+  launch(backend_, RestrictedRoundJob{block, words});
+  return {block.spec, Fields::first_round, words, 1,
+          block.rows * word_count(block.spec, Fields::first_round)};
+}
+
 void ChosenSteps::after_first_round(const Block& block, const RowMemory& rows, BlockPlace place,
                                     const Tiles& tiles) const {
   if (has_top_k()) {
@@ -54,7 +64,7 @@ void ChosenSteps::after_first_round(const Block& block, const RowMemory& rows, B
     launch(backend_, SelectTopJob{student, tiles.parts, tiles.columns, place.first, call_.top_count,
                                   best_ + rank * block.rows * call_.top_count});
   }
-  if (!place.last) return;
+  if (!place.last || call_.is_among) return;
   exchange(block);
   if (block.spec.sums_tail) launch(backend_, ListedJob{block, rows.statistics});
   compute_terms(block, rows);
@@ -72,8 +82,13 @@ void ChosenSteps::exchange(const Block& block) const {
 }
 
 void ChosenSteps::compute_terms(const Block& block, const RowMemory& rows) const {
-  if (has_ids()) launch(backend_, ChosenTermsJob{call_, memory_, block, rows, gradients_});
+  if (has_ids() && !call_.is_among)
+    launch(backend_, ChosenTermsJob{call_, memory_, block, rows, gradients_});
   if (has_top_k()) launch(backend_, WriteTopJob{call_, block, rows.statistics, best_, ranks()});
+}
+
+void ChosenSteps::differentiate(const Block& block, const RowMemory& rows) const {
+  if (call_.is_among) launch(backend_, AmongGradientJob{block, rows, call_.vocab_size, gradients_});
 }
 
 void ChosenSteps::scatter(const Block& block, const float* factors) const {

@@ -25,6 +25,10 @@ class ChosenSteps {
               std::int64_t rows, std::int64_t group_rows, float* saved, Arena& arena);
 
   bool has_ids() const { return call_.count > 0; }
+  int count() const { return call_.count; }
+  bool restricts() const { return call_.restricts; }
+  /// [a group's rows, count], for a reader other than `scatter`.
+  const float* gradients() const { return gradients_; }
   const Matrix& ids() const { return call_.ids; }
   /// A top-k needs the logits to be stored.
   bool has_top_k() const { return call_.top_count > 0; }
@@ -37,6 +41,8 @@ class ChosenSteps {
   void before_single_read(const Block& block) const;
   /// Copies the chosen logits out of a stored block.
   void gather(const Block& block) const;
+  /// Replaces the sweep's first round if the call `restricts`, and follows `gather`.
+  Parts restricted_round(const Block& block, std::uint32_t* words) const;
   /// Follows each block's first round and `gather`. After a group's last block, it also calls
   /// `compute_terms`.
   void after_first_round(const Block& block, const RowMemory& rows, BlockPlace place,
@@ -44,6 +50,8 @@ class ChosenSteps {
   /// Writes a group's outputs, those of skipped rows too, and computes its chosen columns'
   /// gradient.
   void compute_terms(const Block& block, const RowMemory& rows) const;
+  /// With `among`, computes a group's gradient, once its factors are known.
+  void differentiate(const Block& block, const RowMemory& rows) const;
   /// Follows each block's gradient. For `factors`, see ScatterJob.
   void scatter(const Block& block, const float* factors = nullptr) const;
   /// Runs last in `forward`, so that a call that is refused on the host leaves `saved` alone.

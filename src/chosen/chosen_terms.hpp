@@ -64,7 +64,8 @@ class ChosenRowTerms {
     const RowGradient others = Row(spec_, task_.label, statistics_).gradient(factors);
     results.bound = team_.greatest(listed_, 0, [&](int entry, float& largest) {
       const float value = gradient(entry, others, factors.divergence);
-      job_.gradients[row_ * job_.call.count + entry] = value + former_gradient(entry);
+      job_.gradients[row_ * job_.call.count + entry] =
+          value + job_.block.former_gradient(row_, columns_[entry]);
       largest = Greatest{}(largest, fabsf(value));
     });
     return results;
@@ -123,12 +124,6 @@ class ChosenRowTerms {
       own += element(upstream, task_.number, slots_[same]);
     return others.at_column(logits_[entry], column, task_.label,
                             static_cast<float>(own * spec_.student.gain));
-  }
-
-  KLOSS_INLINE float former_gradient(int entry) const {
-    const Block& block = job_.block;
-    const int column = block.place_of(columns_[entry]);
-    return block.accumulate && column != no_column ? element(block.gradient, row_, column) : 0;
   }
 
   const Team& team_;

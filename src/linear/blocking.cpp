@@ -9,9 +9,6 @@ namespace {
 /// Each group of rows rounds a 16-bit weight gradient. With more groups, it is summed in float32.
 constexpr std::int64_t most_roundings = 16;
 
-/// This holds 4096 rows of 16-bit exponentials at a vocabulary of 128K, which is enough for a GPU's
-/// GEMMs to reach their full speed.
-constexpr std::size_t device_budget = std::size_t{1100} << 20;
 /// A host's GEMMs reach full speed with this many rows. Taller blocks only add page faults and
 /// cache misses. Below the least budget, a second group costs more than those faults and misses.
 constexpr std::int64_t host_rows = 512;
@@ -24,8 +21,12 @@ constexpr double per_byte_of_sums = 100;
 constexpr double collective = 200;
 /// Moving one byte for each logit adds this, divided by the hidden size.
 constexpr double per_byte_of_logits = 100;
-/// The portable producer writes and reads a float32 tile. With one group, that gains nothing.
+/// The portable producer writes and reads 4 bytes for each logit. The further 0.1 breaks the tie
+/// with a block of float32 logits, in favour of that block.
 constexpr double tile_bytes = 8.1;
+/// In whole rows, the fused producer's tiles are merged in an order that no batch changes. A row's
+/// bits are worth this much.
+constexpr double same_bits = 0.2;
 /// A CPU does about a tenth of the arithmetic in the time that it moves a byte.
 constexpr double host_share = 0.1;
 
@@ -42,7 +43,23 @@ BlockPlanner::BlockPlanner(const LinearCall& call, const Block& shape, Work work
       bytes_(std::move(bytes)) {}
 
 Blocking BlockPlanner::whole() const {
-  return {rows_per_group(shape_.rows, 1), shape_.columns, false, form_};
+  return with_rows(rows_per_group(tallest(), 1), shape_.columns);
+}
+
+std::int64_t BlockPlanner::tallest() const {
+  return call_.kept_rows() > 0 ? call_.kept_rows() : shape_.rows;
+}
+
+Blocking BlockPlanner::with_rows(std::int64_t rows, std::int64_t columns) const {
+  // No group has both kept rows and others.
+  const std::int64_t groups = divide_up(tallest(), rows) + divide_up(shape_.rows - tallest(), rows);
+  return {rows, columns, rounds_weight_gradient() && groups > most_roundings, form_};
+}
+
+Blocking BlockPlanner::narrowest(std::int64_t rows) const {
+  return with_rows(rows, needs_whole_rows()
+                             ? shape_.columns
+                             : std::min<std::int64_t>(block_granule, shape_.columns));
 }
 
 bool BlockPlanner::needs_whole_rows() const {
@@ -58,25 +75,22 @@ int BlockPlanner::passes() const {
 }
 
 std::size_t BlockPlanner::default_budget() const {
-  const auto with_rows = [&](std::int64_t rows) {
+  const auto bytes_for = [&](std::int64_t rows) {
     return bytes_({std::min(rows, whole().rows), shape_.columns, false, form_});
   };
   const std::size_t budget =
-      on_host_ ? std::clamp(with_rows(host_rows), least_host_budget, device_budget) : device_budget;
+      on_host_ ? std::clamp(bytes_for(host_rows), least_host_budget, device_budget) : device_budget;
   if (!rounds_weight_gradient() || !work_.both()) return budget;
   // So that no logit need be computed twice, many rows get taller groups or float32 sums, whichever
   // takes less memory.
   const std::size_t sums = sizeof(float) * shape_.columns * call_.student->features;
-  return std::clamp(with_rows(rows_per_group(shape_.rows, most_roundings)), budget, budget + sums);
+  return std::clamp(bytes_for(rows_per_group(shape_.rows, most_roundings)), budget, budget + sums);
 }
 
 void BlockPlanner::for_each_height(const std::function<void(const Blocking&)>& use) const {
-  const std::int64_t columns =
-      needs_whole_rows() ? shape_.columns : std::min<std::int64_t>(block_granule, shape_.columns);
   for (std::int64_t groups = 1;; groups += 1 + groups / 16) {
-    const std::int64_t rows = rows_per_group(shape_.rows, groups);
-    use({rows, columns, rounds_weight_gradient() && divide_up(shape_.rows, rows) > most_roundings,
-         form_});
+    const std::int64_t rows = rows_per_group(tallest(), groups);
+    use(narrowest(rows));
     if (rows <= block_granule) return;
   }
 }
@@ -128,8 +142,9 @@ double BlockPlanner::cost(const Blocking& blocking) const {
   const auto blocks = static_cast<double>(
       divide_up<std::int64_t>(shape_.columns, std::max<std::int64_t>(blocking.columns, 1)));
   // Each pass but the first finds one block in memory.
+  const bool recomputes = blocks > 1 && !call_.restricts;
   const double computed =
-      1 + (passes() - 1) * (blocks > 1 ? 1 - static_cast<double>(blocking.columns) / columns : 0);
+      1 + (passes() - 1) * (recomputes ? 1 - static_cast<double>(blocking.columns) / columns : 0);
   const double share = on_host_ ? host_share : 1;
   const int features = (call_.student ? call_.student : call_.teacher)->features;
   const int sources = (call_.student ? 1 : 0) + (call_.teacher ? 1 : 0);
@@ -145,7 +160,9 @@ double BlockPlanner::cost(const Blocking& blocking) const {
       operand_reread + (call_.hidden_gradient ? per_byte_of_sums * sizeof(float) : 0);
   const double traffic =
       per_group / static_cast<double>(blocking.rows) + per_block * blocks / columns;
-  return computed * sources * per_logit + traffic * share;
+  const bool changes_bits = blocks > 1 && work_.statistics && form_ == Form::exponentials &&
+                            resources_.producer->is_fused();
+  return computed * sources * per_logit + traffic * share + (changes_bits ? same_bits : 0);
 }
 
 Blocking BlockPlanner::choose(std::size_t budget) const {

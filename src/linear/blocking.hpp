@@ -7,6 +7,10 @@
 
 namespace kloss::detail {
 
+/// This holds 4096 rows of 16-bit exponentials at a vocabulary of 128K, which is enough for a GPU's
+/// GEMMs to reach their full speed.
+inline constexpr std::size_t device_budget = std::size_t{1100} << 20;
+
 /// Chooses among the blockings of one Form.
 class BlockPlanner {
  public:
@@ -18,6 +22,8 @@ class BlockPlanner {
 
   /// One block for everything.
   Blocking whole() const;
+  /// Groups of `rows` rows, with as few columns as the form allows.
+  Blocking narrowest(std::int64_t rows) const;
   std::size_t least_bytes() const;
   /// The budget that suits the call, unless its minimum is near that or higher.
   std::size_t default_budget() const;
@@ -30,6 +36,9 @@ class BlockPlanner {
   Blocking widened(Blocking blocking, std::size_t budget) const;
 
  private:
+  /// The most rows in a group.
+  std::int64_t tallest() const;
+  Blocking with_rows(std::int64_t rows, std::int64_t columns) const;
   /// Calls `use` with the narrowest blocking for each number of rows worth trying.
   void for_each_height(const std::function<void(const Blocking&)>& use) const;
   bool needs_whole_rows() const;

@@ -1,4 +1,4 @@
-// Which GEMM and which fused producer a context gets. A new GPU's is a file in gemm/ or producer/,
+// Which GEMM and which fused producer a context gets. A new GPU's is a folder like hopper/,
 // and a case here.
 #include "linear/gemm/gemm.hpp"
 #include "linear/producer/producer.hpp"
@@ -14,8 +14,7 @@ std::unique_ptr<Gemm> make_gemm(const Backend& backend) {
 
 std::unique_ptr<Producer> make_fused_producer([[maybe_unused]] const Backend& backend) {
 #ifdef KLOSS_HAS_CUTLASS
-  if (backend.memory() == Memory::device)
-    return make_hopper_producer(backend.device(), backend.stream(), backend.multiprocessors());
+  if (backend.memory() == Memory::device) return make_hopper_producer(backend);
 #endif
   return nullptr;
 }

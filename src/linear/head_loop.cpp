@@ -16,31 +16,30 @@ std::unique_ptr<StoredForm> make_form(const HeadSetup& setup, Arena& arena) {
 
 HeadLoop::HeadLoop(const HeadSetup& setup, Arena& arena)
     : setup_(setup),
-      rows_(setup.resources.backend, setup.call, setup.chosen, setup.work, setup.shape.rows,
-            setup.blocking.rows, arena),
+      rows_(setup.resources.backend, setup.call, setup.shape.rows, setup.blocking.rows, arena),
       form_(make_form(setup, arena)) {
   if (!setup.work.gradient || !setup.call.student) return;
-  layer_.emplace(setup.resources, setup.call, setup.shape, setup.blocking, form_->group_sums(),
-                 arena);
+  layer_.emplace(setup, form_->statistics_spec(), form_->gradient_memory(), arena);
 }
 
-void HeadLoop::run(const Block& whole, const RowMemory& memory) const {
+RowMemory HeadLoop::run(const Block& whole, const RowMemory& memory) const {
   const Work& work = setup_.work;
-  const RowLoop::Split split = rows_.run(whole, memory, [&](const RowGroup& rows) {
+  const RowGroup all = rows_.start(memory);
+  rows_.run(all, [&](const RowGroup& rows) {
     form_->start(whole, rows);
     const bool has_rounds = work.statistics && !form_->reduces_with_gradient(whole);
     if (has_rounds) run_rounds(whole, rows);
     if (!work.statistics) setup_.chosen.compute_terms(rows.block_of(whole, {}), rows.memory);
     if (work.gradient) run_gradient(whole, rows, has_rounds);
   });
-  if (layer_) return layer_->finish(whole, split);
-  if (!work.gradient || whole.accumulate) return;
-  // The student's logits are stored. Their skipped rows and padding columns need zeros.
-  const Backend& backend = setup_.resources.backend;
-  launch(backend,
-         CopyJob::fill(split.skipped.of(whole.gradient), split.skipped.count(), whole.columns, 0));
-  launch(backend, CopyJob::fill({whole.gradient.from(0, whole.columns)}, whole.rows,
-                                whole.width - whole.columns, 0));
+  if (layer_) {
+    layer_->finish(whole, all);
+  } else if (work.gradient && !whole.accumulate) {
+    // The student's logits are stored, and their padding columns need zeros.
+    launch(setup_.resources.backend, CopyJob::fill({whole.gradient.from(0, whole.columns)},
+                                                   whole.rows, whole.width - whole.columns, 0));
+  }
+  return all.memory;
 }
 
 void HeadLoop::run_rounds(const Block& whole, const RowGroup& rows) const {
@@ -59,12 +58,14 @@ void HeadLoop::run_rounds(const Block& whole, const RowGroup& rows) const {
 
 void HeadLoop::run_gradient(const Block& whole, const RowGroup& rows, bool after_rounds) const {
   const RowFunction* const function = setup_.call.function;
-  const bool entropy_gradient = function != nullptr ? function->run(rows.memory, rows.callers_rows)
-                                                    : setup_.call.entropy_gradient;
+  const bool entropy_gradient = function != nullptr
+                                    ? function->run(rows.memory, {rows.first, rows.count()})
+                                    : setup_.call.entropy_gradient;
+  setup_.chosen.differentiate(rows.block_of(whole, {0, whole.columns}), rows.memory);
   const auto add = [&](const Range& columns, BlockPlace place) {
     const Step step{whole, rows, columns, place, after_rounds && place.first};
     const GradientValues values = form_->gradient(step, entropy_gradient);
-    if (layer_) layer_->add({values, rows, columns, place.last}, form_->scratch());
+    if (layer_) layer_->add({values, rows, columns, place.last});
   };
   for_each_block(whole.columns, setup_.blocking.columns, add);
 }

@@ -14,7 +14,8 @@ class HeadLoop {
   /// Takes its memory from `arena`.
   HeadLoop(const HeadSetup& setup, Arena& arena);
 
-  void run(const Block& whole, const RowMemory& memory) const;
+  /// Returns the rows' memory, which it may have reordered.
+  RowMemory run(const Block& whole, const RowMemory& memory) const;
 
  private:
   void run_rounds(const Block& whole, const RowGroup& rows) const;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "rows/block.hpp"
+#include "rows/live_rows.hpp"
 
 namespace kloss::detail {
 
@@ -14,9 +15,13 @@ struct LayerBlock {
   int features;
   Type logit_type;  ///< float32, or the type that the logits are rounded to
   bool allow_tf32;
+  LiveRows live{};  ///< the rows whose logits are needed
 
   LayerBlock from_column(std::int64_t column) const {
-    return {hidden, weight.from(column), bias.from(0, column), features, logit_type, allow_tf32};
+    LayerBlock part = *this;
+    part.weight = weight.from(column);
+    part.bias = bias.from(0, column);
+    return part;
   }
 
   /// cuBLAS may round a product to 16 bits before it adds the bias, so such logits need a float32

@@ -1,127 +1,141 @@
 #include "linear/layer_gradient.hpp"
 
 namespace kloss::detail {
+namespace {
 
-LayerGradient::LayerGradient(const Resources& resources, const LinearCall& call, const Block& shape,
-                             const Blocking& blocking, float* group_sums, Arena& arena)
-    : resources_(resources),
-      call_(call),
-      features_(call.student->features),
-      sums_over_ranks_(call.hidden_gradient && !sums_by_group(resources, call)),
-      wide_weight_(blocking.wide_weight_gradient) {
-  const auto floats = [&](std::int64_t rows, std::int64_t columns) {
-    return Matrix{arena.take<float>(rows * columns), columns};
-  };
-  hidden_sums_ = sums_over_ranks_ ? floats(shape.rows, features_) : Matrix{group_sums, features_};
-  if (call.weight_gradient) {
-    weight_sums_ = wide_weight_ ? floats(shape.columns, features_) : call.weight_gradient->matrix;
-  }
-  if (call.bias_gradient) {
-    const Type type = call.student->weight.type;
-    const std::int64_t pitch = round_up(blocking.rows, 8);
-    bias_sums_ = floats(resources.gemm.least_rows(), round_up(shape.columns, 8));
-    row_factors_ = {arena.take<char>(resources.gemm.least_rows() * pitch * size_of(type)), pitch,
-                    type};
-  }
+/// Multiplies each of the block's rows of `source` by its factor, and writes it to `target`. A row
+/// that has no gradient may hold NaN, or another row's values, and gets zeros.
+CopyJob scale_rows(const GradientBlock& block, const Packing& packing, const Rows& source,
+                   const Rows& target, std::int64_t columns) {
+  CopyJob job = block.rows.zeroing_ignored(
+      {source, target, block.rows.count(), columns, {{block.factors, 1}}});
+  job.places = packing.places;
+  job.live = packing.live;
+  return job;
 }
 
-void LayerGradient::add(const GradientBlock& block, std::span<char> scratch) const {
-  const std::int64_t rows = block.rows.count();
-  const auto [first, columns] = block.columns;
-  const bool later_rows = block.rows.first > 0;
-  const Number factors{{block.factors, 1}};
-  const auto run = [&](Product product) {
-    product.unscale = block.unscale;
-    resources_.gemm.run(product, scratch);
-  };
-  if (call_.hidden_gradient) {
-    run({.left = {block.values},
-         .right = {call_.student->weight.from(first)},
-         .result = hidden_sums_.from(sums_over_ranks_ ? block.rows.first : 0),
-         .rows = rows,
-         .columns = features_,
-         .inner = columns,
-         .accumulate = first > 0,
-         .allow_tf32 = call_.student->allow_tf32});
-    if (block.last) finish_hidden(block, factors);
-  }
-  if (call_.weight_gradient) {
-    // An ignored row's hidden state may be NaN, and 0 * NaN would spoil the weight's gradient.
-    if (first == 0)
-      launch(resources_.backend,
-             block.rows.zeroing_ignored(
-                 {block.rows.of(call_.student->hidden), {block.hidden}, rows, features_, factors}));
-    run({.left = {block.values, true},
-         .right = {block.hidden},
-         .result = weight_sums_.from(first),
-         .rows = columns,
-         .columns = features_,
-         .inner = rows,
-         .accumulate = later_rows || (call_.weight_gradient->accumulate && !wide_weight_),
-         .allow_tf32 = call_.student->allow_tf32});
+}  // namespace
+
+LayerGradient::LayerGradient(const HeadSetup& setup, const LossSpec& spec,
+                             const GradientMemory& memory, Arena& arena)
+    : setup_(setup),
+      call_(setup.call),
+      backend_(setup.resources.backend),
+      features_(call_.student->features),
+      memory_(memory),
+      idle_rows_(backend_, call_.skipping, spec, setup.blocking.rows, arena),
+      hidden_(setup.resources, call_, setup.shape.rows, arena) {
+  const std::int64_t columns = setup.shape.columns;
+  if (setup.blocking.wide_weight_gradient) {
+    weight_sums_ = {arena.take<float>(columns * features_), features_};
+  } else if (call_.weight_gradient) {
+    weight_sums_ = call_.weight_gradient->matrix;
   }
   if (call_.bias_gradient) {
-    const int copies = resources_.gemm.least_rows();
-    if (first == 0)
-      launch(resources_.backend, CopyJob{{{block.factors}}, {row_factors_}, copies, rows});
-    run({.left = {row_factors_},
-         .right = {block.values},
-         .result = bias_sums_.from(0, first),
-         .rows = copies,
-         .columns = columns,
-         .inner = rows,
-         .accumulate = later_rows});
+    const Type type = call_.student->weight.type;
+    const int copies = setup.gemm().least_rows();
+    bias_sums_ = {arena.take<float>(copies * round_up(columns, 8)), round_up(columns, 8)};
+    row_factors_ = {arena.take<char>(setup.blocking.rows * copies * size_of(type)), copies, type};
   }
 }
 
-void LayerGradient::finish_hidden(const GradientBlock& block, const Number& factors) const {
-  const RowGroup& rows = block.rows;
-  if (!sums_over_ranks_) return write_hidden(rows, factors);
-  if (factors.vector) {
-    const Rows sums{hidden_sums_.from(rows.first)};
-    launch(resources_.backend, CopyJob{sums, sums, rows.count(), features_, factors});
+bool LayerGradient::is_weight_misaligned() const {
+  return call_.skipping.reader == Skipping::device && !weight_sums_.is_aligned();
+}
+
+void LayerGradient::add(const GradientBlock& block) const {
+  if (is_weight_misaligned()) {
+    // The vendor's GEMM reads all rows, and those that were skipped may hold anything.
+    const Rows values{block.values};
+    launch(backend_,
+           block.rows.zeroing_ignored({values, values, block.rows.count(), block.columns.count}));
   }
-  if (!rows.last) return;
-  // The all-reduce goes on the second queue, so that it overlaps the weight's last GEMM.
-  resources_.communicator->all_reduce(resources_.backend.fork(),
-                                      static_cast<float*>(hidden_sums_.data),
-                                      (rows.first + rows.count()) * features_);
+  const Packing packing = idle_rows_.pack(block.rows, block.values, block.columns);
+  if (call_.hidden_gradient) add_hidden(block, packing);
+  if (call_.weight_gradient) add_weight(block, packing);
+  if (call_.bias_gradient) add_bias(block, packing);
 }
 
-void LayerGradient::write_hidden(const RowGroup& rows, const Number& factors) const {
-  const Sink& sink = *call_.hidden_gradient;
-  launch(resources_.backend, rows.zeroing_ignored({{hidden_sums_},
-                                                   rows.of(sink.matrix),
-                                                   rows.count(),
-                                                   features_,
-                                                   factors,
-                                                   sink.accumulate}));
+void LayerGradient::add_hidden(const GradientBlock& block, const Packing& packing) const {
+  const Matrix sums{memory_.sums, features_};
+  setup_.gemm().run({.left = {block.values},
+                     .right = {call_.student->weight.from(block.columns.first)},
+                     .result = sums,
+                     .rows = packing.live.most,
+                     .columns = features_,
+                     .inner = block.columns.count,
+                     .accumulate = block.columns.first > 0,
+                     .unscale = block.unscale,
+                     .allow_tf32 = call_.student->allow_tf32,
+                     .tokens = packing.live},
+                    memory_.scratch);
+  if (!block.last) return;
+  CopyJob write =
+      scale_rows(block, packing, {sums, packing.places}, hidden_.target(block.rows), features_);
+  write.accumulate = hidden_.accumulates();
+  launch(backend_, write);
+  if (block.rows.last) hidden_.start_sum();
 }
 
-void LayerGradient::finish(const Block& whole, const RowLoop::Split& split) const {
-  const Backend& backend = resources_.backend;
+void LayerGradient::add_weight(const GradientBlock& block, const Packing& packing) const {
+  const auto [first, columns] = block.columns;
+  if (first == 0) {
+    launch(backend_, scale_rows(block, packing, block.rows.of(call_.student->hidden),
+                                {memory_.scaled, packing.places}, features_));
+  }
+  const bool adds = call_.weight_gradient->accumulate && !setup_.blocking.wide_weight_gradient;
+  const Product product{.left = {block.values, true},
+                        .right = {memory_.scaled},
+                        .result = weight_sums_.from(first),
+                        .rows = columns,
+                        .columns = features_,
+                        .inner = packing.live.most,
+                        .accumulate = block.rows.first > 0 || adds,
+                        .unscale = block.unscale,
+                        .allow_tf32 = call_.student->allow_tf32,
+                        .tokens = packing.live};
+  const bool is_counted = call_.skipping.reader == Skipping::device && !is_weight_misaligned();
+  if (call_.deferred_weight != nullptr) {
+    *call_.deferred_weight = {product, memory_.scratch, is_counted,
+                              call_.deferred_weight->workspace};
+  } else {
+    (is_counted ? setup_.gemm() : setup_.resources.gemm).run(product, memory_.scratch);
+  }
+}
+
+void LayerGradient::add_bias(const GradientBlock& block, const Packing& packing) const {
+  const std::int64_t copies = row_factors_.pitch;
+  if (block.columns.first == 0)
+    launch(backend_, scale_rows(block, packing, {}, {row_factors_, packing.places}, copies));
+  setup_.gemm().run({.left = {row_factors_, true},
+                     .right = {block.values},
+                     .result = bias_sums_.from(0, block.columns.first),
+                     .rows = copies,
+                     .columns = block.columns.count,
+                     .inner = packing.live.most,
+                     .accumulate = block.rows.first > 0,
+                     .unscale = block.unscale,
+                     .tokens = packing.live},
+                    memory_.scratch);
+}
+
+void LayerGradient::finish(const Block& whole, const RowGroup& all) const {
   const std::int64_t padding = whole.width - whole.columns;
   const auto clear = [&](const Sink& sink, const Rows& part, std::int64_t rows,
                          std::int64_t columns) {
-    if (!sink.accumulate) launch(backend, CopyJob::fill(part, rows, columns, 0));
+    if (!sink.accumulate) launch(backend_, CopyJob::fill(part, rows, columns, 0));
   };
-  if (const auto& sink = call_.hidden_gradient) {
-    if (sums_over_ranks_) {
-      backend.join();
-      write_hidden(split.swept, {});
-    }
-    clear(*sink, split.skipped.of(sink->matrix), split.skipped.count(), features_);
-  }
+  hidden_.finish(all);
   if (const auto& sink = call_.weight_gradient) {
-    if (wide_weight_) {
+    if (setup_.blocking.wide_weight_gradient) {
       launch(
-          backend,
+          backend_,
           CopyJob{{weight_sums_}, {sink->matrix}, whole.columns, features_, {}, sink->accumulate});
     }
     clear(*sink, {sink->matrix.from(whole.columns)}, padding, features_);
   }
   if (const auto& sink = call_.bias_gradient) {
-    launch(backend, CopyJob{{bias_sums_}, {sink->matrix}, 1, whole.columns, {}, sink->accumulate});
+    launch(backend_, CopyJob{{bias_sums_}, {sink->matrix}, 1, whole.columns, {}, sink->accumulate});
     clear(*sink, {sink->matrix.from(0, whole.columns)}, 1, padding);
   }
 }

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "linear/gemm/gemm.hpp"
+#include "linear/deferred_weight.hpp"
 #include "linear/producer/producer.hpp"
 #include "rows/row_function.hpp"
 #include "sweep/schedule.hpp"
@@ -13,6 +13,7 @@ namespace kloss::detail {
 struct LinearSource : LayerBlock {
   /// Saved from `forward` to `backward`: float32 logits, or bfloat16 exponentials.
   std::optional<Matrix> kept;
+  std::int64_t kept_rows = 0;  ///< the loop's first rows, which that holds
 
   bool is_aligned() const { return hidden.is_aligned() && weight.is_aligned(); }
 };
@@ -39,6 +40,17 @@ inline FromExponentials from_exponentials(const LossSpec& spec, bool entropy_gra
 /// What a block holds between its GEMM and the gradient's. Each is a file in stored/.
 enum class Form { logits, exponentials, distances };
 
+/// Which rows a call leaves out of its GEMMs. All but `reader` is the same on all ranks.
+struct Skipping {
+  /// Who learns how many rows are left. Unless someone does, the GEMMs cover all rows.
+  enum Reader { nobody, host, device };
+
+  bool ignored_rows = false;  ///< they are moved behind the others
+  bool idle_rows = false;     ///< see skipping/idle_rows.hpp
+  bool suits_counted_gemm = false;
+  Reader reader = nobody;
+};
+
 struct LinearCall {
   std::optional<LinearSource> student;
   std::optional<LinearSource> teacher;
@@ -46,7 +58,7 @@ struct LinearCall {
   std::optional<Sink> weight_gradient;
   std::optional<Sink> bias_gradient;
   bool partial_hidden = false;
-  bool skip_dropped_rows = false;
+  Skipping skipping{};
   /// Whether these terms have a weight or an upstream gradient.
   bool entropy_gradient = false;
   bool z_loss_gradient = false;
@@ -55,8 +67,12 @@ struct LinearCall {
   /// The producer's form that suits the call, if any, judged by what is the same on all ranks.
   std::optional<Form> compact_form{};
   const RowFunction* function = nullptr;  ///< of token_loss
+  DeferredWeight* deferred_weight = nullptr;
+  bool restricts = false;  ///< as in ChosenCall
 
   explicit operator bool() const { return student || teacher; }
+
+  std::int64_t kept_rows() const { return student ? student->kept_rows : 0; }
 
   bool can_store_exponentials(const LossSpec& spec) const {
     return from_exponentials(spec, entropy_gradient) != FromExponentials::not_at_all;
@@ -69,6 +85,7 @@ struct Blocking {
   std::int64_t columns;
   bool wide_weight_gradient = false;  ///< a 16-bit weight gradient is summed in a float32 copy
   Form form = Form::logits;
+  bool is_sparse = false;  ///< there are no blocks; see sparse/sparse_head.hpp
 };
 
 /// What a context runs its calls with.
@@ -78,7 +95,11 @@ struct Resources {
   const Gemm& gemm;
   const Producer* producer;    ///< null for the host's vector kernels, which need none
   Communicator* communicator;  ///< null unless the vocabulary is sharded
-  bool forces_compact_form;    ///< for tests, whose calls are too small to gain from it
+  bool forces_compact_form;    ///< for tests, whose calls are too small to gain from a fast path
+
+  const Gemm* counted_gemm() const {
+    return producer != nullptr ? producer->counted_gemm() : nullptr;
+  }
 };
 
 }  // namespace kloss::detail

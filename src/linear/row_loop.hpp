@@ -3,8 +3,8 @@
 
 #include <functional>
 
-#include "chosen/chosen_steps.hpp"
 #include "linear/linear_call.hpp"
+#include "linear/skipping/partition.hpp"
 #include "rows/copy.hpp"
 
 namespace kloss::detail {
@@ -14,19 +14,15 @@ struct RowGroup {
   RowMemory memory;
   std::int64_t first;
   const int* order;  ///< the caller's index of each row of the loop, or null if they are the same
+  LiveRows live{};
+  bool is_kept = false;  ///< in LinearSource::kept
   bool last = false;
-  /// What token_loss's function gets for this group: its rows, and the skipped ones up to the next.
-  Range callers_rows{};
 
   std::int64_t count() const { return memory.rows; }
 
   /// These rows of one of the caller's matrices.
   Rows of(const Matrix& matrix) const {
     return order == nullptr ? Rows{matrix.from(first)} : Rows{matrix, order + first};
-  }
-
-  RowGroup part(const Range& range) const {
-    return {memory.part(range), first + range.first, order};
   }
 
   /// The part of the call's block that has these rows and `columns`. Its matrices are not adjusted.
@@ -47,35 +43,26 @@ struct RowGroup {
   }
 };
 
-/// With `skip_dropped_rows`, the loop moves the ignored rows to the end and leaves them out. It
-/// must then wait for the device, since the host sizes the GEMMs.
+/// To skip ignored rows, the loop moves them to the end. They stay in their groups, and only the
+/// GEMMs leave them out. So all ranks run the same collectives, whatever their labels are.
 class RowLoop {
  public:
-  struct Split {
-    RowGroup swept;
-    RowGroup skipped;
-  };
+  RowLoop(const Backend& backend, const LinearCall& call, std::int64_t rows,
+          std::int64_t group_rows, Arena& arena);
 
-  RowLoop(const Backend& backend, const LinearCall& call, const ChosenSteps& chosen, Work work,
-          std::int64_t rows, std::int64_t group_rows, Arena& arena);
-
+  /// All rows, in the loop's order. `forward` saves their statistics in that order.
+  RowGroup start(const RowMemory& memory) const;
   /// Calls `sweep` for each group, in rising order. Even a call without rows has one group, which
   /// joins the collectives and clears the gradients.
-  Split run(const Block& whole, const RowMemory& memory,
-            const std::function<void(const RowGroup&)>& sweep) const;
+  void run(const RowGroup& all, const std::function<void(const RowGroup&)>& sweep) const;
 
  private:
-  /// Fills `order` with the caller's index of each row, the ignored rows last.
-  Split reorder(const RowMemory& memory, std::vector<int>& order) const;
-
   const Backend& backend_;
   const LinearCall& call_;
-  ChosenSteps chosen_;
-  Work work_;
   std::int64_t group_rows_;
-  int* order_;
-  RowTask* tasks_;
-  PackedStatistics* statistics_;
+  Partition partition_{};
+  int* marks_ = nullptr;
+  RowTask* tasks_ = nullptr;
 };
 
 }  // namespace kloss::detail

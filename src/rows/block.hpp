@@ -47,6 +47,7 @@ struct ChosenResults {
   /// A double, since it may exceed a float until it is weighted. A DivergenceJob also writes it.
   double divergence = 0;
   float bound = 0;  ///< on the gradient of the chosen columns
+  int classes = 0;  ///< with `among`, the columns that the row's softmax runs over
 };
 
 /// What the caller's per-row arrays say about one row.
@@ -66,6 +67,17 @@ struct RowTask {
   }
   KLOSS_INLINE double value_if_skipped() const {
     return label.column == bad_row ? not_a_number : 0;
+  }
+
+  KLOSS_INLINE std::int64_t classes(std::int64_t vocab_size) const {
+    return chosen.classes > 0 ? chosen.classes : vocab_size;
+  }
+  /// The row's own spec. With `among`, its smoothing is spread over its own classes.
+  KLOSS_INLINE LossSpec own_spec(const LossSpec& spec, std::int64_t vocab_size) const {
+    LossSpec own = spec_of_row(spec, temperatures);
+    if (chosen.classes > 0)
+      own.uniform_share *= static_cast<float>(vocab_size) / static_cast<float>(chosen.classes);
+    return own;
   }
 
   KLOSS_INLINE RowFactors factors(const Denominators& denominators, float scale = 1) const {
@@ -120,6 +132,11 @@ struct Block {
   /// If a model has these, its matrix holds float16 distances. The gradient is then bfloat16.
   RunOrigins student_origins{};
   RunOrigins teacher_origins{};
+  const int* teacher_order = nullptr;  ///< if given, where each row is in `teacher`
+
+  KLOSS_INLINE std::int64_t teacher_row(std::int64_t row) const {
+    return teacher_order != nullptr ? teacher_order[row] : row;
+  }
 
   /// This block, with one row's temperatures in its spec.
   KLOSS_INLINE Block for_row(std::int64_t row) const {
@@ -132,6 +149,11 @@ struct Block {
   KLOSS_INLINE int place_of(int column) const {
     const int place = column - first_column;
     return place >= 0 && place < columns ? place : no_column;
+  }
+  /// Those of a row's chosen columns that lie in this block.
+  KLOSS_INLINE Range entries_of(const RowTask& task) const {
+    const int* const first = chosen.from(task, first_column).place;
+    return {first - chosen.of(task), chosen.from(task, first_column + columns).place - first};
   }
   KLOSS_INLINE int label_column(const RowTask& task) const { return place_of(task.label.column); }
 
@@ -146,7 +168,7 @@ struct Block {
     statistics.label_logit = student_origins.logits(row, label, element(student, row, label));
     if (spec.has_teacher())
       statistics.teacher_label_logit =
-          teacher_origins.logits(row, label, element(teacher, row, label));
+          teacher_origins.logits(row, label, element(teacher, teacher_row(row), label));
   }
 
   /// Copies one of a row's chosen logits to `chosen.logits`, if its column is in this block.
@@ -154,6 +176,12 @@ struct Block {
     const int column = place_of(chosen.of(tasks[row])[entry]);
     if (column == no_column) return;
     chosen.logits[row * chosen.count + entry] = element(student, row, column);
+  }
+
+  /// What the gradient is added to, at a column of the whole vocabulary.
+  KLOSS_INLINE float former_gradient(std::int64_t row, int column) const {
+    const int place = place_of(column);
+    return accumulate && place != no_column ? element(gradient, row, place) : 0;
   }
 
   KLOSS_INLINE RowFactors factors(const RowTask& task) const {

@@ -2,6 +2,7 @@
 
 #include "backend/team_grid.hpp"
 #include "rows/block.hpp"
+#include "rows/live_rows.hpp"
 
 namespace kloss::detail {
 
@@ -35,6 +36,9 @@ struct CopyJob {
   /// If these are given, a row without a gradient counts as zeros, whatever it holds.
   const RowTask* tasks = nullptr;
   const Denominators* denominators = nullptr;
+  /// If this is given, so does a row whose place is not among the `live` ones.
+  const int* places = nullptr;
+  LiveRows live{};
 
   static CopyJob fill(const Rows& target, std::int64_t rows, std::int64_t columns, double value) {
     return {{}, target, rows, columns, {.constant = value}};
@@ -46,13 +50,14 @@ struct CopyJob {
 
   template <class Team>
   KLOSS_INLINE void operator()(const Team& team) const {
-    const bool in_place = source.matrix.data == target.matrix.data;
+    const bool in_place = source.matrix.data == target.matrix.data && tasks == nullptr;
     if (in_place && factors.vector.stride == 0 && static_cast<float>(factors.at(0)) == 1) return;
     for (std::int64_t index = team.league_rank(); index < pieces(); index += team.league_size()) {
       const std::int64_t row = index / pieces_per_row();
       const std::int64_t column = index % pieces_per_row() * piece;
       const auto count = static_cast<int>(Least{}(std::int64_t{piece}, columns - column));
-      const bool zeros = tasks != nullptr && !tasks[row].has_gradient(*denominators);
+      const bool zeros = (tasks != nullptr && !tasks[row].has_gradient(*denominators)) ||
+                         (places != nullptr && places[row] >= live.count());
       const char* first = zeros || source.matrix.data == nullptr ? nullptr : source.at(row, column);
       with_storage(source.matrix.type, [&](auto from) {
         with_storage(target.matrix.type, [&](auto to) {

@@ -17,6 +17,7 @@ struct DataError {
     of_mask,
     of_class_weights,
     of_id,
+    of_among,
     of_repeated_id,
     of_teacher_mass,
     of_mixed_rows,

@@ -71,12 +71,12 @@ struct FinishJob {
       for_each_term([](double& value) { value = not_a_number; }, values);
       ++sums.bad_rows;
     } else if (!task.skipped()) {
-      const LossSpec own = spec_of_row(spec, task.temperatures);
+      const LossSpec own = task.own_spec(spec, vocab_size);
       const Statistics<float> statistics = memory.statistics[row].await(spec);
       const Row finished(own, task.label, statistics);
       values = finished.values();
       if (divergence_in_tasks) values.divergence = task.chosen.divergence;
-      if (spec.moments) moments = Moments::of(own, statistics, vocab_size);
+      if (spec.moments) moments = Moments::of(own, statistics, task.classes(vocab_size));
       if (spec.argmax) likeliest = finished.argmax();
       own_loss = task.weight * (objective(values) + task.function_loss);
       for_each_term([&](double& sum, double value) { sum += task.weight * value; }, sums.terms,

@@ -22,6 +22,8 @@ struct Parts {
   /// Merges one row's parts into `total`, in order. Returns false if a part marks the row as bad.
   template <class Sum>
   KLOSS_INLINE bool merge(const RowTask& task, std::int64_t row, Statistics<Sum>& total) const {
+    // A producer may not have written an ignored row's parts.
+    if (task.label.column == ignored_row) return true;
     const LossSpec own = spec_of_row(spec, task.temperatures);
     bool good = true;
     for (int index = 0; index < count; ++index) {

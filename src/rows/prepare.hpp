@@ -13,6 +13,7 @@ struct ChosenRow {
   UnchosenFactors unchosen;
   std::uint32_t digest;  ///< of the ids and the teacher's values
   bool lacks_teacher;    ///< a top-k teacher lists no id, so the row is ignored
+  int classes = 0;       ///< as in ChosenResults
 };
 
 struct PrepareJob {
@@ -128,6 +129,7 @@ struct PrepareJob {
       // Each log-probability is u - L, so its gradient also flows to L.
       task.term_upstream.log_sum_exp -= chosen[row].upstream;
       task.chosen.unchosen = chosen[row].unchosen;
+      task.chosen.classes = chosen[row].classes;
     }
 
     const Inputs given = inputs_of(row);

@@ -19,6 +19,7 @@ struct Unscale {
 struct SharedState {
   Denominators denominators;
   Unscale unscale;
+  float unusable_factor;           ///< an upstream gradient that no GEMM may apply, or else 1
   CallSummary latest;              ///< of this rank's latest call
   unsigned arrivals;               ///< the teams that have summed their rows; 0 between kernels
   bool out_of_range;               ///< the latest rows' stored exponentials cannot be used
@@ -48,6 +49,20 @@ struct RowMemory {
 
   RowMemory part(const Range& range) const {
     return {range.count, tasks + range.first, statistics + range.first, team_sums, state, report};
+  }
+
+  /// Whether all of a row's gradient is 0. A row that holds NaN is not idle, whatever its factors.
+  KLOSS_INLINE bool is_idle(const LossSpec& spec, std::int64_t row) const {
+    const RowTask& task = tasks[row];
+    if (!task.has_gradient(state->denominators)) return true;
+    const RowFactors factors = task.factors(state->denominators);
+    bool all_zero = task.chosen.bound == 0 && fabs(task.chosen.divergence) < infinity;
+    Terms<float> own = factors;
+    own.cross_entropy *= spec.smoothed ? 1 : task.label.class_weight;
+    for_each_term([&](float factor) { all_zero &= factor == 0; }, own);
+    if (!all_zero) return false;
+    const LossSpec of_row = spec_of_row(spec, task.temperatures);
+    return Row(of_row, task.label, statistics[row].load(spec)).gradient_bound(factors) == 0;
   }
 
   /// Reduces `add(row, sums)` over all rows, in a fixed order. Each team reduces its own rows, and

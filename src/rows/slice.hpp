@@ -41,7 +41,8 @@ class Slice {
     if (block_.spec.has_teacher()) {
       with_storage(block_.teacher.type, [&]<class T>(T) KLOSS_LAMBDA_INLINE {
         Stored<T, width> teacher[kCount];
-        load_columns(block_.teacher.at(row_), begin_ + first, step, end, teacher);
+        load_columns(block_.teacher.at(block_.teacher_row(row_)), begin_ + first, step, end,
+                     teacher);
         KLOSS_UNROLL
         for (int i = 0; i < kCount; ++i) chunks[i].teacher = unpack(teacher[i]);
       });

@@ -13,6 +13,7 @@ class SweepKernels {
  public:
   SweepKernels(const Backend& backend, Schedule schedule);
 
+  const Backend& backend() const { return backend_; }
   std::string description() const;
 
   /// False for the host's vector kernels.

@@ -1,5 +1,7 @@
 #include "sweep/sweeper.hpp"
 
+#include "rows/copy.hpp"
+
 namespace kloss::detail {
 
 Sweeper::Sweeper(const SweepKernels& kernels, const Merger& merger, const ChosenSteps& chosen,
@@ -26,25 +28,31 @@ void Sweeper::run(const Block& block, const RowMemory& rows, Work work) const {
     return chosen_.scatter(block);
   }
   before_gradient(block, rows, work);
-  if (work.gradient) gradient(block, rows);
+  if (!work.gradient) return;
+  chosen_.differentiate(block, rows);
+  gradient(block, rows);
 }
 
-void Sweeper::run_alone(const Backend& backend, const Block& block, const RowMemory& rows) const {
+void Sweeper::run_alone(const Block& block, const RowMemory& rows) const {
   constexpr Work both{true, true};
   const Mailbox words = mailbox(block, both);
-  backend.fill(words.words, words.count * sizeof blank_word, blank_word & 0xff);
+  kernels_.backend().fill(words.words, words.count * sizeof blank_word, blank_word & 0xff);
   run(block, rows, both);
 }
 
 void Sweeper::round(const Block& block, Pass::Kind kind, const RowMemory& rows,
                     BlockPlace place) const {
-  const Pass pass{kind, rows.statistics, words_};
+  if (kind == Pass::first_round) chosen_.gather(block);
+  merger_.merge(chosen_.restricts() ? chosen_.restricted_round(block, words_)
+                                    : sweep(block, {kind, rows.statistics, words_}),
+                rows, place);
+  if (kind == Pass::first_round) chosen_.after_first_round(block, rows, place);
+}
+
+Parts Sweeper::sweep(const Block& block, const Pass& pass) const {
   kernels_.run(block, pass);
-  const std::int64_t words = block.rows * word_count(block.spec, pass.round());
-  merger_.merge({block.spec, pass.round(), words_, kernels_.slices(block), words}, rows, place);
-  if (kind != Pass::first_round) return;
-  chosen_.gather(block);
-  chosen_.after_first_round(block, rows, place);
+  return {block.spec, pass.round(), words_, kernels_.slices(block),
+          block.rows * word_count(block.spec, pass.round())};
 }
 
 void Sweeper::before_gradient(const Block& block, const RowMemory& rows, Work work) const {
@@ -54,7 +62,11 @@ void Sweeper::before_gradient(const Block& block, const RowMemory& rows, Work wo
 }
 
 void Sweeper::gradient(const Block& block, const RowMemory& rows) const {
-  kernels_.run(block, {Pass::gradient, rows.statistics, words_});
+  if (!chosen_.restricts()) {
+    kernels_.run(block, {Pass::gradient, rows.statistics, words_});
+  } else if (!block.accumulate) {
+    launch(kernels_.backend(), CopyJob::fill({block.gradient}, block.rows, block.width, 0));
+  }
   chosen_.scatter(block);
 }
 

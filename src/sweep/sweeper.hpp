@@ -21,7 +21,7 @@ class Sweeper {
   Mailbox mailbox(const Block& block, Work work) const;
   void run(const Block& block, const RowMemory& rows, Work work) const;
   /// Both kinds of work, where no `prepare` has blanked the mailbox.
-  void run_alone(const Backend& backend, const Block& block, const RowMemory& rows) const;
+  void run_alone(const Block& block, const RowMemory& rows) const;
 
   /// One round of statistics. After the last block of columns, it is complete over all shards.
   void round(const Block& block, Pass::Kind kind, const RowMemory& rows,
@@ -31,6 +31,8 @@ class Sweeper {
   void gradient(const Block& block, const RowMemory& rows) const;
 
  private:
+  Parts sweep(const Block& block, const Pass& pass) const;
+
   const SweepKernels& kernels_;
   std::uint32_t* words_;
   Merger merger_;

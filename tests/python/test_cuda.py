@@ -267,3 +267,69 @@ def test_a_divisor_on_the_cpu_does_not_wait():
 def test_tensors_on_two_devices_are_refused():
     with pytest.raises(ValueError, match="labels is on cpu, but the logits are on cuda:0"):
         kloss.cross_entropy(leaf(2, 5, device="cuda"), torch.tensor([1, 2]))
+
+
+@pytest.mark.parametrize("options", [{}, {"softcap": 30.0, "temperature": 0.7}])
+def test_a_rows_bits_depend_on_nothing_but_the_row(options):
+    """Not on the batch, nor on skipping, nor on whether a gradient is made."""
+    if torch.cuda.get_device_capability() != (9, 0) or not kloss.build_info()["cutlass"]:
+        pytest.skip("this is promised for Hopper's own GEMM")
+    hidden = torch.randn(20000, 256, device="cuda").bfloat16().requires_grad_()
+    weight = (torch.randn(128256, 256, device="cuda") / 8).bfloat16().requires_grad_()
+    labels = torch.randint(128256, (20000,), device="cuda")
+    some = torch.arange(20000, device="cuda") % 7 == 3
+
+    def terms(rows=slice(None), weight=weight, keep=None, **more):
+        source = kloss.Linear(hidden[rows], weight, keep=keep)
+        return kloss.token_terms(source, labels[rows], **options, **more)
+
+    with torch.no_grad():
+        expected = terms()
+        found = [terms(some), [each[some] for each in terms(mask=some)]]
+    source = kloss.Linear(hidden, weight)
+    for whole in (
+        terms(),
+        terms(keep=False),
+        terms(weight=weight.detach()),
+        terms(mask=some, skip_dropped_rows=False),
+        kloss.token_loss(source, labels, lambda terms: terms.log_prob, mask=some, **options).terms,
+    ):
+        found.append([each[some] for each in whole])
+    for index, each in enumerate(found):
+        for ours, theirs in zip(each, expected, strict=True):
+            assert torch.equal(ours, theirs[some]), index
+    assert torch.equal(terms(slice(5, 6)).log_prob, expected.log_prob[5:6])
+    losses = kloss.cross_entropy(source, labels, reduction="none", **options)
+    assert torch.equal(-losses, expected.log_prob)
+
+
+@pytest.mark.parametrize("teacher", [False, True])
+@pytest.mark.parametrize("compiles", [False, True])
+def test_skipping_waits_for_nothing_and_changes_only_the_rounding(teacher, compiles):
+    hidden = torch.randn(9000, 1032, device="cuda").bfloat16().requires_grad_()
+    weight = (torch.randn(50257, 1032, device="cuda") / 16).bfloat16().requires_grad_()
+    position = torch.arange(9000, device="cuda")
+    labels = torch.randint(50257, (9000,), device="cuda").where(position % 1000 > 500, -100)
+    other = kloss.Linear(hidden.detach().flip(0), weight.detach()) if teacher else None
+    kind = "forward_kl" if teacher else None
+
+    def loss(skip):
+        options = {"skip_dropped_rows": skip, "row_weights": (position % 3).float()}
+        source = kloss.Linear(hidden, weight)
+        return kloss.objective(
+            source, labels, other, kind, workspace_budget=400 << 20, **options
+        ).loss
+
+    def gradients(loss):
+        return [loss, *torch.autograd.grad(loss, (hidden, weight))]
+
+    torch.compiler.reset()
+    call = torch.compile(loss, fullgraph=True, backend="aot_eager") if compiles else loss
+    expected, graph = gradients(loss(False)), torch.cuda.CUDAGraph()
+    expected[0] = expected[0].detach()
+    gradients(call(None))
+    with torch.cuda.graph(graph):
+        found = gradients(call(None))
+    graph.replay()
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours - theirs).float().norm() <= 2**-8 * theirs.float().norm()

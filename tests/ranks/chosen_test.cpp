@@ -20,6 +20,22 @@ TEST(ChosenShards, MatchTheReferenceForRandomSplits) {
   }
 }
 
+TEST(ChosenShards, RestrictTheSoftmaxAcrossRanks) {
+  for (int seed = 0; seed < 120 && !any_rank_failed(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    Random random(seed);
+    // A Linear with a wide vocabulary reads only its chosen rows.
+    const bool wide = seed % 3 == 0;
+    const std::size_t rows = seed % (wide ? 7 : 21);
+    const std::size_t vocab_size = wide ? 7000 : 1 + random.below(100);
+    auto [problem, layout] =
+        seed % 4 == 0 ? std::pair(random.problem(rows, vocab_size, false), random.layout())
+                      : random.linear_case(true, rows, vocab_size, {0.3, 1});
+    random.add_among(problem, layout);
+    expect_sharded_match(problem, random_split(random, width_of(problem)), {layout});
+  }
+}
+
 TEST(ChosenShards, ReportABadIdOfOneRankOnAll) {
   const Problem whole{.logits = Matrix(2, 12), .ids = {{0, 11}, {3, world_rank() == 0 ? 12 : 4}}};
   const Range range = even_split(12);

@@ -90,6 +90,25 @@ TEST(LinearShards, LeaveTheHiddenGradientPartialOnRequest) {
   }
 }
 
+TEST(LinearShards, ThatSkipOtherRowsAreRefusedOnAllRanks) {
+  Random random(0);
+  Problem whole{.labels = random.labels(600, 48), .linear = random.layer(600, 48, 8)};
+  for (int row = 0; row < 600; ++row) whole.mask.push_back(world_rank() == 0 || row < 3);
+  const Range range = even_split(48);
+  for (const ShardedPlace& place : sharded_places()) {
+    const auto call = [&] {
+      return run(place, part_of(whole, range),
+                 {.type = Type::bfloat16, .budget = 0.3, .skip_dropped_rows = true},
+                 sharded(place.communicator, range));
+    };
+    if (world_size() == 1) {
+      EXPECT_EQ(call().count, std::vector<double>{600});
+    } else {
+      expect_refusal("labels or masks", call);
+    }
+  }
+}
+
 TEST(LinearShards, ReportABadLabelOfALateBlockOnAllRanks) {
   Problem whole = distillation(40, 50);
   if (world_rank() == 0) whole.labels->back() = 50;

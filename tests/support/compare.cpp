@@ -7,7 +7,25 @@
 
 namespace kloss::test {
 
+namespace {
+
+bool reads_only_ids(const Problem& problem, const Layout& layout) {
+  bool has_more = layout.all_outputs || layout.moments || finds_top_k(problem, layout) ||
+                  layout.path == Path::forward_then_backward ||
+                  problem.log_probs_upstream.columns > 0;
+  for (int term = 0; term < reference::term_count; ++term) {
+    has_more |= !problem.row_upstream[term].empty() ||
+                (term != reference::divergence && problem.weights[term] != 0 &&
+                 problem.has(static_cast<reference::Term>(term)));
+  }
+  return problem.linear && problem.teacher_log_probs.columns > 0 &&
+         problem.tail == reference::Tail::renormalize && !has_more;
+}
+
+}  // namespace
+
 Problem rounded(Problem problem, const Layout& layout) {
+  problem.reads_only_ids = reads_only_ids(problem, layout);
   const auto round_all = [](std::vector<double>& values, Type type) {
     for (double& value : values) value = reference::round_to(format_of(type), value);
   };

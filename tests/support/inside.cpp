@@ -19,4 +19,15 @@ std::int64_t recomputed_blocks(const Context& context) {
   return detail::Engine::of(context).recomputed_blocks();
 }
 
+std::vector<std::int64_t> tokens_of_gemms(Context& context, const std::function<void()>& calls) {
+  std::vector<std::int64_t> tokens;
+  detail::Gemm& gemm = detail::Engine::of(context).gemm();
+  gemm.observer = [&](const detail::Product& product) {
+    tokens.push_back(product.left.transposed ? product.inner : product.rows);
+  };
+  calls();
+  gemm.observer = nullptr;
+  return tokens;
+}
+
 }  // namespace kloss::test

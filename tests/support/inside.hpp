@@ -14,4 +14,7 @@ std::pair<std::int64_t, std::int64_t> block_shape(const Context& context);
 /// The blocks that had a row whose exponentials were out of range.
 std::int64_t recomputed_blocks(const Context& context);
 
+/// The tokens in each product of the context's own GEMM during `calls`.
+std::vector<std::int64_t> tokens_of_gemms(Context& context, const std::function<void()>& calls);
+
 }  // namespace kloss::test

@@ -43,15 +43,18 @@ struct Layout {
 
   // For linear sources.
   std::optional<double> budget{};  ///< from 0, the least, to 1, for one block
-  bool skip_dropped_rows = false;
+  std::optional<bool> skip_dropped_rows{};
   bool wide_gradients = false;  ///< float32, whatever the type
   bool hidden_gradient = true;
   bool weight_gradient = true;
   bool partial_hidden = false;
-  std::optional<Type> kept{};  ///< from forward to backward
+  std::optional<Type> kept{};              ///< from forward to backward
+  std::optional<std::size_t> kept_rows{};  ///< all by default
 
-  /// The most parts in which the weight's gradient can be summed. None has fewer than 8 rows.
+  /// The most parts in which the weight's gradient can be summed. None has fewer than 8 rows,
+  /// unless so few are kept.
   int parts(std::size_t rows) const {
+    if (kept_rows) return 16;
     return budget.value_or(1) == 1
                ? 1
                : static_cast<int>(std::clamp<std::size_t>((rows + 7) / 8, 1, 16));
@@ -69,7 +72,8 @@ inline std::ostream& operator<<(std::ostream& stream, const Layout& layout) {
   return stream << "type " << number(layout.type) << ", path " << number(layout.path) << ", write "
                 << number(layout.write) << ", all outputs " << layout.all_outputs << ", offset "
                 << layout.logits.offset << ", gap " << layout.logits.gap << ", budget "
-                << layout.budget.value_or(-1) << ", skip " << layout.skip_dropped_rows << ", wide "
+                << layout.budget.value_or(-1) << ", skip "
+                << (layout.skip_dropped_rows ? number(*layout.skip_dropped_rows) : -1) << ", wide "
                 << layout.wide_gradients << ", kept " << (layout.kept ? number(*layout.kept) : -1);
 }
 

@@ -91,4 +91,21 @@ void Random::add_chosen(Problem& problem, Layout& layout) {
   }
 }
 
+void Random::add_among(Problem& problem, Layout& layout) {
+  layout.moments = chance(0.25);
+  layout.kept.reset();
+  const std::size_t rows = rows_of(problem);
+  const std::size_t vocab_size = problem.vocab_size.value_or(width_of(problem));
+  if (!problem.labels) problem.labels = labels(rows, vocab_size);
+  const bool many = rows <= 4 && chance(0.4);
+  problem.among = {rows, static_cast<std::size_t>(many ? pick({257, 1500, most_among})
+                                                       : pick({1, 2, 5, 8, 33, 64}))};
+  for (std::size_t row = 0; row < rows; ++row) {
+    const auto ids = distinct_ids(problem, row, vocab_size, problem.among.columns);
+    const bool masked = !problem.mask.empty() && !problem.mask[row];
+    for (std::size_t i = 0; i < ids.size(); ++i)
+      problem.among(row, i) = masked ? -7 : chance(0.8) ? ids[i] : ids[below(ids.size())];
+  }
+}
+
 }  // namespace kloss::test

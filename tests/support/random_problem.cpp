@@ -264,7 +264,8 @@ Layout Random::exponentials_layout() {
 
 Layout Random::linear_layout() {
   Layout result = layout();
-  result.skip_dropped_rows = chance(0.4);
+  const double draw = uniform(0, 1);
+  if (draw < 0.55) result.skip_dropped_rows = draw < 0.4;
   result.wide_gradients = chance(0.4);
   result.hidden_gradient = chance(0.85);
   result.weight_gradient = chance(0.85);

@@ -47,6 +47,8 @@ class Random {
 
   /// Adds a top-k to find, or the moments. Without a teacher, also ids to score or a teacher's.
   void add_chosen(Problem& problem, Layout& layout);
+  /// Restricts the softmax of a problem without a teacher. It adds labels if there are none.
+  void add_among(Problem& problem, Layout& layout);
 
  private:
   reference::Transform transform(std::size_t rows, std::vector<double>& row_temperatures);

@@ -46,7 +46,9 @@ StoredProblem::StoredProblem(Memory memory, const Problem& problem, const Layout
     : memory_(memory), layout_(layout), rows_(rows_of(problem)) {
   problem.linear ? store_linear(*problem.linear) : store_logits(problem);
   if (layout_.path == Path::forward_then_backward) {
-    saved_ = GuardedArray(memory_, Type::float32, {rows_, saved_width + problem.ids.columns}, {},
+    const std::size_t chosen =
+        problem.among.columns > 0 ? problem.among.columns + 1 : problem.ids.columns;
+    saved_ = GuardedArray(memory_, Type::float32, {rows_, saved_width + chosen}, {},
                           {.offset = layout_.vectors.offset});
     saved = saved_.array();
   }
@@ -118,7 +120,8 @@ void StoredProblem::store_linear(const reference::Linear& layer) {
   const std::size_t width = layer.weight.rows;
   const std::size_t features = layer.weight.columns;
   if (layout_.kept && layout_.path == Path::forward_then_backward) {
-    kept_ = GuardedArray(memory_, *layout_.kept, {rows_, width + -width % 8}, {}, {.gap = 8});
+    kept_ = GuardedArray(memory_, *layout_.kept,
+                         {layout_.kept_rows.value_or(rows_), width + -width % 8}, {}, {.gap = 8});
     std::get<Linear>(logits).kept = kept_.array();
   }
   LinearGradient each{.partial_hidden = layout_.partial_hidden};
@@ -224,6 +227,10 @@ void StoredProblem::store_chosen(const Problem& problem) {
     const Shape shape{rows_, problem.top_count};
     outputs.top_ids = output(observed_->top_ids, layout_.index_type, shape);
     outputs.top_log_probs = output(observed_->top_log_probs, Type::float32, shape);
+  }
+  if (const auto& among = problem.among; among.columns > 0) {
+    targets.among = input(layout_.index_type, {rows_, among.columns},
+                          {among.values.begin(), among.values.end()}, layout_.vectors);
   }
   if (problem.ids.columns == 0) return;
   const Shape shape{rows_, problem.ids.columns};

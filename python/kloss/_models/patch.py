@@ -21,7 +21,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def patch(
-    model: Model, *, skip_dropped_rows: bool = False, workspace_budget: int | None = None
+    model: Model, *, skip_dropped_rows: bool | None = None, workspace_budget: int | None = None
 ) -> Model:
     """Makes a transformers language model train without its logits, and returns it.
 

@@ -22,6 +22,7 @@ from .._runtime.call import (
     student_rows,
     trained_bits,
 )
+from .._runtime.deferred_weight import DeferredWeight
 from .._runtime.results import empty_results
 from .._runtime.torch_private import (
     below_autograd,
@@ -31,7 +32,7 @@ from .._runtime.torch_private import (
     under_torch_func,
     unwrapped,
 )
-from . import backward, operators
+from . import backward, operators, pending
 from .forward_plan import ForwardPlan
 from .overwriting import may_overwrite
 
@@ -39,7 +40,38 @@ from .overwriting import may_overwrite
 class Runner(Protocol):
     """Runs a forward as `engine.run` does."""
 
-    def __call__(self, verb: str, tensors: Tensors, results: Tensors, options: Options) -> int: ...
+    def __call__(
+        self,
+        verb: str,
+        tensors: Tensors,
+        results: Tensors,
+        options: Options,
+        deferred: DeferredWeight | None,
+        /,
+    ) -> int: ...
+
+
+def _run_eagerly(
+    ctx: Any, plan: ForwardPlan, tensors: Tensors, results: Tensors, runner: Runner
+) -> Tensors:
+    """Fills `results`, and returns what is saved."""
+    options, deferred = plan.options, None
+    if plan.may_run_backward:
+        saved = empty_results(plan.saves, tensors, options)
+    else:
+        saved = backward.gradient_memory(tensors, options, ctx.overwrites)
+        deferred = pending.deferred_weight(options, saved)
+    if plan.differentiated not in (None, "loss"):
+        tensors = tensors | {
+            f"upstream.{plan.differentiated}": torch.ones_like(results[str(plan.differentiated)])
+        }
+    ctx.capture = runner(plan.verb, tensors, results | saved, options, deferred)
+    if "held_bytes" in options:
+        pending.hold(saved["kept"])
+    if deferred is not None and (workspace := deferred.take_workspace()) is not None:
+        ctx.deferred, saved["gradient.weight"] = deferred, workspace
+        pending.hold(workspace)
+    return saved
 
 
 class KlossCall(torch.autograd.Function):
@@ -49,7 +81,7 @@ class KlossCall(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         """Without a runner, this calls the operator, and also returns what that saves."""
         plan, tensors, runner, ctx.overwrites = call
-        options, ctx.capture = plan.options, 0
+        options, ctx.capture, ctx.deferred = plan.options, 0, None
         if runner is None:
             with below_autograd():
                 outputs = tuple(operators.forward(tensors, options))
@@ -59,11 +91,7 @@ class KlossCall(torch.autograd.Function):
         else:
             results = empty_results(plan.outputs, tensors, options)
             outputs = tuple(results.values())
-            if plan.computes_gradient:
-                saved = backward.gradient_memory(tensors, options, ctx.overwrites)
-            else:
-                saved = empty_results(plan.saves, tensors, options)
-            ctx.capture = runner(plan.verb, tensors, results | saved, options)
+            saved = _run_eagerly(ctx, plan, tensors, results, runner)
         if len(outputs) > plan.differentiable:
             ctx.mark_non_differentiable(*outputs[plan.differentiable :])
         backward.save(ctx, plan, tensors, saved)
@@ -171,7 +199,7 @@ def evaluate(tensors: Tensors, options: Options) -> list[Tensor]:
         if is_plain(tensors.values()):
             if trained := trained_bits(tensors):
                 options["gradients"] = trained
-            plan = ForwardPlan(tensors, options)
+            plan = ForwardPlan(tensors, options, eager=True)
             if trained or has_tangents():
                 return apply_plain(plan, tensors)
             results = empty_results(plan.outputs, tensors, options)

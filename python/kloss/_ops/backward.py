@@ -12,6 +12,7 @@ from .._distributed.groups import ShardIdentity
 from .._runtime.arrays import expect_storage
 from .._runtime.call import Options, Tensors, gradient_bits, gradient_names
 from .._runtime.contexts import current_capture
+from .._runtime.deferred_weight import DeferredWeight
 from .._runtime.engine import rescale, rescaled
 from .._runtime.results import empty_aligned_like, empty_results
 from .._runtime.torch_private import backward_reaches, is_plain, retains_graph
@@ -33,7 +34,7 @@ def save(ctx: Any, plan: ForwardPlan, tensors: Tensors, saved: Tensors) -> None:
     ctx.set_materialize_grads(False)
     # Autograd must not check its version: other calls may add to it before this one's backward.
     ctx.weight_grad = tensors.pop("weight_grad", None)
-    if not plan.computes_gradient:
+    if plan.may_run_backward:
         # An alias keeps the memory if `.data` is swapped. A tensor from inference mode has no
         # version by which autograd could notice a change, so it is copied.
         for name, tensor in tensors.items():
@@ -62,28 +63,53 @@ def _upstream(plan: ForwardPlan, given: tuple[Tensor | None, ...]) -> Tensors:
     return {"upstream." + name: value for name, value in pairs if value is not None}
 
 
+def _is_last(ctx: Any, saved: Tensors) -> bool:
+    """Whether what was saved may be overwritten."""
+    # A backward that is captured apart from its forward may be replayed without that forward.
+    replayed = current_capture(next(iter(saved.values()))) not in (0, ctx.capture)
+    if replayed:
+        ctx.replayed = saved
+    return not replayed and not retains_graph()
+
+
+def _scaled_gradients(ctx: Any, saved: Tensors, factor: Tensor) -> Tensors:
+    """The gradients that forward has computed, times one factor, or one for each row."""
+    gradients = {name: each for name, each in saved.items() if name.startswith("gradient.")}
+    if torch.compiler.is_compiling() or not is_plain([*gradients.values(), factor]):
+        if ctx.deferred is not None:
+            gradients["gradient.weight"] = _unscaled_weight(ctx.deferred, saved["gradient.weight"])
+        return {name: rescaled(each, factor) for name, each in gradients.items()}
+    workspace = None if ctx.deferred is None else gradients.pop("gradient.weight")
+    if not _is_last(ctx, saved):
+        gradients = {name: _copy(name, each) for name, each in gradients.items()}
+    rescale(gradients, factor)
+    if workspace is not None:
+        gradients["gradient.weight"] = ctx.deferred.finish(workspace, factor)
+    return gradients
+
+
+def _unscaled_weight(deferred: DeferredWeight, workspace: Tensor) -> Tensor:
+    """Compiled autograd cannot trace this, and breaks its graph."""
+    finish = torch.compiler.disable(deferred.finish)
+    gradient: Tensor = finish(workspace, workspace.new_ones((), dtype=torch.float32))
+    return gradient
+
+
 def _gradients(ctx: Any, saved: Tensors, upstream: Tensors) -> Tensors:
     plan: ForwardPlan = ctx.plan
+    if list(upstream) == [f"upstream.{plan.differentiated}"]:
+        return _scaled_gradients(ctx, saved, *upstream.values())
     options, tensors = plan.options, saved | upstream
+    tensors.pop("gradient.hidden", None)
     if ctx.weight_grad is not None:
         if backward_reaches(ctx.next_functions[plan.inputs.index("weight")][0]):
             tensors["weight_grad"] = ctx.weight_grad
         else:
             options = options | {"gradients": options["gradients"] & ~gradient_bits(["weight"])}
     if torch.compiler.is_compiling() or not is_plain(tensors.values()):
-        if not plan.computes_gradient:
-            return operators.backward(tensors, options)
-        return {name: rescaled(each, upstream["upstream.loss"]) for name, each in saved.items()}
+        return operators.backward(tensors, options)
 
-    # A backward that is captured apart from its forward may be replayed without that forward.
-    replayed = current_capture(next(iter(saved.values()))) not in (0, ctx.capture)
-    if replayed:
-        ctx.replayed = saved
-    is_last = not replayed and not retains_graph()
-    if plan.computes_gradient:
-        gradients = saved if is_last else {name: _copy(name, each) for name, each in saved.items()}
-        rescale(gradients, upstream["upstream.loss"])
-        return gradients
+    is_last = _is_last(ctx, saved)
     gradients = gradient_memory(tensors, options, is_last and ctx.overwrites)
     operators.run_backward(tensors, gradients, options, is_last)
     if "weight_grad" in tensors:

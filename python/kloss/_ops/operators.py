@@ -164,7 +164,9 @@ def _one_by_one(operator: Callable[..., list[Tensor]]) -> Callable[..., Any]:
 
 
 def _flops(tensors: Tensors, options: Options, with_gradient: bool) -> int:
-    """The FLOPs of the fewest GEMMs that the call needs."""
+    """The FLOPs of the fewest GEMMs that the call needs. With `among`, it may need none."""
+    if "among" in tensors:
+        return 0
     products = {"": int("kept" not in tensors), "teacher_": 1}
     if with_gradient:
         trained = names_in(options["gradients"], DIFFERENTIABLE)
@@ -178,7 +180,7 @@ def _flops(tensors: Tensors, options: Options, with_gradient: bool) -> int:
 
 def _forward_flops(*packed: Any, **_: Any) -> int:
     call = unpack(*packed)
-    return _flops(*call, ForwardPlan(*call).computes_gradient)
+    return _flops(*call, ForwardPlan(*call).differentiated is not None)
 
 
 def _backward_flops(*arguments: Any, **_: Any) -> int:

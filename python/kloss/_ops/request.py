@@ -54,7 +54,7 @@ class Request:
         mask: Tensor | None,
         vocab_size: int | None,
         shard: Shard | None,
-        skip_dropped_rows: bool,
+        skip_dropped_rows: bool | None,
         workspace_budget: int | None,
     ) -> None:
         self.tensors: Tensors = {}
@@ -70,8 +70,8 @@ class Request:
             self.given["vocab_size"] = vocab_size
         if shard is not None:
             self.add_shard(shard)
-        if skip_dropped_rows:
-            self.given["skip_dropped_rows"] = 1
+        if skip_dropped_rows is not None:
+            self.given["skip_dropped_rows"] = 1 if skip_dropped_rows else 0
         if workspace_budget is not None:
             if not 0 <= workspace_budget < 1 << 64:
                 raise ValueError(f"kloss: workspace_budget is {workspace_budget}; it counts bytes")
@@ -130,7 +130,9 @@ class Request:
             self.given["autocast"] = DTYPES.index(torch.get_autocast_dtype(device))
 
     def add_layer_options(self, layer: Linear) -> None:
-        self.set_flags(keep=layer.keep, wide_weight_gradient=layer.float32_sums)
+        self.set_flags(wide_weight_gradient=layer.float32_sums)
+        if layer.keep is not None:
+            self.given["keep" if layer.keep else "recompute"] = 1
         if layer.weight_grad is None or not torch.is_grad_enabled():
             return
         buffer = checks.constant("weight_grad", checks.tensor("weight_grad", layer.weight_grad))
@@ -223,13 +225,19 @@ class Request:
             weights = checks.tensor("class_weights", weights, rank=1)
             self.tensors["class_weights"] = checks.constant("class_weights", weights)
 
-    def add_ids(self, ids: Tensor) -> None:
-        if checks.tensor("ids", ids).shape == self.leading_shape:
+    def add_ids(self, ids: Tensor, name: str = "ids") -> None:
+        if checks.tensor(name, ids).shape == self.leading_shape:
             raise ArgumentError(
-                "kloss: `ids` has one element for each row, and needs a last dimension for each "
-                "row's K ids. For one, pass `ids`[..., None]"
+                f"kloss: `{name}` has one element for each row, and needs a last dimension for "
+                f"each row's K ids. For one, pass `{name}`[..., None]"
             )
-        self.tensors["ids"] = self.matrix("ids", ids)
+        self.tensors[name] = self.matrix(name, ids)
+
+    def add_among(self, among: Tensor | None) -> None:
+        """Its logits are always saved, so there is nothing to keep."""
+        if among is not None:
+            self.add_ids(among, "among")
+            self.given.pop("keep", None)
 
     def add_teacher(self, teacher: Teacher, kind: str | None, transform: Transform | None) -> None:
         """Comes after the student's `add_transform`, which a teacher's logits take by default."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._runtime import engine
 from .._runtime.call import Options, Tensors, is_dtensor, student_rows
+from .._runtime.deferred_weight import DeferredWeight
 from .._runtime.torch_private import under_torch_func
 from .._scores import TERM_OUTPUTS, TokenTerms
 from . import checks
@@ -85,7 +86,7 @@ class RowFunction:
             )
         if not has_graph:
             # There is no graph to walk, so the function is called again with detached terms.
-            detached = TokenTerms(*[each.detach().clone() for each in terms])
+            detached = _copied(TokenTerms(*[each.detach() for each in terms]))
             trains_more = self.function(detached, *slices).requires_grad
         else:
             trains_more = result.requires_grad and not _depends_only_on(result, nodes)
@@ -116,7 +117,14 @@ class RowFunction:
                 block |= {name: each.contiguous() for name, each in pairs if each is not None}
         return block
 
-    def run(self, verb: str, tensors: Tensors, results: Tensors, options: Options) -> int:
+    def run(
+        self,
+        _verb: str,
+        tensors: Tensors,
+        results: Tensors,
+        options: Options,
+        deferred: DeferredWeight | None,
+    ) -> int:
         """In place of `engine.run`: the library calls the function for each block of rows."""
         terms, blocks = self.terms_in(results), []
 
@@ -124,7 +132,7 @@ class RowFunction:
             blocks.append(self.differentiate(terms, slice(first, end)))
             return blocks[-1]
 
-        capture = engine.run("token_loss", tensors, results, options, callback)
+        capture = engine.run("token_loss", tensors, results, options, deferred, callback)
         if len(blocks) > 1:
             mixed = self.mixes_rows(terms, blocks)
             engine.refuse_if_mixed(mixed)

@@ -15,6 +15,7 @@ DIVERGENCES = (None, *_core.DIVERGENCES[1:])
 REDUCTIONS = _core.REDUCTIONS
 TAILS = _core.TAILS
 MOST_IDS = _core.MOST_IDS
+MOST_AMONG = _core.MOST_AMONG
 MOST_COLUMNS = _core.MOST_COLUMNS
 MOST_ROWS = _core.MOST_ROWS
 LEAST_SCALE = _core.LEAST_SCALE
@@ -47,7 +48,9 @@ Tensors = dict[str, Tensor]
 #   late                        under torch.func, where the gradient must wait for backward
 #   autocast                    the index in DTYPES that a Linear is cast to
 #   wide_weight_gradient        Linear.float32_sums
-#   inplace, keep, workspace_budget
+#   keep, recompute             Linear.keep is true, or is false
+#   kept_rows, held_bytes       what is kept if it is neither, and how much of the budget that takes
+#   inplace, workspace_budget
 #   shard_number, shard_start, check_calls, and the string group_name
 #   peer_groups                 the groups' names, for a mesh over which a DTensor splits its rows
 #   peer_replicas               how many ranks of that mesh hold each row

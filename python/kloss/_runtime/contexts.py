@@ -50,8 +50,9 @@ class ContextPool:
         return self.by_stream[stream]
 
     def start_spare_blas(self) -> None:
-        self.use(lambda _: self.spare.start_blas())
-        self.spare_has_blas = True
+        if not self.spare_has_blas:
+            self.use(lambda _: self.spare.start_blas())
+            self.spare_has_blas = True
 
     def is_abandoned(self) -> bool:
         """Whether its group has been destroyed, or its Shard deleted."""

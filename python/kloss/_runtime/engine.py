@@ -13,6 +13,7 @@ from .._distributed.groups import Peers
 from .arrays import expect_device, expect_storage, flattened, matrix_view, readable
 from .call import MEAN, TENSOR_OPTION, Options, Tensors, student_rows, width_of
 from .contexts import pool_for
+from .deferred_weight import DeferredWeight
 from .process import host_threads
 
 _VERBS = {name: number for number, name in enumerate(_core.VERBS)}
@@ -63,6 +64,7 @@ def run(
     tensors: Tensors,
     results: Tensors,
     options: Options,
+    deferred: DeferredWeight | None = None,
     function: Callable[[int, int], Tensors] | None = None,
 ) -> int:
     """Reads `tensors`, and writes `results`. Returns the number of the graph capture, or 0."""
@@ -75,7 +77,10 @@ def run(
     peers = _peers(verb, tensors, options) if "peer_groups" in options else None
     pool = pool_for(device, options, width_of(tensors) if "group_name" in options else 0)
     budget, threads = options.get("workspace_budget"), host_threads()
-    hooks = (function, pool.allocate, peers)
+    allocate, product = (
+        (pool.allocate, None) if deferred is None else (deferred.allocate, deferred.product)
+    )
+    hooks = (function, allocate, peers, options.get("held_bytes", 0), product)
     call = (_core.Context.run, _VERBS[verb])
     capture = None
     # Given the device, the binding checks the tensors itself, which is faster. If one needs
@@ -85,27 +90,28 @@ def run(
     if capture is None:
         converted = _converted(tensors, results, options)
         capture = pool.use(*call, *converted, None, budget, threads, *hooks)
-    if layers and not pool.spare_has_blas:
+    if layers:
         pool.start_spare_blas()
     return capture or 0
 
 
 def rescaled(gradient: Tensor, factor: Tensor) -> Tensor:
     """As the library's `rescale`, in which 0 stays 0 even if the factor is infinite or NaN."""
+    factor = factor[..., None] if factor.dim() > 0 else factor
     return torch.where(gradient == 0, gradient, (gradient.float() * factor).to(gradient.dtype))
 
 
 def rescale(gradients: Tensors, factor: Tensor) -> None:
-    """Multiplies in place, unless the factor turns out to be 1."""
+    """Multiplies in place, by one factor for each row, or by one unless it turns out to be 1."""
     device, threads = factor.device, host_threads()
     pool = pool_for(device, {}, 0)
     if pool.use(_core.Context.rescale, list(gradients.values()), factor, device, threads) is None:
-        factor = readable("upstream.loss", factor, {})
+        given, factor = factor, readable("upstream.loss", factor, {})
         for name, gradient in gradients.items():
             expect_storage(name, gradient)
             # A hook on saved tensors may return the gradient in any layout.
             if (matrix := matrix_view(gradient)) is None:
-                gradient.copy_(rescaled(gradient, factor))
+                gradient.copy_(rescaled(gradient, given))
             else:
                 pool.use(_core.Context.rescale, [matrix], factor, None, threads)
 

@@ -23,7 +23,7 @@ from .call import (
 )
 
 
-def _kept_dtype(tensors: Tensors, options: Options) -> torch.dtype:
+def kept_dtype(tensors: Tensors, options: Options) -> torch.dtype:
     """bfloat16 if the library will keep exponentials, and float32 if it will keep logits."""
     hidden = student_rows(tensors)
     dtype = cast_dtype(hidden, options)
@@ -35,6 +35,10 @@ def _kept_dtype(tensors: Tensors, options: Options) -> torch.dtype:
     return torch.bfloat16 if serves and not two_softmaxes else torch.float32
 
 
+def kept_width(tensors: Tensors) -> int:
+    return _columns("kept", tensors, {})
+
+
 def _empty_gradient(of: str, tensors: Tensors, options: Options) -> Tensor:
     source = tensors[of]
     is_cast = of != "logits" and cast_dtype(source, options) != source.dtype
@@ -44,9 +48,16 @@ def _empty_gradient(of: str, tensors: Tensors, options: Options) -> Tensor:
 
 
 def _size(axis: str, tensors: Tensors, options: Options) -> int:
+    if axis == "ids" and "among" in tensors:
+        return tensors["among"].shape[-1] + 1  # the label's place
     if axis == "ids":
         return tensors["ids"].shape[-1] if "ids" in tensors else 0
     return options["top_count"] if axis == "top" else width_of(tensors)
+
+
+def _columns(name: str, tensors: Tensors, options: Options) -> int:
+    axis, plus, multiple = _core.ARRAYS[name][1][1]
+    return (_size(axis, tensors, options) + plus + multiple - 1) // multiple * multiple
 
 
 def _empty_result(name: str, tensors: Tensors, options: Options) -> Tensor:
@@ -57,12 +68,12 @@ def _empty_result(name: str, tensors: Tensors, options: Options) -> Tensor:
     dtype = torch.int64 if "int64" in types else torch.float32
     shape: tuple[int, ...] = student.shape[:-1] if is_per_row(name, options) else ()
     if len(axes) == 2:
-        axis, plus, multiple = axes[1]
-        columns = (_size(axis, tensors, options) + plus + multiple - 1) // multiple * multiple
-        shape = (math.prod(shape), columns) if name in ("saved", "kept") else (*shape, columns)
-    return student.new_empty(
-        shape, dtype=_kept_dtype(tensors, options) if name == "kept" else dtype
-    )
+        if name == "kept" and "kept_rows" in options:
+            shape = (options["kept_rows"],)
+        elif name in ("saved", "kept"):
+            shape = (math.prod(shape),)
+        shape = (*shape, _columns(name, tensors, options))
+    return student.new_empty(shape, dtype=kept_dtype(tensors, options) if name == "kept" else dtype)
 
 
 def empty_results(names: Sequence[str], tensors: Tensors, options: Options) -> Tensors:

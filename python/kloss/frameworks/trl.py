@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 import sys
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kloss import Transform, objective
+from kloss import MOST_AMONG, Transform, objective, token_terms
 
 from ..compat._token_terms import in_hidden_type, label_terms
 from ._seams import find, parameters_of
@@ -37,7 +38,7 @@ def _over_support(target: Tensor, targets: Tensor, ids: Tensor, log_probs: Tenso
 
 
 def _log_probs(
-    keep: bool,
+    keep: bool | None,
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -51,17 +52,28 @@ def _log_probs(
     score_ids: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
     layer = in_hidden_type(hidden, weight, bias, round_logits=True, keep=keep)
-    options = {"scale": logit_scale, "softcap": final_logit_softcapping, "temperature": temperature}
-    lists = [each for each in (support_ids, score_ids) if each is not None]
+    options: dict[str, Any] = {
+        "scale": logit_scale,
+        "softcap": final_logit_softcapping,
+        "temperature": temperature,
+    }
     extras = [ours for theirs, ours in _EXTRAS.items() if theirs in outputs]
-    ids = torch.cat(lists, -1) if lists else None
-    found = label_terms(layer, targets, extras, ids, **options)
-    log_probs, scores = found["log_prob"], found.get("log_probs")
-    if support_ids is not None:
-        assert scores is not None
-        count = support_ids.shape[-1]
-        excess = _over_support(log_probs, targets, support_ids, scores[:, :count])
-        log_probs, scores = -excess, scores[:, count:] - (log_probs + excess)[:, None]
+    if support_ids is not None and score_ids is None and 0 < support_ids.shape[-1] <= MOST_AMONG:
+        log_probs, scores = token_terms(layer, targets, among=support_ids, **options).log_prob, None
+        # The extras are over the whole vocabulary, and seldom get a gradient.
+        whole = dataclasses.replace(layer, keep=bool(keep))
+        found = label_terms(whole, targets, extras, **options) if extras else {}
+    else:
+        lists = [each for each in (support_ids, score_ids) if each is not None]
+        found = label_terms(
+            layer, targets, extras, torch.cat(lists, -1) if lists else None, **options
+        )
+        log_probs, scores = found["log_prob"], found.get("log_probs")
+        if support_ids is not None:
+            assert scores is not None
+            count = support_ids.shape[-1]
+            excess = _over_support(log_probs, targets, support_ids, scores[:, :count])
+            log_probs, scores = -excess, scores[:, count:] - (log_probs + excess)[:, None]
     return (
         log_probs,
         found.get("entropy"),
@@ -73,7 +85,7 @@ def _log_probs(
 
 
 def _divergence(
-    keep: bool,
+    keep: bool | None,
     student_hidden: Tensor,
     student_weight: Tensor,
     student_bias: Tensor | None,
@@ -108,7 +120,7 @@ def _divergence(
 class _Replacement:
     """Stands for one of TRL's autograd functions."""
 
-    def __init__(self, original: Any, ours: Any, keep: bool) -> None:
+    def __init__(self, original: Any, ours: Any, keep: bool | None) -> None:
         self.original, self.ours, self.keep = original, ours, keep
         self.forward = original.forward
 
@@ -125,7 +137,7 @@ _SEAMS: dict[tuple[str, str], Any] = {
 }
 
 
-def patch(*, keep: bool = False) -> None:
+def patch(*, keep: bool | None = None) -> None:
     """Makes all of TRL's trainers use kloss. `keep` is that of `kloss.Linear`."""
     for (module, name), ours in _SEAMS.items():
         find("trl", f"{module}:{name}.forward", ["ctx", *parameters_of(ours)[1:]])

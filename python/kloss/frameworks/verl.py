@@ -24,7 +24,7 @@ _originals: dict[str, Any] = {}
 
 
 def _terms(
-    hidden: Tensor, weight: Tensor, labels: Tensor, keep: bool, **options: Any
+    hidden: Tensor, weight: Tensor, labels: Tensor, keep: bool | None, **options: Any
 ) -> tuple[Tensor, Tensor]:
     found = label_terms(in_hidden_type(hidden, weight, keep=keep), labels, ["entropy"], **options)
     return found["log_prob"], found["entropy"]
@@ -37,7 +37,7 @@ def _for_ppo(
     input_ids: Tensor,
     temperature: float = 1.0,
     *,
-    keep: bool,
+    keep: bool | None,
 ) -> tuple[Tensor, Tensor]:
     return _terms(hidden_states, vocab_weights, input_ids, keep, temperature=temperature)
 
@@ -50,7 +50,7 @@ def _linear_cross_entropy(
     reduction: str = "none",
     dist_process_group: dist.ProcessGroup | None = None,
     *,
-    keep: bool,
+    keep: bool | None,
 ) -> tuple[Tensor, Tensor]:
     """As verl's does, this leaves the hidden gradient for its caller to sum over the group."""
     kind = reduction.lower()
@@ -68,7 +68,7 @@ def _install(forward: Any, function: Any) -> None:
             vars(sys.modules[name])["linear_cross_entropy"] = function
 
 
-def patch(*, keep: bool = False) -> None:
+def patch(*, keep: bool | None = None) -> None:
     """Call it in each worker. `keep` is that of `kloss.Linear`."""
     if not _originals:
         forward = find("verl", f"{_MODULE}:FusedLinearForPPO.forward", parameters_of(_for_ppo)[:-1])

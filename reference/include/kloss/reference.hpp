@@ -14,10 +14,12 @@ namespace kloss::reference {
 struct Value {
   double exact = 0;
   double tolerance = 0;
+  bool may_be_nan = false;  ///< a summand is 0 times infinity, which a call may leave out or not
 
   Value& operator+=(const Value& other) {
     exact += other.exact;
     tolerance += other.tolerance;
+    may_be_nan |= other.may_be_nan;
     return *this;
   }
   friend Value operator*(double factor, const Value& value) {
@@ -113,6 +115,9 @@ struct Problem {
   double tail_floor = 1e-8;
   Matrix log_probs_upstream{};
   std::size_t top_count = 0;  ///< the columns of Result::top_ids
+  Table<std::int64_t> among{};
+  /// For a `renormalize` tail: nothing else is asked for, so the other columns are not read.
+  bool reads_only_ids = false;
 
   bool has(Term term) const;
 };

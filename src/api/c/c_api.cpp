@@ -76,9 +76,17 @@ kloss_status run(kloss_context* context, Verb verb, const kloss_source* logits,
     c.teacher = complete(name, "targets.teacher", c.targets.teacher, KLOSS_SOURCE_INIT);
     if (saved != nullptr || (c.logits.rows == 0 && verb != Verb::forward_backward))
       c.saved = {const_cast<float*>(saved), KLOSS_FLOAT32};
-    const Sizes sizes{c.logits.rows,         c.logits.width,     c.logits.features,
-                      c.teacher.rows,        c.teacher.width,    c.teacher.features,
-                      c.targets.class_count, c.targets.id_count, c.outputs.top_count};
+    const Sizes sizes{c.logits.rows,
+                      c.logits.width,
+                      c.logits.features,
+                      c.teacher.rows,
+                      c.teacher.width,
+                      c.teacher.features,
+                      c.targets.class_count,
+                      c.targets.id_count,
+                      c.outputs.top_count,
+                      c.targets.among_count,
+                      c.logits.kept_rows != 0 ? c.logits.kept_rows : c.logits.rows};
     FromC visit{name, context->memory, sizes};
     FieldTable(request, visit, c).walk();
   };

@@ -51,6 +51,12 @@ struct FromC {
     if (given != 0) value = static_cast<Value>(given);
   }
 
+  /// A negative number stands for false.
+  void operator()(const OptionField& /*field*/, std::optional<bool>& value,
+                  const std::int32_t& given) const {
+    if (given != 0) value = given > 0;
+  }
+
   void operator()(const OptionField& field, std::optional<double>& value,
                   const kloss_factor& given) const {
     if (given.number == nullptr) return;

@@ -37,10 +37,11 @@ std::int64_t set_shape(const Request& request, const Checker& checker, const Ran
 }
 
 /// 0 for an array that is not a matrix, which the table refuses.
-std::int64_t id_count(const Checker& checker, const char* name, const Input& ids) {
+std::int64_t id_count(const Checker& checker, const char* name, const Input& ids,
+                      int most = most_ids) {
   if (ids.rank != 2) return 0;
-  if (ids.extent[1] < 1 || ids.extent[1] > most_ids)
-    checker.refuse(name, " has ", ids.extent[1], " columns; it must have from 1 to ", most_ids);
+  if (ids.extent[1] < 1 || ids.extent[1] > most)
+    checker.refuse(name, " has ", ids.extent[1], " columns; it must have from 1 to ", most);
   return ids.extent[1];
 }
 
@@ -58,17 +59,20 @@ std::int64_t check_fields(const Request& request, Checker& checker, const Ranks*
       },
       [&](const ArrayField& field, const Output& array, const auto&) {
         if (in_place && &array == &request.gradient.array) return;
-        checker.check(field, array, &array != &request.saved || request.verb == Verb::forward);
+        checker.check(field, array, &array != &request.saved || request.verb != Verb::backward);
       }};
   const std::int64_t rows = request.logits.with_rows().extent[0];
-  checker.sizes = {.rows = rows,
-                   .width = request.logits.width(),
-                   .features = request.logits.layer.hidden.extent[1],
-                   .teacher_rows = rows,
-                   .teacher_width = request.teacher.width(),
-                   .teacher_features = request.teacher.layer.hidden.extent[1],
-                   .ids = id_count(checker, "`targets.ids`", request.targets.ids),
-                   .top = id_count(checker, "`outputs.top_ids`", request.outputs.top_ids)};
+  checker.sizes = {
+      .rows = rows,
+      .width = request.logits.width(),
+      .features = request.logits.layer.hidden.extent[1],
+      .teacher_rows = rows,
+      .teacher_width = request.teacher.width(),
+      .teacher_features = request.teacher.layer.hidden.extent[1],
+      .ids = id_count(checker, "`targets.ids`", request.targets.ids),
+      .top = id_count(checker, "`outputs.top_ids`", request.outputs.top_ids),
+      .among = id_count(checker, "`targets.among`", request.targets.among, most_among),
+      .kept_rows = std::min(std::max<std::int64_t>(request.logits.layer.kept.extent[0], 1), rows)};
   FieldTable(request, visit).student();
   checker.sizes.classes = set_shape(request, checker, ranks, block);
   FieldTable(request, visit).rest();

@@ -19,6 +19,10 @@ std::string describe(const DataError& error) {
     return joined("`objective.", transform, ".row_temperatures` holds ", error.value, in_row,
                   "; it must lie in [", least_scale, ", ", most_scale, "]");
   };
+  const auto outside = [&](const char* ids) {
+    return joined("`targets.", ids, "` holds ", error.index, in_row, "; an id must lie in [0, ",
+                  error.vocab_size, ") or be -1, which is padding");
+  };
   const auto difference = [&](const char* what) {
     return disagreement(joined("ranks 0 and ", error.rank), what);
   };
@@ -36,9 +40,8 @@ std::string describe(const DataError& error) {
       return joined("the largest of `targets.class_weights` that the loss uses is ", error.value,
                     "; it must lie in [2^-48, 2^48]. Multiply them all by one constant, which "
                     "leaves a mean unchanged");
-    case DataError::of_id:
-      return joined("`targets.ids` holds ", error.index, in_row, "; an id must lie in [0, ",
-                    error.vocab_size, ") or be -1, which is padding");
+    case DataError::of_id: return outside("ids");
+    case DataError::of_among: return outside("among");
     case DataError::of_repeated_id:
       return joined("`targets.ids` holds ", error.index, " more than once", in_row,
                     "; a teacher's ids must differ, so pad with -1");

@@ -1,6 +1,7 @@
 // Plain products of matrices, which are all row-major.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 
@@ -32,6 +33,9 @@ struct Product {
   bool accumulate = false;
   const Unscale* unscale = nullptr;  ///< multiplies the product, if given
   bool allow_tf32 = false;
+  /// The tokens are the rows, or the inner axis if `left` is transposed. A counted Gemm covers only
+  /// the tiles that hold live tokens, and writes nothing if there are none. Other Gemms cover all.
+  LiveRows tokens{};
 
   /// A part that does not start the inner axis is added to the result.
   Product part(const Range& down, const Range& across, const Range& along) const {
@@ -57,6 +61,7 @@ class Gemm {
 
   void run(const Product& product, std::span<char> scratch) const {
     if (product.rows == 0 || product.columns == 0) return;
+    if (observer) observer(product);
     if (product.inner > 0) return multiply(product, scratch);
     if (product.accumulate) return;
     launch(backend_, CopyJob::fill({product.result}, product.rows, product.columns, 0));
@@ -64,9 +69,9 @@ class Gemm {
 
   /// Writes a block of the layer's logits to `target`, by way of `unrounded`. That is `target`
   /// itself, unless the layer `needs_unrounded`.
-  void compute_logits(const LayerBlock& layer, std::int64_t rows, std::int64_t columns,
-                      const Matrix& target, const Matrix& unrounded,
-                      std::span<char> scratch) const {
+  void compute_logits(const LayerBlock& layer, std::int64_t columns, const Matrix& target,
+                      const Matrix& unrounded, std::span<char> scratch) const {
+    const std::int64_t rows = layer.live.most;
     const bool has_bias = layer.bias.data != nullptr;
     if (has_bias) launch(backend_, CopyJob{{layer.bias}, {unrounded}, rows, columns});
     run({.left = {layer.hidden},
@@ -76,7 +81,8 @@ class Gemm {
          .columns = columns,
          .inner = layer.features,
          .accumulate = has_bias,
-         .allow_tf32 = layer.allow_tf32},
+         .allow_tf32 = layer.allow_tf32,
+         .tokens = layer.live},
         scratch);
     if (unrounded.type != target.type)
       launch(backend_, CopyJob{{unrounded}, {target}, rows, columns});
@@ -87,6 +93,9 @@ class Gemm {
 
   /// Does any set-up that allocates or may fail. It runs before a call writes anything.
   virtual void start() {}
+
+  /// For tests: sees each product.
+  std::function<void(const Product&)> observer;
 
  protected:
   /// No extent is 0.
@@ -99,6 +108,9 @@ std::unique_ptr<Gemm> make_gemm(const Backend& backend);
 std::unique_ptr<Gemm> make_kokkos_gemm(const Backend& backend);
 /// Defined if Kokkos has CUDA.
 std::unique_ptr<Gemm> make_cublas_gemm(const Backend& backend);
+/// Defined if the build has CUTLASS. This Gemm is counted. It serves the products of a bfloat16
+/// layer, if all matrices have rows on 16-byte boundaries.
+std::unique_ptr<Gemm> make_hopper_gemm(const Backend& backend);
 
 /// The name of the host's BLAS, such as its file's. It is empty if the build has none.
 std::string host_blas();

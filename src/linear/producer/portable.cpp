@@ -64,9 +64,8 @@ class PortableProducer final : public Producer {
         tiles.student = {tiles.gradient.at(0, third), block.gradient.pitch / 2, Type::float32};
       }
       tiles.width = tiles.columns;
-      gemm_.compute_logits(production.layer.from_column(first), block.rows, tiles.columns,
-                           tiles.student, borrows ? tiles.student : buffers.unrounded,
-                           buffers.scratch);
+      gemm_.compute_logits(production.layer.from_column(first), tiles.columns, tiles.student,
+                           borrows ? tiles.student : buffers.unrounded, buffers.scratch);
       consume(production, tiles, first, tiling.columns);
       first += tiles.columns;
     }
@@ -90,7 +89,7 @@ class PortableProducer final : public Producer {
     } else {
       kernels_.run(tiles, pass);
     }
-    if (tiles.chosen.count > 0) launch(backend_, GatherJob{tiles});
+    if (tiles.chosen.logits != nullptr) launch(backend_, GatherJob{tiles});
   }
 
   struct Buffers {

@@ -57,6 +57,8 @@ class Producer {
   virtual const char* name() const = 0;
   /// Whether the terms run inside the GEMM. Only such a GEMM can be told by the device not to run.
   virtual bool is_fused() const = 0;
+  /// Its companion, which also reads its rows' count on the device, or null.
+  virtual const Gemm* counted_gemm() const { return nullptr; }
   virtual Tiling tiling(const LayerBlock& layer, std::int64_t rows, std::int64_t columns) const = 0;
   /// The block is not empty.
   virtual void run(const Production& production, const Tiling& tiling,
@@ -71,6 +73,6 @@ std::unique_ptr<Producer> make_portable_producer(const Backend& backend, const G
 /// The device's own producer, or null if this build has none for it.
 std::unique_ptr<Producer> make_fused_producer(const Backend& backend);
 /// Defined if the build has CUTLASS. Null unless the device is a Hopper.
-std::unique_ptr<Producer> make_hopper_producer(int device, void* stream, int multiprocessors);
+std::unique_ptr<Producer> make_hopper_producer(const Backend& backend);
 
 }  // namespace kloss::detail

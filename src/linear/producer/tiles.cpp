@@ -9,8 +9,7 @@ constexpr int most_folds = 24;
 }  // namespace
 
 TileRunner::TileRunner(const Resources& resources, const LayerBlock& layer, const LossSpec* spec,
-                       const Blocking& blocking, bool carries, std::size_t least_bytes,
-                       Arena& arena)
+                       const Blocking& blocking, bool carries, Arena& arena)
     : backend_(resources.backend),
       producer_(*resources.producer),
       tiling_(producer_.tiling(layer, blocking.rows, blocking.columns)),
@@ -22,13 +21,9 @@ TileRunner::TileRunner(const Resources& resources, const LayerBlock& layer, cons
   if (spec != nullptr && spec->argmax) argmax_bounds_ = arena.take<float>(blocking.rows);
   folded_words_ =
       arena.take<std::uint32_t>(tiling_.most_tiles > most_folds ? words * most_folds : 0);
-  const std::size_t word_bytes =
-      round_up(words * tiling_.most_tiles * sizeof(std::uint32_t), Arena::alignment);
-  char* const memory = arena.take<char>(
-      static_cast<std::int64_t>(std::max(word_bytes + tiling_.scratch_bytes, least_bytes)));
-  if (memory == nullptr) return;
-  words_ = reinterpret_cast<std::uint32_t*>(memory);
-  scratch_ = {memory + word_bytes, tiling_.scratch_bytes};
+  words_ = arena.take<std::uint32_t>(words * tiling_.most_tiles);
+  scratch_ = {arena.take<char>(static_cast<std::int64_t>(tiling_.scratch_bytes)),
+              tiling_.scratch_bytes};
 }
 
 void TileRunner::start(const RowMemory& rows) const {
@@ -37,7 +32,7 @@ void TileRunner::start(const RowMemory& rows) const {
 }
 
 void TileRunner::run(Production production) const {
-  if (production.block.rows == 0 || production.block.columns == 0) return;
+  if (production.layer.live.most == 0 || production.block.columns == 0) return;
   production.argmax_bounds = argmax_bounds_;
   producer_.run(production, tiling_, scratch_);
 }

@@ -8,15 +8,13 @@ namespace kloss::detail {
 /// Runs the context's producer, and merges the statistics of its tiles.
 class TileRunner {
  public:
-  /// `spec` is that of the statistics, or null if there are none. The tiles' memory has at least
-  /// `least_bytes`.
+  /// `spec` is that of the statistics, or null if there are none.
   TileRunner(const Resources& resources, const LayerBlock& layer, const LossSpec* spec,
-             const Blocking& blocking, bool carries, std::size_t least_bytes, Arena& arena);
+             const Blocking& blocking, bool carries, Arena& arena);
 
   const Tiling& tiling() const { return tiling_; }
-  /// The tiles' statistics, and then the producer's scratch. It is free between productions, once
-  /// those statistics have been used.
-  std::uint32_t* memory() const { return words_; }
+  /// Where a production's statistics go.
+  std::uint32_t* words() const { return words_; }
 
   /// Runs before a group's first production.
   void start(const RowMemory& rows) const;

@@ -12,8 +12,9 @@ namespace kloss::detail {
 
 inline constexpr int halves_per_access = wide_bytes / sizeof(bfloat16);
 
-/// Computes each row's reference logit by a dot product, and clears `out_of_range`. It need not be
-/// accurate, since the statistics do not depend on it, but must not exceed the GEMM's own result.
+/// Computes each row's reference logit by a dot product, and clears `out_of_range`. The reference
+/// only sets the scale of what is stored, so it may be inexact. It is lowered by a margin, so that
+/// it never exceeds the logit that the GEMM computes for the same column.
 struct ReferenceJob {
   static constexpr const char* label = "kloss::references";
 
@@ -88,7 +89,8 @@ struct Exponentials {
   }
 };
 
-/// Multiplies each row of each tile by the power of two that gives it its whole row's scale.
+/// The portable producer may have stored each tile of a row at a scale of its own. This multiplies
+/// each tile by a power of two, so that the whole row has one scale.
 struct RebaseJob {
   static constexpr const char* label = "kloss::rebase";
 

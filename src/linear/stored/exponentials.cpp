@@ -18,48 +18,52 @@ class ExponentialForm final : public StoredForm {
         student_(*setup.call.student),
         is_fused_(setup.resources.producer->is_fused()),
         has_exponentials_(student_.kept || (setup.work.gradient &&
-                                            setup.call.can_store_exponentials(setup.shape.spec))),
-        hidden_(setup, setup.call.student, false, arena),
-        tiles_(setup.resources, student_, setup.work.statistics ? &setup.shape.spec : nullptr,
-               setup.blocking, setup.work.statistics && !setup.has_whole_rows(), shared_bytes(),
-               arena) {
+                                            setup.call.can_store_exponentials(setup.shape.spec))) {
     const std::int64_t rows = setup.blocking.rows;
+    const bool whole_rows = setup.has_whole_rows();
     if (setup.chosen.has_top_k()) logits_ = take_block(arena, setup.blocking, Type::float32);
     references_ = arena.take<float>(has_exponentials_ ? rows : 0);
-    if (!setup.work.gradient) return;
-    factors_ = arena.take<float>(has_exponentials_ ? rows : 0);
-    group_sums_ = shares_sums() ? reinterpret_cast<float*>(tiles_.memory())
-                                : arena.take<float>(setup.group_sum_count());
-    scaled_ = shares_scaled() ? Matrix{tiles_.memory(), student_.features, Type::bfloat16}
-                              : take_hidden(arena, setup.call.weight_gradient ? rows : 0, student_);
-    if (!student_.kept) exponentials_ = take_block(arena, setup.blocking, Type::bfloat16);
-    scratch_ = take_scratch(arena, setup.resources.gemm, setup.blocking, Type::bfloat16);
+    if (setup.work.gradient) {
+      factors_ = arena.take<float>(has_exponentials_ ? rows : 0);
+      if (!student_.kept) exponentials_ = take_block(arena, setup.blocking, Type::bfloat16);
+    }
+    // A later block's production needs the hidden states again, and the portable one its tiles.
+    if (!whole_rows) hidden_.emplace(setup, setup.call.student, arena);
+    const Arena before_tiles = arena;
+    // The portable producer needs its tiles' statistics whenever it stores exponentials.
+    const bool has_parts =
+        setup.work.statistics || (!is_fused_ && student_.kept_rows < setup.shape.rows);
+    tiles_.emplace(setup.resources, student_, has_parts ? &setup.shape.spec : nullptr,
+                   setup.blocking, setup.work.statistics && !whole_rows, arena);
+    if (whole_rows) hidden_.emplace(setup, setup.call.student, arena);
+    if (setup.work.gradient)
+      take_gradient_memory(arena, whole_rows || is_fused_ ? before_tiles : arena, Type::bfloat16);
   }
 
   void start(const Block& whole, const RowGroup& rows) const override {
-    hidden_.start(rows);
-    tiles_.start(rows.memory);
-    if (!has_exponentials_) return;
+    hidden_->start(rows);
+    tiles_->start(rows.memory);
+    if (!stores(rows)) return;
     const Range all{0, whole.columns};
-    launch(backend(), ReferenceJob{rows.block_of(whole, all), hidden_.layer(rows, all),
+    launch(backend(), ReferenceJob{rows.block_of(whole, all), hidden_->layer(rows, all),
                                    setup_.chosen.ids(), references_, rows.memory.state});
   }
 
   void round(const Step& step, Pass::Kind kind) const override {
     Production first = production(step, kind);
     // Only the last block's exponentials stay: each block overwrites those of the block before.
-    if (has_exponentials_ && step.place.last) first.references = references_;
+    if (stores(step.rows) && step.place.last) first.references = references_;
     first.logits = logits_;
-    tiles_.run(first);
-    tiles_.merge(first.block, step.rows.memory, step.place);
+    tiles_->run(first);
+    tiles_->merge(first.block, step.rows.memory, step.place);
     Block with_logits = first.block;
     with_logits.student = logits_;
     // A top-k reads only the narrow tiles with the highest maxima, unless those leave out columns.
     const bool sets_aside = first.block.spec.labels || first.block.spec.sums_tail;
-    setup_.chosen.after_first_round(with_logits, step.rows.memory, step.place,
-                                    is_fused_ && !sets_aside
-                                        ? Tiles{tiles_.parts(first.block), tiles_.tiling().columns}
-                                        : Tiles{});
+    setup_.chosen.after_first_round(
+        with_logits, step.rows.memory, step.place,
+        is_fused_ && !sets_aside ? Tiles{tiles_->parts(first.block), tiles_->tiling().columns}
+                                 : Tiles{});
     if (first.references != nullptr) rebase(first.block, step.rows);
   }
 
@@ -68,11 +72,11 @@ class ExponentialForm final : public StoredForm {
     const Block& block = direct.block;
     const FromExponentials way = from_exponentials(block.spec, entropy_gradient);
     if (way == FromExponentials::not_at_all) {
-      tiles_.run(direct);
+      tiles_->run(direct);
       setup_.chosen.scatter(block);
-      return {block.gradient, scaled_};
+      return {block.gradient};
     }
-    if (!student_.kept && !step.is_stored) recompute(step);
+    if (!step.rows.is_kept && !step.is_stored) recompute(step);
     const Exponentials stored = exponentials_in(block, step.rows);
     const bool rewrites = way == FromExponentials::by_pass;
     if (rewrites) launch(backend(), RewriteJob<false>{stored, factors_});
@@ -82,31 +86,25 @@ class ExponentialForm final : public StoredForm {
       launch(backend(), FactorJob{stored, factors_, rewrites, end_column});
       direct.state = step.rows.memory.state;
       direct.factors = factors_;
-      is_fused_ ? tiles_.run(direct) : launch(backend(), RewriteJob<true>{stored, factors_});
+      is_fused_ ? tiles_->run(direct) : launch(backend(), RewriteJob<true>{stored, factors_});
     }
     setup_.chosen.scatter(block, factors_);
-    return {block.gradient, scaled_, nullptr, step.whole.columns > 0 ? factors_ : nullptr};
+    return {block.gradient, nullptr, step.whole.columns > 0 ? factors_ : nullptr};
   }
 
  private:
-  // The tiles' memory also holds the sums of the hidden gradient, and after those the scaled hidden
-  // states, unless a later block's production would overwrite them.
-  bool shares_sums() const { return is_fused_ || setup_.has_whole_rows(); }
-  bool shares_scaled() const { return setup_.has_whole_rows() && setup_.call.weight_gradient; }
-
-  std::size_t shared_bytes() const {
-    return std::max(
-        shares_sums() ? setup_.group_sum_count() * sizeof(float) : 0,
-        shares_scaled() ? setup_.blocking.rows * student_.features * sizeof(bfloat16) : 0);
+  bool stores(const RowGroup& rows) const {
+    return has_exponentials_ && (rows.is_kept || setup_.work.gradient);
   }
 
   Production production(const Step& step, Pass::Kind kind) const {
     Block block = step.rows.block_of(step.whole, step.columns);
+    // The kept rows come first, so the groups after them can reuse their memory.
     block.student = block.gradient =
-        student_.kept ? student_.kept->from(step.rows.first) : exponentials_;
-    return {hidden_.layer(step.rows, step.columns),
+        student_.kept.value_or(exponentials_).from(step.rows.is_kept ? step.rows.first : 0);
+    return {hidden_->layer(step.rows, step.columns),
             block,
-            {kind, step.rows.memory.statistics, tiles_.memory()}};
+            {kind, step.rows.memory.statistics, tiles_->words()}};
   }
 
   Exponentials exponentials_in(const Block& block, const RowGroup& rows) const {
@@ -117,12 +115,13 @@ class ExponentialForm final : public StoredForm {
   void rebase(const Block& block, const RowGroup& rows) const {
     if (is_fused_) return;
     launch(backend(),
-           RebaseJob{exponentials_in(block, rows), tiles_.parts(block), tiles_.tiling().columns});
+           RebaseJob{exponentials_in(block, rows), tiles_->parts(block), tiles_->tiling().columns});
   }
 
   void recompute(const Step& step) const {
     Production again = production(step, Pass::first_round);
     again.references = references_;
+    again.block.chosen.logits = nullptr;
     LossSpec& spec = again.block.spec;
     if (is_fused_) {
       again.pass.words = nullptr;
@@ -130,18 +129,17 @@ class ExponentialForm final : public StoredForm {
       spec.entropy = spec.smoothed = spec.argmax = spec.sums_tail = false;
       spec.top_k = Divergence::none;
     }
-    tiles_.run(again);
+    tiles_->run(again);
     rebase(again.block, step.rows);
   }
 
   const LinearSource& student_;
   bool is_fused_;
   bool has_exponentials_;  ///< this call stores them, or finds them in LinearSource::kept
-  GroupHidden hidden_;
-  TileRunner tiles_;
+  std::optional<GroupHidden> hidden_;
+  std::optional<TileRunner> tiles_;
   Matrix exponentials_;
   Matrix logits_;  ///< for a top-k
-  Matrix scaled_;  ///< the hidden states times the rows' factors, for the weight's gradient
   float* references_ = nullptr;
   float* factors_ = nullptr;
 };

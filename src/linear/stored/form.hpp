@@ -1,28 +1,9 @@
 // What a block of a linear source's logits is stored as, between its GEMM and the gradient's GEMMs.
 #pragma once
 
-#include "linear/blocks.hpp"
 #include "linear/layer_gradient.hpp"
 
 namespace kloss::detail {
-
-/// What the parts of a HeadLoop are built from.
-struct HeadSetup {
-  Resources resources;
-  const LinearCall& call;
-  ChosenSteps chosen;
-  Block shape;  ///< has the call's rows, and at least its columns
-  Work work;
-  Blocking blocking;
-
-  bool has_whole_rows() const { return blocking.columns >= shape.columns; }
-
-  /// The floats that LayerGradient needs for one group's hidden gradient.
-  std::int64_t group_sum_count() const {
-    const bool needed = work.gradient && LayerGradient::sums_by_group(resources, call);
-    return needed ? blocking.rows * call.student->features : 0;
-  }
-};
 
 /// One block's turn in one pass.
 struct Step {
@@ -47,16 +28,30 @@ class StoredForm {
   /// Turns the block into its gradient.
   virtual GradientValues gradient(const Step& step, bool entropy_gradient) const = 0;
 
-  /// Memory for LayerGradient. A form may use it too, while LayerGradient does not.
-  float* group_sums() const { return group_sums_; }
-  std::span<char> scratch() const { return scratch_; }
+  /// The spec of the statistics that `gradient` leaves.
+  virtual LossSpec statistics_spec() const { return setup_.shape.spec; }
+  const GradientMemory& gradient_memory() const { return memory_; }
 
  protected:
   const Backend& backend() const { return setup_.resources.backend; }
 
+  /// Takes the GradientMemory from `later`. That is a copy of `arena` from before it gave out the
+  /// memory that is free while the gradient's GEMMs run.
+  void take_gradient_memory(Arena& arena, Arena later, Type block_type) {
+    const LinearCall& call = setup_.call;
+    const std::int64_t rows = setup_.blocking.rows;
+    memory_.scratch = setup_.take_scratch(later, block_type);
+    Arena beside_sums = later;
+    if (call.hidden_gradient) memory_.sums = later.take<float>(rows * call.student->features);
+    if (call.weight_gradient)
+      memory_.scaled =
+          take_hidden(setup_.has_whole_rows() ? beside_sums : later, rows, *call.student);
+    arena.cover(later);
+    arena.cover(beside_sums);
+  }
+
   HeadSetup setup_;
-  float* group_sums_ = nullptr;
-  std::span<char> scratch_;
+  GradientMemory memory_;
 };
 
 // Each takes its memory from `arena`.

@@ -22,7 +22,7 @@ class LogitForm final : public StoredForm {
       : StoredForm(setup),
         scales_(setup.work.gradient && setup.call.student &&
                 setup.call.student->weight.type == Type::float16),
-        needs_statistics_(setup.call.function != nullptr ||
+        needs_statistics_(setup.call.function != nullptr || setup.chosen.restricts() ||
                           (scales_ && !(setup.work.statistics && is_bounded_by_factors(setup)))),
         student_(BlockSource::student(setup, arena)),
         teacher_(BlockSource::teacher(setup, arena)),
@@ -31,16 +31,17 @@ class LogitForm final : public StoredForm {
                         setup.work.statistics && !setup.has_whole_rows(), arena),
                  setup.chosen, largest_block(), arena),
         gradient_(student_.buffer()) {
-    scratch_ = take_scratch(arena, setup.resources.gemm, setup.blocking, gradient_.type);
+    take_gradient_memory(arena, arena, gradient_.type);
     if (!setup.work.gradient || !setup.call.student) return;
-    group_sums_ = arena.take<float>(setup.group_sum_count());
 
     // The GEMMs take the gradient in the weight's type.
     const Type type = setup.call.student->weight.type;
     if (type == gradient_.type) return;
     // A 16-bit gradient can overwrite the first half of each float32 row, if the whole row is read
-    // before any of it is written, or if the logits are in `kept` and not here.
-    if (setup.call.student->kept || setup.resources.kernels.slices(largest_block()) == 1 ||
+    // before any of it is written, or if the logits are in `kept` or not needed.
+    const bool all_kept = setup.call.student->kept && setup.call.kept_rows() == setup.shape.rows;
+    if (all_kept || setup.chosen.restricts() ||
+        setup.resources.kernels.slices(largest_block()) == 1 ||
         (reduces_with_gradient(setup.shape) && sweeper_.reads_once(largest_block()))) {
       gradient_ = {gradient_.data, 2 * gradient_.pitch, type};
     } else {
@@ -63,10 +64,12 @@ class LogitForm final : public StoredForm {
 
   GradientValues gradient(const Step& step, bool /*entropy_gradient*/) const override {
     const RowGroup& rows = step.rows;
-    const Block block = materialize(step);
+    // A restricted softmax's gradient needs only the logits that have been gathered.
+    const Block block = materialize(
+        {step.whole, rows, step.columns, step.place, step.is_stored || setup_.chosen.restricts()});
     if (scales_ && step.place.first)
       launch(backend(), GradientScaleJob{block.spec, rows.memory, needs_statistics_});
-    reduces_with_gradient(step.whole) ? sweeper_.run_alone(backend(), block, rows.memory)
+    reduces_with_gradient(step.whole) ? sweeper_.run_alone(block, rows.memory)
                                       : sweeper_.gradient(block, rows.memory);
     if (!setup_.call.student && rows.order != nullptr) {
       launch(backend(), CopyJob{.source = {block.gradient},
@@ -75,7 +78,7 @@ class LogitForm final : public StoredForm {
                                 .columns = step.columns.count,
                                 .accumulate = step.whole.accumulate});
     }
-    return {block.gradient, student_.hidden(), scales_ ? &rows.memory.state->unscale : nullptr};
+    return {block.gradient, scales_ ? &rows.memory.state->unscale : nullptr};
   }
 
  private:
@@ -91,8 +94,8 @@ class LogitForm final : public StoredForm {
 
   Block materialize(const Step& step) const {
     Block block = step.rows.block_of(step.whole, step.columns);
-    block.student = student_.logits(step, scratch_);
-    if (block.spec.has_teacher()) block.teacher = teacher_.logits(step, scratch_);
+    block.student = student_.logits(step, memory_.scratch);
+    if (block.spec.has_teacher()) teacher_.give_to(block, step, memory_.scratch);
     if (setup_.call.student || step.rows.order != nullptr) {
       block.gradient = gradient_;
       block.accumulate = false;
@@ -103,7 +106,7 @@ class LogitForm final : public StoredForm {
   }
 
   bool scales_;  ///< a float16 gradient is scaled into its range
-  /// That scale, or the function of token_loss, needs the statistics. This rules out a single read.
+  /// That scale, the function of token_loss or a restricted softmax needs the statistics first.
   bool needs_statistics_;
   BlockSource student_;
   BlockSource teacher_;

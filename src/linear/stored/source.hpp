@@ -7,16 +7,12 @@ namespace kloss::detail {
 /// A layer's hidden states, for one group of rows at a time.
 class GroupHidden {
  public:
-  /// Takes memory for a copy if the rows are reordered, or if `has_room` asks for it.
-  GroupHidden(const HeadSetup& setup, const std::optional<LinearSource>& linear, bool has_room,
-              Arena& arena);
+  /// Takes memory for a copy if the rows are reordered.
+  GroupHidden(const HeadSetup& setup, const std::optional<LinearSource>& linear, Arena& arena);
 
   /// Runs first in each group.
   void start(const RowGroup& rows) const;
   LayerBlock layer(const RowGroup& rows, const Range& columns) const;
-  /// The copy's memory. The weight's gradient may put the hidden states there, with zeros for the
-  /// rows that have no gradient, whose logits no longer matter.
-  const Matrix& room() const { return copy_; }
 
  private:
   const Backend& backend_;
@@ -32,18 +28,20 @@ class BlockSource {
 
   /// The workspace for one block. It has every block's type, and no block is less aligned.
   const Matrix& buffer() const { return buffer_; }
-  const Matrix& hidden() const { return hidden_.room(); }
 
   void start(const RowGroup& rows) const { hidden_.start(rows); }
   /// The next call overwrites the result.
   Matrix logits(const Step& step, std::span<char> scratch) const;
+  /// Makes those logits the block's teacher. A stored teacher is read where it is.
+  void give_to(Block& block, const Step& step, std::span<char> scratch) const;
 
  private:
   /// `stored` is used if there is no `linear`.
   BlockSource(const HeadSetup& setup, const std::optional<LinearSource>& linear,
-              const Matrix& stored, bool weight_gradient, Arena& arena);
+              const Matrix& stored, Arena& arena);
 
-  Resources resources_;
+  const Backend& backend_;
+  const Gemm& gemm_;
   const std::optional<LinearSource>& linear_;
   GroupHidden hidden_;
   bool reads_kept_;  ///< `backward` finds the logits in LinearSource::kept

@@ -23,7 +23,8 @@ struct Lookahead {
     const int count = Least{}(slicing.columns, block.columns - first);
     prefetch_range(block.student.at(row, first), count * size_of(block.student.type));
     if (!block.spec.has_teacher()) return;
-    prefetch_range(block.teacher.at(row, first), count * size_of(block.teacher.type));
+    prefetch_range(block.teacher.at(block.teacher_row(row), first),
+                   count * size_of(block.teacher.type));
   }
 
   /// Prefetches this team's words of the mailbox, a later team's slice, and the task that a still

@@ -30,10 +30,11 @@ class StagedSlice : Slice<typename Variant::Student> {
         teacher_(student_ + slicing.student_bytes) {}
 
   KLOSS_DEVICE_INLINE void start_loading(const TeamCopies& copies) const {
-    stage<Student>(copies, block_.student, student_);
+    stage<Student>(copies, block_.student.at(row_), student_);
     if (!spec_.has_teacher()) return;
-    with_storage(block_.teacher.type,
-                 [&](auto type) { stage<decltype(type)>(copies, block_.teacher, teacher_); });
+    with_storage(block_.teacher.type, [&](auto type) {
+      stage<decltype(type)>(copies, block_.teacher.at(block_.teacher_row(row_)), teacher_);
+    });
   }
 
   /// What the first round needs to know of the row's chosen columns. It is read during the copy.
@@ -225,11 +226,10 @@ class StagedSlice : Slice<typename Variant::Student> {
     });
   }
 
-  /// Copies the slice of `matrix`, with -inf wherever there is no column of the vocabulary.
+  /// Copies the slice of `row`, with -inf wherever there is no column of the vocabulary.
   template <class T>
-  KLOSS_DEVICE_INLINE void stage(const TeamCopies& copies, const Matrix& matrix,
-                                 char* scratch) const {
-    const T* source = static_cast<const T*>(matrix.data) + row_ * matrix.pitch + begin_;
+  KLOSS_DEVICE_INLINE void stage(const TeamCopies& copies, const void* row, char* scratch) const {
+    const T* source = static_cast<const T*>(row) + begin_;
     T* target = reinterpret_cast<T*>(scratch);
     const Inner inner = inner_chunks<slice_granule>(is_wide_aligned(source));
     copies.start(reinterpret_cast<char*>(target + inner.first),

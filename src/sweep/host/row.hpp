@@ -39,7 +39,9 @@ struct HostRow {
     VectorRow teacher;
 
     KLOSS_INLINE Readers(const Block& of, std::int64_t row)
-        : block(of), student(of.student, row, of.columns), teacher(of.teacher, row, of.columns) {}
+        : block(of),
+          student(of.student, row, of.columns),
+          teacher(of.teacher, of.teacher_row(row), of.columns) {}
 
     KLOSS_INLINE Chunk<HostLanes> load(int column) const {
       return {student.load(column), block.spec.has_teacher() ? teacher.load(column) : 0,

@@ -33,7 +33,7 @@ def linear_objective(student: Linear, *arguments: Any, **options: Any) -> Result
     recorded = torch.compiler.is_compiling() or (
         student.weight.is_cuda and torch.cuda.is_current_stream_capturing()
     )
-    return objective(student, *arguments, skip_dropped_rows=not recorded, **options)
+    return objective(student, *arguments, skip_dropped_rows=None if recorded else True, **options)
 
 
 def kept_and_divisor(

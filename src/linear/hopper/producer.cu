@@ -1,26 +1,17 @@
-// The fused producer for Hopper. CUTLASS multiplies and stores; in between, hopper_epilogue.hpp
+// The fused producer for Hopper. CUTLASS multiplies and stores; in between, epilogue.hpp
 // sees the accumulators. This file needs sm_90a, and no Kokkos.
 
 // These come before CUTLASS, which turns some warnings that they raise into errors.
 // clang-format off
-#include "linear/producer/hopper_epilogue.hpp"
+#include "linear/gemm/gemm.hpp"
+#include "linear/hopper/epilogue.hpp"
+#include "linear/hopper/scheduler.hpp"
 // clang-format on
-
-#include <cute/tensor.hpp>
-#include <cutlass/epilogue/collective/collective_builder.hpp>
-#include <cutlass/gemm/collective/collective_builder.hpp>
-#include <cutlass/gemm/kernel/gemm_universal.hpp>
-
-#include "backend/cuda/status.hpp"
 
 namespace kloss::detail {
 namespace {
 
 using Tile = cute::Shape<cute::Int<hopper_tile_rows>, cute::Int<hopper_tile_columns>, cute::_64>;
-/// Two tiles of rows share each load of the weight.
-constexpr int cluster_size = 2;
-using Cluster = cute::Shape<cute::Int<cluster_size>, cute::_1, cute::_1>;
-using Element = cutlass::bfloat16_t;
 constexpr int alignment = wide_bytes / sizeof(Element);
 
 /// Storing each such part of a tile costs two barriers. Wider parts are no faster.
@@ -102,25 +93,26 @@ class Epilogue : public Store {
 };
 
 template <class Variant, Leaves kLeaves, class Stored = Element>
-using Kernel = cutlass::gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, Mainloop,
-                                                    Epilogue<Variant, kLeaves, StoreAs<Stored>>>;
+using Kernel = WalkingKernel<Mainloop, Epilogue<Variant, kLeaves, StoreAs<Stored>>>;
 
-template <class Gemm>
-__global__ __launch_bounds__(Gemm::MaxThreadsPerBlock,
+template <class Cutlass>
+__global__ __launch_bounds__(Cutlass::MaxThreadsPerBlock,
                              1) void epilogue_gemm(const __grid_constant__
-                                                   typename Gemm::Params params) {
+                                                   typename Cutlass::Params params) {
   extern __shared__ __align__(128) char shared[];
   const SharedState* const state = params.epilogue.production.state;
-  if (state == nullptr || state->out_of_range) Gemm()(params, shared);
+  if ((state == nullptr || state->out_of_range) && has_work(params)) Cutlass()(params, shared);
 }
 
 class HopperProducer final : public Producer {
  public:
-  HopperProducer(int device, cudaStream_t stream, int multiprocessors)
-      : hardware_{device, multiprocessors}, stream_(stream) {}
+  explicit HopperProducer(const Backend& backend)
+      : stream_{static_cast<cudaStream_t>(backend.stream()), backend.multiprocessors()},
+        gemm_(make_hopper_gemm(backend)) {}
 
   const char* name() const override { return "epilogue GEMM by CUTLASS"; }
   bool is_fused() const override { return true; }
+  const Gemm* counted_gemm() const override { return gemm_.get(); }
 
   Tiling tiling(const LayerBlock& /*layer*/, std::int64_t /*rows*/,
                 std::int64_t columns) const override {
@@ -152,65 +144,40 @@ class HopperProducer final : public Producer {
      ...);
   }
 
-  template <class Gemm>
+  template <class Cutlass>
   void launch(const Production& production) const {
-    const Matrix& hidden = production.layer.hidden;
-    const Matrix& weight = production.layer.weight;
+    const LayerBlock& layer = production.layer;
     const Block& block = production.block;
-    const auto stride = [](std::int64_t pitch) {
-      return cute::make_stride(pitch, cute::_1{}, std::int64_t{0});
-    };
     // Even if nothing is stored, CUTLASS needs a valid description of a target.
     const Matrix target = production.stores()
                               ? block.gradient
-                              : Matrix{hidden.data, round_up(block.columns, alignment)};
-    typename Gemm::Arguments arguments{
-        cutlass::gemm::GemmUniversalMode::kGemm,
-        {static_cast<int>(block.rows), block.columns, production.layer.features, 1},
-        {static_cast<const Element*>(hidden.data), stride(hidden.pitch),
-         static_cast<const Element*>(weight.data), stride(weight.pitch)},
+                              : Matrix{layer.hidden.data, round_up(block.columns, alignment)};
+    stream_.launch<Cutlass>(
+        epilogue_gemm<Cutlass>,
+        {static_cast<int>(block.rows), block.columns, layer.features, layer.live, false,
+         cached_band},
+        {static_cast<const Element*>(layer.hidden.data), row_major(layer.hidden.pitch),
+         static_cast<const Element*>(layer.weight.data), row_major(layer.weight.pitch)},
         {{{},
           nullptr,
           {},
-          static_cast<typename Gemm::ElementD*>(target.data),
-          stride(target.pitch)},
-         production},
-        hardware_};
-    // Tiles that run together then share few columns of the weight, and the hidden states stay
-    // cached.
-    arguments.scheduler.raster_order = decltype(arguments.scheduler.raster_order)::AlongM;
-    const typename Gemm::Params params = Gemm::to_underlying_arguments(arguments, nullptr);
-
-    check_cuda(
-        cudaFuncSetAttribute(epilogue_gemm<Gemm>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             Gemm::SharedStorageSize),
-        "cudaFuncSetAttribute");
-    cudaLaunchAttribute cluster{};
-    cluster.id = cudaLaunchAttributeClusterDimension;
-    cluster.val.clusterDim = {cluster_size, 1, 1};
-    const cudaLaunchConfig_t config{Gemm::get_grid_shape(params),
-                                    Gemm::get_block_shape(),
-                                    Gemm::SharedStorageSize,
-                                    stream_,
-                                    &cluster,
-                                    1};
-    check_cuda(cudaLaunchKernelEx(&config, epilogue_gemm<Gemm>, params),
-               "the launch of the epilogue GEMM");
+          static_cast<typename Cutlass::ElementD*>(target.data),
+          row_major(target.pitch)},
+         production});
   }
 
-  cutlass::KernelHardwareInfo hardware_;
-  cudaStream_t stream_;
+  HopperStream stream_;
+  std::unique_ptr<Gemm> gemm_;
 };
 
 }  // namespace
 
-std::unique_ptr<Producer> make_hopper_producer(int device, void* stream, int multiprocessors) {
+std::unique_ptr<Producer> make_hopper_producer(const Backend& backend) {
   int major = 0;
-  check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device),
+  check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, backend.device()),
              "cudaDeviceGetAttribute");
-  if (major != 9 || multiprocessors < cluster_size) return nullptr;
-  return std::make_unique<HopperProducer>(device, static_cast<cudaStream_t>(stream),
-                                          multiprocessors);
+  if (major != 9 || backend.multiprocessors() < cluster_size) return nullptr;
+  return std::make_unique<HopperProducer>(backend);
 }
 
 }  // namespace kloss::detail

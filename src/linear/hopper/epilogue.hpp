@@ -1,7 +1,7 @@
 // What Hopper's producer does with a tile of logits, while that is in the accumulators.
 #pragma once
 
-#include "linear/producer/hopper_fragment.hpp"
+#include "linear/hopper/fragment.hpp"
 #include "linear/producer/tile_terms.hpp"
 #include "sweep/variant.hpp"
 

@@ -1,0 +1,48 @@
+#include "api/skipping.hpp"
+
+#include "api/compact_form.hpp"
+
+namespace kloss::detail {
+namespace {
+
+/// A GPU's GEMMs compute this many rows in any case, so a smaller call has nothing to gain.
+constexpr std::int64_t least_gemm_rows = 256;
+
+bool may_have_idle_rows(const Request& request) {
+  const Upstream& upstream = request.upstream;
+  return request.verb == Verb::token_loss || request.targets.row_weights ||
+         request.targets.class_weights || upstream.loss.array.extent[0] > 1 ||
+         request.has_term_upstream();
+}
+
+}  // namespace
+
+Skipping skipping_of(const Request& request, const Call& call, const Resources& resources) {
+  const LinearCall& linear = call.linear;
+  const auto both_layers = [&](auto holds) {
+    return linear.student && holds(*linear.student) && (!linear.teacher || holds(*linear.teacher));
+  };
+  const bool on_host = resources.backend.memory() == Memory::host;
+  const bool suits_counted_gemm =
+      resources.counted_gemm() != nullptr && both_layers([](const LinearSource& layer) {
+        return producer_serves(layer.weight.type, layer.features);
+      });
+  const bool gains = call.block.rows > least_gemm_rows || resources.forces_compact_form;
+  const Targets& targets = request.targets;
+  if (!targets.skip_dropped_rows.value_or(on_host ? linear.student.has_value()
+                                                  : suits_counted_gemm && gains)) {
+    return {};
+  }
+  Skipping result{.ignored_rows = targets.labels || targets.mask || targets.teacher_log_probs,
+                  .idle_rows = call.work.gradient && linear.student && may_have_idle_rows(request)};
+  if (!result.ignored_rows && !result.idle_rows) return {};
+  result.suits_counted_gemm = suits_counted_gemm;
+  if (suits_counted_gemm && both_layers([](const auto& layer) { return layer.is_aligned(); })) {
+    result.reader = Skipping::device;
+  } else if (on_host || targets.skip_dropped_rows) {
+    result.reader = Skipping::host;
+  }
+  return result;
+}
+
+}  // namespace kloss::detail

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "api/call.hpp"
+
+namespace kloss::detail {
+
+/// Which rows a linear call leaves out of its GEMMs. `call` is complete but for this.
+Skipping skipping_of(const Request& request, const Call& call, const Resources& resources);
+
+}  // namespace kloss::detail

@@ -1,0 +1,112 @@
+#include "linear/sparse/sparse_head.hpp"
+
+#include "linear/sparse/dots.hpp"
+
+namespace kloss::detail {
+namespace {
+
+/// A chosen column costs as much here as about this many columns do in the GEMMs.
+constexpr std::int64_t device_column_cost = 100;
+constexpr std::int64_t host_column_cost = 16;
+
+/// A stretch is as short as these allow. Its sums take a row of floats.
+constexpr std::int64_t least_stretch = 128;
+constexpr std::int64_t most_stretches = 4096;
+
+}  // namespace
+
+bool SparseHead::suits(const Resources& resources, const Block& shape, const ChosenCall& chosen,
+                       int features) {
+  // Entries and teams are numbered by an int.
+  const std::int64_t pieces = divide_up(features, +WeightedSums::piece);
+  if (shape.rows * std::max<std::int64_t>(chosen.count, pieces) > most_rows ||
+      shape.width * pieces > most_rows) {
+    return false;
+  }
+  const bool on_host = resources.backend.memory() == Memory::host;
+  return resources.forces_compact_form ||
+         chosen.count * (on_host ? host_column_cost : device_column_cost) <= chosen.vocab_size;
+}
+
+SparseHead::SparseHead(const HeadSetup& setup, Arena& arena)
+    : setup_(setup),
+      backend_(setup.resources.backend),
+      merger_(backend_, setup.resources.communicator, setup.shape, false, arena),
+      words_(arena.take<std::uint32_t>(setup.shape.rows *
+                                       word_count(setup.shape.spec, Fields::first_round))),
+      hidden_(setup.resources, setup.call, setup.shape.rows, arena) {
+  if (!setup.work.gradient) return;
+  const std::int64_t rows = setup.shape.rows;
+  const std::int64_t entries = rows * setup.chosen.count();
+  runs_[0] = {arena.take<SortKey>(entries), arena.take<int>(rows)};
+  if (!setup.call.weight_gradient && !setup.call.bias_gradient) return;
+  runs_[1] = {arena.take<SortKey>(entries), arena.take<int>(rows)};
+  starts_ = arena.take<int>(setup.shape.width + 1);
+  stretch_ = static_cast<int>(std::max(least_stretch, divide_up(entries, most_stretches)));
+  // No column has more entries than there are rows.
+  const std::int64_t stretches = stretch_ <= rows ? entries / stretch_ : 0;
+  stretch_sums_ = arena.take<float>(stretches * setup.call.student->features);
+}
+
+void SparseHead::run(const Block& whole, const RowMemory& memory) const {
+  const ChosenSteps& chosen = setup_.chosen;
+  if (setup_.work.statistics) {
+    launch(backend_, DotsJob{whole, *setup_.call.student});
+    merger_.merge(chosen.restricted_round(whole, words_), memory, {});
+    chosen.after_first_round(whole, memory, {});
+  }
+  if (!setup_.work.gradient) return;
+  if (setup_.call.function != nullptr) setup_.call.function->run(memory, {0, memory.rows});
+  chosen.differentiate(whole, memory);
+  differentiate(whole, memory);
+}
+
+void SparseHead::differentiate(const Block& whole, const RowMemory& memory) const {
+  const LinearCall& call = setup_.call;
+  const LinearSource& layer = *call.student;
+  const RowGroup all{memory, 0, nullptr};
+  launch(backend_, SeedRunsJob{whole, memory, runs_[0]});
+  if (call.hidden_gradient) {
+    const WeightedSums sums{layer.weight, layer.features, hidden_.target(all).matrix,
+                            hidden_.accumulates(), whole.rows};
+    launch(backend_, RowSumsJob{sums, whole, setup_.chosen.gradients(), runs_[0]});
+    hidden_.start_sum();
+  }
+  if (call.weight_gradient || call.bias_gradient) {
+    const ColumnIndex index = sort_by_column(whole);
+    if (call.weight_gradient)
+      sum_columns(whole, index, layer.hidden, layer.features, *call.weight_gradient);
+    if (const auto& sink = call.bias_gradient)
+      sum_columns(whole, index, {}, 1,
+                  {{sink->matrix.data, 1, sink->matrix.type}, sink->accumulate});
+  }
+  hidden_.finish(all);
+}
+
+ColumnIndex SparseHead::sort_by_column(const Block& whole) const {
+  const auto rows = static_cast<int>(whole.rows);
+  Runs sorted = runs_[0];
+  Runs spare = runs_[1];
+  for (int run_rows = 1; run_rows < rows; run_rows *= 2) {
+    launch(backend_, MergeRunsJob{sorted, spare, rows, run_rows, whole.chosen.count});
+    std::swap(sorted, spare);
+  }
+  static_assert(sizeof(Summand) == sizeof(SortKey));
+  auto* const summands = reinterpret_cast<Summand*>(spare.keys);
+  launch(backend_, IndexColumnsJob{whole, sorted, setup_.chosen.gradients(), summands, starts_});
+  return {sorted, summands, starts_, stretch_};
+}
+
+void SparseHead::sum_columns(const Block& whole, ColumnIndex index, const Matrix& source,
+                             int features, const Sink& sink) const {
+  index.stretch_sums = {stretch_sums_, features};
+  if (stretch_ <= whole.rows) {
+    const std::int64_t stretches = whole.rows * whole.chosen.count / stretch_;
+    launch(backend_,
+           StretchSumsJob{{source, features, index.stretch_sums, false, stretches}, index});
+  }
+  launch(backend_,
+         ColumnSumsJob{{source, features, sink.matrix, sink.accumulate, whole.width}, index});
+}
+
+}  // namespace kloss::detail
