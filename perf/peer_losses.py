@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -25,7 +26,11 @@ def _find(module: str, name: str) -> Any:
 
 def _differentiating(problem: Problem, losses: dict[str, Callable[[], Tensor]]) -> Settings:
     def step(loss: Callable[[], Tensor]) -> Result:
-        return problem.differentiate(loss())
+        with torch.autocast(
+            problem.student.device.type, torch.bfloat16, problem.batch == "autocast"
+        ):
+            value = loss()
+        return problem.differentiate(value)
 
     return {setting: partial(step, loss) for setting, loss in losses.items()}
 
@@ -41,6 +46,9 @@ def _kloss(problem: Problem, **options: Any) -> Settings:
         student = source(problem.student, problem.weight)
         if problem.kind == "labels":
             return kloss.cross_entropy(student, problem.labels, **options)
+        if problem.batch in ("terms", "frozen", "among"):
+            terms = kloss.token_terms(student, problem.labels, among=problem.among)
+            return of_tokens(terms, *problem.policy).mean()
         if problem.kind == "policy":
             return kloss.token_loss(student, problem.labels, of_tokens, *problem.policy).loss
         teacher = source(problem.teacher, problem.teacher_weight)
@@ -56,6 +64,16 @@ def _kloss_in_place(problem: Problem) -> Settings:
 def _pytorch(problem: Problem) -> Settings:
     torch.compiler.reset()
     losses = {"compiled": partial(torch.compile(Problem.plain_loss, dynamic=False), problem)}
+    if problem.batch == "prompts":
+        compiled = torch.compile(Problem.plain_loss, dynamic=False)
+
+        def on_picked_rows() -> Tensor:
+            rows = (problem.labels >= 0).nonzero()[:, 0]
+            return compiled(
+                replace(problem, student=problem.student[rows], labels=problem.labels[rows])
+            )
+
+        losses["compiled, rows picked"] = partial(on_picked_rows)
     eager: dict[str, Callable[[], Tensor]] = (
         {} if problem.student.is_cuda else {"eager": problem.plain_loss}
     )
@@ -108,7 +126,7 @@ def _liger_linear(problem: Problem) -> Settings:
                 "liger_fused_linear_cross_entropy_sm90",
             )(hidden, weight, labels),
         }
-    elif problem.kind == "policy":
+    elif problem.kind == "policy" and problem.among is None:
         module = "liger_kernel.ops.fused_linear_scaled_cross_entropy"
         of_tokens = _find(module, "LigerFusedLinearScaledCrossEntropyFunction").apply
         losses = {

@@ -15,6 +15,19 @@ Result = tuple[Tensor, list[Tensor]]
 
 SPREAD = 3
 ROWS_AT_ONCE = 1024
+MICRO_BATCHES = 4
+
+# What a trainer's call has that the plain one lacks.
+BATCHES = {
+    "": "",
+    "prompts": "three fifths prompt",
+    "idle": "half without advantage",
+    "terms": "by log-probabilities",
+    "frozen": "frozen head",
+    "among": "among 64 ids",
+    "accumulating": "accumulating",
+    "autocast": "accumulating under autocast",
+}
 
 
 class Case(NamedTuple):
@@ -23,13 +36,15 @@ class Case(NamedTuple):
     vocab: int
     hidden: int = 0
     headline: bool = False
+    batch: str = ""  # one of BATCHES
 
     @property
     def name(self) -> str:
         names = {"labels": "cross-entropy", "jsd": "JSD", "policy": "clipped policy loss"}
         loss = names.get(self.kind, self.kind.replace("_kl", " KL"))
         if self.hidden:
-            return f"linear + {loss}, {self.rows} x {self.hidden} x {self.vocab}"
+            parts = (loss, BATCHES[self.batch], f"{self.rows} x {self.hidden} x {self.vocab}")
+            return "linear + " + ", ".join(filter(None, parts))
         return f"{loss}, V = {self.vocab}" + ("" if self.rows == 8192 else f", {self.rows} rows")
 
 
@@ -53,16 +68,29 @@ class Problem:
     teacher: Any = None
     teacher_weight: Any = None
     policy: tuple[Tensor, ...] = ()  # what `clipped` takes after the log-probabilities
+    batch: str = ""
+    among: Any = None  # distinct ids, of which the first is the label
 
     @property
     def trained(self) -> list[Tensor]:
-        return [self.student] if self.weight is None else [self.student, self.weight]
+        is_fixed = self.weight is None or self.batch == "frozen"
+        return [self.student] if is_fixed else [self.student, self.weight]
+
+    @property
+    def accumulates(self) -> bool:
+        return self.batch in ("accumulating", "autocast")
 
     def differentiate(self, loss: Tensor) -> Result:
-        return loss.detach(), list(torch.autograd.grad(loss, self.trained))
+        if not self.accumulates:
+            return loss.detach(), list(torch.autograd.grad(loss, self.trained))
+        torch.autograd.backward(loss / MICRO_BATCHES)
+        return loss.detach(), [each.grad for each in self.trained if each.grad is not None]
 
     def log_prob(self) -> Tensor:
-        return -F.cross_entropy(_logits(self.student, self.weight), self.labels, reduction="none")
+        logits = _logits(self.student, self.weight)
+        if self.among is not None:
+            return logits.gather(-1, self.among).log_softmax(-1)[:, 0]
+        return -F.cross_entropy(logits, self.labels, reduction="none")
 
     def plain_loss(self) -> Tensor:
         if self.kind == "labels":
@@ -97,16 +125,18 @@ class Problem:
                 labels=self.labels[rows],
                 teacher=wide(self.teacher, rows),
                 policy=tuple(each[rows] for each in self.policy),
+                among=None if self.among is None else self.among[rows],
+                batch="" if self.accumulates else self.batch,
             )
             for each in part.trained:
                 each.requires_grad_()
-            share = len(part.labels) / len(self.labels)
+            share = (part.labels >= 0).sum() / (self.labels >= 0).sum()
             value, (of_rows, *of_weight) = part.differentiate(part.plain_loss() * share)
             loss += value
             gradients[0][rows] = of_rows
             if of_weight:
                 gradients[1] += of_weight[0]
-        return loss, gradients
+        return loss, [each / MICRO_BATCHES for each in gradients] if self.accumulates else gradients
 
 
 class Inputs:
@@ -126,17 +156,35 @@ class Inputs:
 
         self.original, weight = model()
         labels = torch.randint(case.vocab, (case.rows,), device=device)
-        self.problem = problem = Problem(case.kind, self.original.clone(), labels, weight)
+        position = torch.arange(case.rows, device=device)
+        if case.batch == "prompts":
+            labels = labels.where(position % 1024 >= 614, -100)
+        self.problem = problem = Problem(
+            case.kind, self.original.clone(), labels, weight, batch=case.batch
+        )
+        if case.batch == "among":
+            steps = torch.randint(1, case.vocab // 64, (case.rows, 64), device=device).cumsum(-1)
+            problem.among = (labels[:, None] + steps - steps[:, :1]) % case.vocab
         if case.kind == "policy":
             # A tenth of the tokens are clipped, and none is so near the edge that rounding decides.
             drift = 0.5 * (torch.rand(case.rows, device=device) < 0.1)
-            problem.policy = (problem.log_prob() - drift, torch.rand(case.rows, device=device))
+            advantages = torch.rand(case.rows, device=device)
+            if case.batch == "idle":
+                advantages *= position // 1024 % 2
+            problem.policy = (problem.log_prob() - drift, advantages)
         elif case.kind != "labels":
             problem.teacher, problem.teacher_weight = model()
+        self.weight = weight
+        if case.batch == "autocast":
+            problem.weight = weight.float()
         for each in problem.trained:
             each.requires_grad_()
         self.floor_factor = 1.5 if problem.teacher is not None and weight is None else 1.0
         self.products = [normal(case.rows, case.vocab, 1), *model()] if case.hidden else []
+
+    def clear_gradients(self) -> None:
+        for each in self.problem.trained if self.problem.accumulates else ():
+            each.grad = torch.zeros_like(each)
 
     @torch.no_grad()
     def floor(self) -> None:
@@ -148,6 +196,7 @@ class Inputs:
         logits, d_hidden, d_weight = self.products
         if problem.teacher is not None:
             torch.mm(problem.teacher, problem.teacher_weight.T, out=logits)
-        torch.mm(problem.student, problem.weight.T, out=logits)
-        torch.mm(logits, problem.weight, out=d_hidden)
-        torch.mm(logits.T, problem.student, out=d_weight)
+        torch.mm(problem.student, self.weight.T, out=logits)
+        torch.mm(logits, self.weight, out=d_hidden)
+        if problem.batch != "frozen":
+            torch.mm(logits.T, problem.student, out=d_weight)

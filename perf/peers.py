@@ -6,6 +6,7 @@ from __future__ import annotations
 import argparse
 import json
 import random
+import re
 import statistics
 import time
 from collections.abc import Callable
@@ -26,6 +27,18 @@ CASES = {
         Case("policy", 8192, 128256, 4096, headline=True),
         Case("jsd", 8192, 128256, 4096, headline=True),
         Case("forward_kl", 8192, 128256, 4096),
+        Case("labels", 8192, 128256, 2048, batch="prompts"),
+        Case("labels", 2048, 128256, 4096, batch="prompts"),
+        Case("policy", 8192, 128256, 2048, batch="idle"),
+        Case("policy", 2048, 128256, 4096, batch="idle"),
+        Case("policy", 8192, 128256, 4096, batch="among"),
+        Case("policy", 8192, 151936, 1024, batch="among"),
+        Case("policy", 2048, 128256, 4096, batch="terms"),
+        Case("policy", 8192, 128256, 4096, batch="terms"),
+        Case("policy", 8192, 128256, 4096, batch="frozen"),
+        Case("policy", 8192, 151936, 1024, batch="frozen"),
+        Case("labels", 2048, 128256, 4096, batch="accumulating"),
+        Case("labels", 2048, 128256, 4096, batch="autocast"),
         Case("labels", 8192, 32000, headline=True),
         Case("labels", 8192, 50257),
         Case("labels", 8192, 128256, headline=True),
@@ -79,6 +92,7 @@ def check(result: Result, expected: Result) -> dict[str, Any]:
 def try_out(inputs: Inputs, step: Step, expected: Result) -> dict[str, Any]:
     """Warms it up, checks its values, and measures its memory."""
     inputs.floor()
+    inputs.clear_gradients()
     found = check(step(), expected)
     if inputs.original.is_cuda:
         inputs.floor()
@@ -130,7 +144,7 @@ def run_case(case: Case, device: str, samples: int) -> list[dict[str, Any]]:
     entries = [{"name": case.name, "headline": case.headline} | each for each, _ in contenders]
     for entry in entries:
         outcome = entry.get("failure") or f"{entry['time_ms']:9.3f} ms {entry['ratio']:6.2f}"
-        print(f"{case.name:52}{entry['implementation']:20}{entry['setting']:23}{outcome}")
+        print(f"{case.name:76}{entry['implementation']:20}{entry['setting']:23}{outcome}")
     return entries
 
 
@@ -139,11 +153,13 @@ def main() -> None:
     default = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", choices=list(CASES), default=default)
     parser.add_argument("--samples", type=int, default=15, help="timings; their median is reported")
-    parser.add_argument("--only", default="", help="the cases whose names hold this text")
+    parser.add_argument(
+        "--only", default="", help="the cases whose names match this regular expression"
+    )
     parser.add_argument("--commit", help="what to record, outside a git checkout")
     parser.add_argument("--out", type=Path, help="where to write JSON for report.py")
     options = parser.parse_args()
-    cases = [case for case in CASES[options.device] if options.only in case.name]
+    cases = [case for case in CASES[options.device] if re.search(options.only, case.name)]
     if not cases or options.samples < 1:
         parser.error("--only must match a case, and --samples must be positive")
     torch.manual_seed(0)

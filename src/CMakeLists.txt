@@ -16,7 +16,7 @@ kloss_add_part(kloss_plain ${CMAKE_CURRENT_BINARY_DIR}/build_facts.cpp
   api/call.cpp api/compact_form.cpp api/engine.cpp api/kloss.cpp api/plan.cpp api/skipping.cpp
   api/checks/agreement.cpp api/checks/check_fields.cpp api/checks/checker.cpp api/checks/error_report.cpp
   linear/blocking.cpp linear/blocks.cpp linear/choice.cpp linear/head_loop.cpp linear/layer_gradient.cpp linear/row_loop.cpp
-  linear/deferred_weight.cpp linear/skipping/idle_rows.cpp linear/sparse/sparse_head.cpp
+  linear/deferred_weight.cpp linear/skipping/idle_rows.cpp linear/sparse/long_rows.cpp linear/sparse/sparse_head.cpp
   linear/stored/distances.cpp linear/stored/exponentials.cpp linear/stored/logits.cpp linear/stored/source.cpp
   linear/producer/portable.cpp linear/producer/tiles.cpp linear/gemm/staged_gemm.cpp
   sweep/schedule.cpp sweep/sweeper.cpp sweep/host/dispatch.cpp chosen/chosen_steps.cpp rows/merger.cpp)

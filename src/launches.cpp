@@ -55,8 +55,10 @@ template void launch(const Backend&, const ClearJob&);
 template void launch(const Backend&, const FactorJob&);
 template void launch(const Backend&, const DistanceJob&);
 template void launch(const Backend&, const DivergenceJob&);
-template void launch(const Backend&, const CountLiveJob&);
-template void launch(const Backend&, const OrderRowsJob&);
+template void launch(const Backend&, const CountLiveJob<IsNotIgnored>&);
+template void launch(const Backend&, const OrderRowsJob<IsNotIgnored>&);
+template void launch(const Backend&, const CountLiveJob<IsNotIdle>&);
+template void launch(const Backend&, const OrderRowsJob<IsNotIdle>&);
 template void launch(const Backend&, const FillHolesJob&);
 template void launch(const Backend&, const SplitFactorJob&);
 

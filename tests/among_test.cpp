@@ -1,21 +1,21 @@
 // A softmax that Targets::among restricts, from stored logits, from the GEMMs and from dot
 // products.
-#include <algorithm>
-
-#include "support/budget.hpp"
 #include "support/compare.hpp"
+#include "support/inside.hpp"
 #include "support/linear_answers.hpp"
 #include "support/random_problem.hpp"
 #include "support/refusals.hpp"
-#include "support/tool_events.hpp"
 
 namespace kloss::test {
 namespace {
 
 using Labels = std::vector<std::int64_t>;
 
-bool uses_dots(const ToolEvents& events) {
-  return std::ranges::count(events.kernels, "kloss::dots") > 0;
+/// The tokens of each GEMM that a call runs on the host.
+std::vector<std::int64_t> gemms_of(const Problem& problem, const Layout& layout = {}) {
+  const StoredProblem stored(Memory::host, rounded(problem, layout), layout);
+  Context context = make_context(places()[0]);
+  return tokens_of_gemms(context, [&] { stored.call(context); });
 }
 
 TEST(Among, GivesAKnownAnswer) {
@@ -76,14 +76,40 @@ TEST(Among, SumsFrequentColumnsOfAnyHiddenSize) {
   }
 }
 
-TEST(Among, ReadsOnlyItsRowsOfTheWeightUnlessTheGemmsAreFaster) {
+/// Each third row has `count` ids, and the others have 5 and padding.
+Problem ragged(Random& random, std::size_t rows, std::size_t width, std::size_t count) {
+  Problem problem{.labels = random.labels(rows, width), .linear = random.layer(rows, width, 8)};
+  problem.among = {rows, count, -1};
+  for (std::size_t row = 0; row < rows; ++row) {
+    for (std::size_t i = 0; i < (row % 3 == 1 ? count : 5); ++i)
+      problem.among(row, i) = random.below(width);
+  }
+  return problem;
+}
+
+TEST(Among, TakesGemmsOnlyForTheRowsThatHaveManyIds) {
+  using Counts = std::vector<std::int64_t>;
   Random random(0);
-  Problem problem{.labels = random.labels(4, 4000), .linear = random.layer(4, 4000, 8)};
-  for (const Place& place : places()) {
-    for (const std::size_t count : {8, 2000}) {
-      problem.among = {4, count, 7};
-      EXPECT_EQ(uses_dots(record_events([&] { run(place, problem, {}); })), count == 8);
-    }
+  EXPECT_EQ(gemms_of(ragged(random, 9, 4000, 100)), Counts{});
+  const Problem problem = ragged(random, 9, 4000, 2000);
+  EXPECT_EQ(gemms_of(problem), (Counts{3, 3, 3}));
+  EXPECT_EQ(gemms_of(problem, {.skip_dropped_rows = false}), (Counts{9, 9, 9}));
+}
+
+TEST(Among, MatchesTheReferenceForLongAndShortRowsTogether) {
+  for (int seed = 0; seed < 12 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    Random random(seed);
+    const std::size_t rows = 257 + random.below(600);
+    Problem problem = ragged(random, rows, 900, 100);
+    // In one of three problems, all long rows are idle.
+    for (std::size_t row = 0; row < rows; ++row)
+      problem.row_weights.push_back(row % (seed % 3 == 0 ? 3 : 5) == 1 ? 0 : 1);
+    if (seed % 4 == 0) problem.linear->bias = random.layer(900, 0, 1).hidden.values;
+    Layout layout = seed % 4 == 3 ? random.linear_layout() : random.exponentials_layout();
+    layout.kept.reset();
+    layout.budget = random.pick({0.1, 0.5, 1.0});
+    expect_matches_reference(problem, {layout});
   }
 }
 
@@ -101,8 +127,8 @@ TEST(Among, ServesARenormalizedTeacherAlone) {
     for (std::size_t i = 0; i < problem.ids.values.size(); ++i)
       problem.ids.values[i] = random.chance(0.1) ? -1 : static_cast<std::int64_t>(i * 7 % 3000);
     const Layout layout{.type = logit_types[seed % 3], .all_outputs = false};
-    const ToolEvents events = record_events([&] { expect_matches_reference(problem, {layout}); });
-    EXPECT_EQ(uses_dots(events), problem.ids.columns < 400);
+    expect_matches_reference(problem, {layout});
+    EXPECT_EQ(gemms_of(problem, layout).empty(), problem.ids.columns < 400);
   }
 }
 

@@ -17,7 +17,7 @@ ProducerKind kind_of(const Producer* producer) {
 bool can_defer_weight(const Call& call, const Blocking& blocking) {
   const std::optional<Sink>& sink = call.linear.weight_gradient;
   return sink && !sink->accumulate && call.linear.student->weight.type != Type::float16 &&
-         !blocking.is_sparse && blocking.rows >= call.block.rows &&
+         !call.chosen.restricts && blocking.rows >= call.block.rows &&
          blocking.columns >= call.block.columns;
 }
 
@@ -95,7 +95,7 @@ void Engine::run(Verb verb, const Translate& translate, const BindingHooks& hook
     }
     const Planner planner(call, resources(), ranks);
     const Plan& planned = plan(request, checker, planner, hooks.held_bytes);
-    if (call.linear && !planned.blocking.is_sparse) gemm_->start();
+    if (call.linear && planned.blocking.rows > 0) gemm_->start();
     if (dry_run_bytes_) {
       dry_run_bytes_ = std::max(*dry_run_bytes_, planned.bytes);
       return;
@@ -191,6 +191,8 @@ void Engine::queue(std::string_view verb, Call& call, const Planner::Parts& part
   Communicator* const peers = hooks.peers;
   if (peers != nullptr) call.prepare.peer_message = peer_messages + peers->rank();
   parts.chosen.start(call.block, call.prepare);
+  const auto* head = std::get_if<HeadLoop>(&parts.sweep);
+  if (head != nullptr) head->start(call.prepare);
   launch(*backend_, call.prepare);
   if (peers != nullptr) {
     peers->all_gather(*backend_, peer_messages, sizeof(PeerMessage));
@@ -199,8 +201,8 @@ void Engine::queue(std::string_view verb, Call& call, const Planner::Parts& part
   }
   throw_error_on_host(verb);
 
-  if (const auto* head = std::get_if<HeadLoop>(&parts.sweep)) {
-    call.finish.memory = head->run(call.block, rows);
+  if (head != nullptr) {
+    head->run(call.block, rows);
   } else if (const auto* sparse = std::get_if<SparseHead>(&parts.sweep)) {
     sparse->run(call.block, rows);
   } else if (function != nullptr) {

@@ -1,7 +1,6 @@
 #include "api/plan.hpp"
 
 #include <algorithm>
-#include <limits>
 
 namespace kloss::detail {
 namespace {
@@ -47,27 +46,26 @@ Plan Planner::plan(const Checker& checker, const Budget& given) const {
                    resources_.communicator != nullptr ? " on one of the ranks" : "",
                    "; this call needs at least ", least);
   };
+  const auto without_blocks = [&] {
+    Plan only = with({});
+    expect_budget(only.bytes);
+    return only;
+  };
   if (!call_.linear) {
     if (shape_.rows * resources_.kernels.slices(shape_) > most_rows) {
       checker.refuse("`logits` has ", shape_.rows, " rows of ", shape_.width,
                      " columns, too many for one launch; split the batch");
     }
-    Plan only = with({});
-    expect_budget(only.bytes);
-    return only;
+    return without_blocks();
   }
-  std::size_t sparse_bytes = std::numeric_limits<std::size_t>::max();
-  if (call_.linear.restricts &&
-      SparseHead::suits(resources_, shape_, call_.chosen, call_.linear.student->features)) {
-    Plan sparse = with({.rows = shape_.rows, .is_sparse = true});
-    // Blocks may need less memory. But they order what is saved differently, and `forward` cannot
-    // know what `backward` will take.
-    if (call_.saved != nullptr) expect_budget(sparse.bytes);
-    if (sparse.bytes <= budget.value_or(sparse.bytes)) return sparse;
-    sparse_bytes = sparse.bytes;
+  if (call_.linear.restricts) {
+    if (!SparseHead::can_number(shape_, call_.linear, call_.chosen))
+      checker.refuse("`logits` has ", shape_.rows,
+                     " rows with ids, too many for one launch; split the batch");
+    if (!SparseHead::has_long_rows(resources_, call_.linear, call_.chosen)) return without_blocks();
   }
   auto [blocking, least] = fit(given);
-  if (!blocking) expect_budget(std::min(least, sparse_bytes));
+  if (!blocking) expect_budget(least);
   if (blocking->form == Form::logits || call_.linear.student->is_aligned()) return with(*blocking);
 
   // This rank's layer is not aligned for the producer, which the other ranks cannot know. It keeps
@@ -144,7 +142,7 @@ Planner::Parts Planner::lay_out(const Blocking& blocking, Arena& arena) const {
                        arena.take<TeamSums>(RowMemory::teams(count).count)};
   const ChosenSteps chosen(
       resources_.backend, resources_.communicator, call_.chosen, call_.work, count,
-      call_.linear ? blocking.rows : count,
+      call_.linear && !call_.linear.restricts ? blocking.rows : count,
       call_.saved != nullptr ? reinterpret_cast<float*>(call_.saved + count) : nullptr, arena);
   if (!call_.linear)
     return {rows, chosen,
@@ -152,7 +150,7 @@ Planner::Parts Planner::lay_out(const Blocking& blocking, Arena& arena) const {
                     Merger(resources_.backend, resources_.communicator, shape_, false, arena),
                     chosen, shape_, arena)};
   const HeadSetup setup{resources_, call_.linear, chosen, shape_, call_.work, blocking};
-  if (blocking.is_sparse) return {rows, chosen, SparseHead(setup, arena)};
+  if (call_.linear.restricts) return {rows, chosen, SparseHead(setup, arena)};
   return {rows, chosen, HeadLoop(setup, arena)};
 }
 

@@ -5,9 +5,6 @@
 namespace kloss::detail {
 namespace {
 
-/// A GPU's GEMMs compute this many rows in any case, so a smaller call has nothing to gain.
-constexpr std::int64_t least_gemm_rows = 256;
-
 bool may_have_idle_rows(const Request& request) {
   const Upstream& upstream = request.upstream;
   return request.verb == Verb::token_loss || request.targets.row_weights ||
@@ -27,7 +24,7 @@ Skipping skipping_of(const Request& request, const Call& call, const Resources& 
       resources.counted_gemm() != nullptr && both_layers([](const LinearSource& layer) {
         return producer_serves(layer.weight.type, layer.features);
       });
-  const bool gains = call.block.rows > least_gemm_rows || resources.forces_compact_form;
+  const bool gains = call.block.rows > LiveRows::granule || resources.forces_compact_form;
   const Targets& targets = request.targets;
   if (!targets.skip_dropped_rows.value_or(on_host ? linear.student.has_value()
                                                   : suits_counted_gemm && gains)) {

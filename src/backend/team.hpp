@@ -52,14 +52,14 @@ class Team : public Member {
     return Greatest{}(result, floor);
   }
 
-  /// Calls `visit(index, rank)` for each index below `count`. Its rank is the number of lower
-  /// indices that `holds` is true of.
+  /// Calls `visit(index, holds(index), rank)` for each index below `count`. Its rank is the number
+  /// of lower indices that `holds` is true of.
   template <class Holds, class Visit>
   KLOSS_INLINE void rank(int count, Holds holds, Visit visit) const {
     const auto step = [&](int index, int& lower, bool is_final) {
-      const int own = holds(index) ? 1 : 0;
-      if (is_final) visit(index, lower);
-      lower += own;
+      const bool own = holds(index);
+      if (is_final) visit(index, own, lower);
+      lower += own ? 1 : 0;
     };
     if constexpr (is_solo) {
       for (int index = 0, lower = 0; index < count; ++index) step(index, lower, true);

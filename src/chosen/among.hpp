@@ -66,8 +66,8 @@ struct ListAmongJob {
     });
 
     auto* const keys = static_cast<int*>(team.take_scratch(scratch_bytes));
-    team.rank(slots, is_other, [&](int slot, int rank) {
-      if (is_other(slot)) keys[rank] = column_of(ids.integer(slot));
+    team.rank(slots, is_other, [&](int slot, bool counts, int rank) {
+      if (counts) keys[rank] = column_of(ids.integer(slot));
     });
     int key_count = 1;
     while (key_count < given.count) key_count *= 2;
@@ -81,8 +81,8 @@ struct ListAmongJob {
         Distinct::join(part, {1, keys[i] < own_label ? 1 : 0, Digests::mixed(keys[i] + 1)});
     });
     int* const columns = memory.columns + row * (call.count + 1);
-    team.rank(given.count, is_new, [&](int i, int rank) {
-      if (is_new(i)) columns[keys[i] < own_label ? rank : rank + 1] = keys[i];
+    team.rank(given.count, is_new, [&](int i, bool counts, int rank) {
+      if (counts) columns[keys[i] < own_label ? rank : rank + 1] = keys[i];
     });
     for (int i = others.count + 1 + team.team_rank(); i <= call.count; i += team.team_size())
       columns[i] = no_column;

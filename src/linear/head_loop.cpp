@@ -15,17 +15,19 @@ std::unique_ptr<StoredForm> make_form(const HeadSetup& setup, Arena& arena) {
 }  // namespace
 
 HeadLoop::HeadLoop(const HeadSetup& setup, Arena& arena)
-    : setup_(setup),
-      rows_(setup.resources.backend, setup.call, setup.shape.rows, setup.blocking.rows, arena),
-      form_(make_form(setup, arena)) {
+    : setup_(setup), rows_(setup, arena), form_(make_form(setup, arena)) {
   if (!setup.work.gradient || !setup.call.student) return;
   layer_.emplace(setup, form_->statistics_spec(), form_->gradient_memory(), arena);
 }
 
-RowMemory HeadLoop::run(const Block& whole, const RowMemory& memory) const {
+void HeadLoop::start(PrepareJob& prepare) const {
+  rows_.put_first(IsNotIgnored{prepare}, true);
+  prepare.order = rows_.order();
+}
+
+void HeadLoop::run(const Block& whole, const RowMemory& memory) const {
   const Work& work = setup_.work;
-  const RowGroup all = rows_.start(memory);
-  rows_.run(all, [&](const RowGroup& rows) {
+  const RowGroup all = rows_.run(memory, [&](const RowGroup& rows) {
     form_->start(whole, rows);
     const bool has_rounds = work.statistics && !form_->reduces_with_gradient(whole);
     if (has_rounds) run_rounds(whole, rows);
@@ -39,7 +41,6 @@ RowMemory HeadLoop::run(const Block& whole, const RowMemory& memory) const {
     launch(setup_.resources.backend, CopyJob::fill({whole.gradient.from(0, whole.columns)},
                                                    whole.rows, whole.width - whole.columns, 0));
   }
-  return all.memory;
 }
 
 void HeadLoop::run_rounds(const Block& whole, const RowGroup& rows) const {
@@ -61,7 +62,6 @@ void HeadLoop::run_gradient(const Block& whole, const RowGroup& rows, bool after
   const bool entropy_gradient = function != nullptr
                                     ? function->run(rows.memory, {rows.first, rows.count()})
                                     : setup_.call.entropy_gradient;
-  setup_.chosen.differentiate(rows.block_of(whole, {0, whole.columns}), rows.memory);
   const auto add = [&](const Range& columns, BlockPlace place) {
     const Step step{whole, rows, columns, place, after_rounds && place.first};
     const GradientValues values = form_->gradient(step, entropy_gradient);

@@ -14,8 +14,9 @@ class HeadLoop {
   /// Takes its memory from `arena`.
   HeadLoop(const HeadSetup& setup, Arena& arena);
 
-  /// Returns the rows' memory, which it may have reordered.
-  RowMemory run(const Block& whole, const RowMemory& memory) const;
+  /// Runs before `prepare`, and gives it the rows' order. `forward` saves them in that order too.
+  void start(PrepareJob& prepare) const;
+  void run(const Block& whole, const RowMemory& memory) const;
 
  private:
   void run_rounds(const Block& whole, const RowGroup& rows) const;

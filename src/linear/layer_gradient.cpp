@@ -16,6 +16,16 @@ CopyJob scale_rows(const GradientBlock& block, const Packing& packing, const Row
 
 }  // namespace
 
+void GradientMemory::take_rows(const HeadSetup& setup, Arena& arena) {
+  const LinearCall& call = setup.call;
+  Arena beside_sums = arena;
+  if (call.hidden_gradient) sums = arena.take<float>(setup.blocking.rows * call.student->features);
+  if (call.weight_gradient)
+    scaled = take_hidden(setup.has_whole_rows() ? beside_sums : arena, setup.blocking.rows,
+                         *call.student);
+  arena.cover(beside_sums);
+}
+
 LayerGradient::LayerGradient(const HeadSetup& setup, const LossSpec& spec,
                              const GradientMemory& memory, Arena& arena)
     : setup_(setup),

@@ -25,6 +25,9 @@ struct GradientMemory {
   /// A group's hidden states times the rows' factors. With whole rows, it may overlap `sums`.
   Matrix scaled;
   std::span<char> scratch;
+
+  /// Takes `sums` and `scaled`.
+  void take_rows(const HeadSetup& setup, Arena& arena);
 };
 
 /// Sums blocks of the logits' gradient into the gradients of hidden, weight and bias.

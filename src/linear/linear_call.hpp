@@ -85,7 +85,6 @@ struct Blocking {
   std::int64_t columns;
   bool wide_weight_gradient = false;  ///< a 16-bit weight gradient is summed in a float32 copy
   Form form = Form::logits;
-  bool is_sparse = false;  ///< there are no blocks; see sparse/sparse_head.hpp
 };
 
 /// What a context runs its calls with.

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "linear/linear_call.hpp"
+#include "linear/head_setup.hpp"
 #include "linear/skipping/partition.hpp"
 #include "rows/copy.hpp"
 
@@ -47,22 +47,25 @@ struct RowGroup {
 /// GEMMs leave them out. So all ranks run the same collectives, whatever their labels are.
 class RowLoop {
  public:
-  RowLoop(const Backend& backend, const LinearCall& call, std::int64_t rows,
-          std::int64_t group_rows, Arena& arena);
+  RowLoop(const HeadSetup& setup, Arena& arena);
 
-  /// All rows, in the loop's order. `forward` saves their statistics in that order.
-  RowGroup start(const RowMemory& memory) const;
-  /// Calls `sweep` for each group, in rising order. Even a call without rows has one group, which
-  /// joins the collectives and clears the gradients.
-  void run(const RowGroup& all, const std::function<void(const RowGroup&)>& sweep) const;
+  /// The caller's index of each row of the loop, or null if the call does not skip ignored rows.
+  const int* order() const { return partition_.order; }
+  /// Writes that order. The arguments are those of Partition::run.
+  template <class IsLive>
+  void put_first(const IsLive& is_live, bool has_first) const {
+    if (order() != nullptr) partition_.run(backend_, is_live, has_first);
+  }
+
+  /// Calls `sweep` for each group, in rising order, and returns all rows. Even a call without rows
+  /// has one group, which joins the collectives and clears the gradients.
+  RowGroup run(const RowMemory& memory, const std::function<void(const RowGroup&)>& sweep) const;
 
  private:
   const Backend& backend_;
   const LinearCall& call_;
   std::int64_t group_rows_;
-  Partition partition_{};
-  int* marks_ = nullptr;
-  RowTask* tasks_ = nullptr;
+  Partition partition_;
 };
 
 }  // namespace kloss::detail

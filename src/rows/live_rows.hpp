@@ -8,6 +8,9 @@ namespace kloss::detail {
 
 /// How many of a group's first rows its GEMMs must cover. The host may know only a bound.
 struct LiveRows {
+  /// A GEMM that reads the count on the device may cover rows up to a multiple of this.
+  static constexpr int granule = 256;
+
   std::int64_t most = 0;
   const int* end = nullptr;  ///< if given, the live rows end at this index, which a kernel wrote
   int first = 0;             ///< the index of the group's first row

@@ -52,6 +52,7 @@ struct PrepareJob {
   Mailbox mailbox;  ///< blanked here, which saves a launch
   const ChosenRow* chosen = nullptr;
   PeerMessage* peer_message = nullptr;  ///< if given, a PeersJob reports any error
+  const int* order = nullptr;           ///< if given, the caller's row for each task
   RowMemory memory;
 
   TeamGrid teams() const { return RowMemory::teams(memory.rows); }
@@ -66,7 +67,7 @@ struct PrepareJob {
     Sums sums;
     const auto add = [&](std::int64_t row, Sums& part) {
       note_class_weight(largest_weight, part.largest_class_weight);
-      memory.tasks[row] = read(row, part);
+      memory.tasks[row] = read(order != nullptr ? order[row] : row, part);
       for (int i = 0; i < mailbox.row_words; ++i) memory.statistics[row].words[i] = blank_word;
     };
     if (!memory.sum_over_rows(team, sums, add)) return;
@@ -101,6 +102,11 @@ struct PrepareJob {
              static_cast<float>(teacher_temperatures.at(row))}};
   }
 
+  KLOSS_INLINE bool is_ignored(std::int64_t row, const Inputs& given) const {
+    return given.has_valid_mask() && (given.mask == 0 || (labels && given.label == ignore_index) ||
+                                      (chosen != nullptr && chosen[row].lacks_teacher));
+  }
+
   KLOSS_INLINE DataError error_in(int row, const Inputs& given) const {
     const auto usable = [](float value) { return value >= least_scale && value <= most_scale; };
     const auto [student, teacher] = given.temperatures;
@@ -133,9 +139,7 @@ struct PrepareJob {
     }
 
     const Inputs given = inputs_of(row);
-    const bool ignored = given.mask == 0 || (labels && given.label == ignore_index) ||
-                         (chosen != nullptr && chosen[row].lacks_teacher);
-    if (ignored && given.has_valid_mask()) {
+    if (is_ignored(row, given)) {
       task.label.column = ignored_row;
       return task;
     }

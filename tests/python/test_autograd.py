@@ -131,9 +131,16 @@ def test_a_call_allocates_its_workspace_once_and_enters_the_library_once(device,
     inputs, labels = layer(device), labels_for((12,), 500, device)
 
     def counted(context, *arguments):
-        *first, allocate, peers = arguments
+        *first, allocate, peers, held, deferral = arguments
         calls.append("run")
-        return run(context, *first, lambda size: calls.append("allocate") or allocate(size), peers)
+        return run(
+            context,
+            *first,
+            lambda size: calls.append("allocate") or allocate(size),
+            peers,
+            held,
+            deferral,
+        )
 
     monkeypatch.setattr(kloss._core.Context, "run", counted)
     kloss.cross_entropy(kloss.Linear(*inputs), labels).backward()

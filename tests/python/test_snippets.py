@@ -32,6 +32,8 @@ def test_a_snippet_gives_a_loss_with_a_gradient(code, model):
     names = {"kloss": kloss, "torch": torch, "F": F, "model": model, "labels": labels, "beta": 0.1}
     names |= {"hidden": hidden, "weight": weight, "logits": hidden @ weight.T}
     names["advantages"] = torch.randn(4, 6)
+    names["candidates"] = torch.randint(-1, VOCABULARY, (4, 6, 5))
+    names["ppo"] = lambda terms, old, advantage: (terms.log_prob - old).exp() * advantage
     for other in ("teacher", "reference"):
         names[f"{other}_hidden"] = torch.randn_like(hidden)
         names[f"{other}_weight"] = torch.randn_like(weight)

@@ -37,7 +37,9 @@ Problem rounded(Problem problem, const Layout& layout) {
       round_all(*values, type);
     layer.format = format_of(type);
     layer.weight_gradient_format = format_of(layout.gradient_type());
-    layer.weight_gradient_parts = layout.parts(layer.hidden.rows);
+    // Rows with many ids, which take the GEMMs, are a part of their own.
+    const bool is_sparse = problem.among.columns > 0 || problem.reads_only_ids;
+    layer.weight_gradient_parts = layout.parts(layer.hidden.rows) + (is_sparse ? 1 : 0);
   };
   if (problem.linear) round_layer(*problem.linear, layout.type);
   if (problem.teacher_linear)
@@ -108,10 +110,10 @@ void expect_layer_gradients(const Problem& problem, const reference::Result& exp
                     layout, type);
   }
   if (layout.weight_gradient) {
-    expect_gradient(
-        "weight gradient",
-        with_roundings(expected.weight_gradient.values, layout, layout.parts(rows_of(problem))),
-        observed.weight_gradient, layout, type);
+    expect_gradient("weight gradient",
+                    with_roundings(expected.weight_gradient.values, layout,
+                                   problem.linear->weight_gradient_parts),
+                    observed.weight_gradient, layout, type);
   }
   if (!problem.linear->bias.empty()) {
     expect_gradient("bias gradient", expected.bias_gradient, observed.bias_gradient, layout, type);

@@ -205,8 +205,8 @@ class HopperGemm final : public Gemm {
                                sums);
     if (shape.spare_tiles == 0) return;
     const dim3 threads(spare_columns / 4, adding_rows);
-    const cudaLaunchConfig_t config{dim3(spare_rows / adding_rows, shape.clusters), threads, 0,
-                                    stream_.stream};
+    const cudaLaunchConfig_t config{
+        dim3(spare_rows / adding_rows, shape.clusters), threads, 0, stream_.stream, nullptr, 0};
     check_cuda(cudaLaunchKernelEx(&config, add_spares, shape, sums), "the launch of add_spares");
   }
 

@@ -4,11 +4,9 @@ namespace kloss::detail {
 
 IdleRows::IdleRows(const Backend& backend, const Skipping& skipping, const LossSpec& spec,
                    std::int64_t group_rows, Arena& arena)
-    : backend_(backend), skipping_(skipping) {
+    : backend_(backend), skipping_(skipping), spec_(spec) {
   if (!skipping.idle_rows) return;
   partition_ = Partition::take(arena, group_rows, group_rows);
-  partition_.by_gradient = true;
-  partition_.spec = spec;
   places_ = arena.take<int>(group_rows);
 }
 
@@ -16,12 +14,9 @@ Packing IdleRows::pack(const RowGroup& rows, const Matrix& values, const Range& 
   if (!skipping_.idle_rows || skipping_.reader == Skipping::nobody || rows.count() == 0)
     return {rows.live};
   Partition partition = partition_;
-  partition.memory = rows.memory;
-  partition.least_live = rows.first == 0 ? 1 : 0;
-  if (columns.first == 0) {
-    launch(backend_, CountLiveJob{partition, places_});
-    launch(backend_, OrderRowsJob{partition, places_});
-  }
+  partition.rows = rows.count();
+  if (columns.first == 0)
+    partition.run(backend_, IsNotIdle{spec_, rows.memory, places_}, rows.first == 0);
   launch(backend_, FillHolesJob{partition, places_, values, static_cast<int>(columns.count)});
   if (skipping_.reader == Skipping::device) return {{rows.count(), partition.ends}, places_};
   int live = 0;

@@ -24,7 +24,8 @@ class IdleRows {
  private:
   const Backend& backend_;
   Skipping skipping_;
-  Partition partition_{};
+  LossSpec spec_;
+  Partition partition_;
   int* places_ = nullptr;
 };
 

@@ -3,37 +3,39 @@
 #pragma once
 
 #include "backend/arena.hpp"
+#include "backend/backend.hpp"
 #include "rows/live_rows.hpp"
-#include "rows/row_memory.hpp"
+#include "rows/prepare.hpp"
 
 namespace kloss::detail {
 
-/// Rows that are cut into spans, each of which is partitioned by itself.
+/// Rows that are cut into spans, each of which is partitioned by itself. An `IsLive` says whether a
+/// row is live, and its `place(row, index, is_live)` is told where each row goes.
 struct Partition {
   /// Each team adds up the counts of all of its span's teams, so there may not be very many.
   static constexpr int most_teams_per_span = 1024;
 
-  RowMemory memory;
-  std::int64_t span;
-  int* team_counts;
-  int* ends;   ///< for each span, the index at which its live rows end
-  int* order;  ///< the row that comes to each place
-  /// The first span counts at least this many as live. A GEMM without rows would write nothing.
-  int least_live = 0;
-  /// Whether a row must have a gradient to be live. Otherwise it need only not be ignored.
-  bool by_gradient = false;
-  LossSpec spec{};  ///< of the rows' statistics, if `by_gradient`
+  std::int64_t rows = 0;
+  std::int64_t span = 1;
+  int* team_counts = nullptr;
+  int* ends = nullptr;   ///< for each span, the index at which its live rows end
+  int* order = nullptr;  ///< the row that comes to each index
 
   /// Takes memory for up to `rows` rows.
   static Partition take(Arena& arena, std::int64_t rows, std::int64_t span) {
-    Partition result{{rows}, Greatest{}(span, std::int64_t{1})};
+    Partition result{rows, Greatest{}(span, std::int64_t{1})};
     result.team_counts = arena.take<int>(result.teams().count);
     result.ends = arena.take<int>(result.spans());
     result.order = arena.take<int>(rows);
     return result;
   }
 
-  std::int64_t spans() const { return divide_up(memory.rows, span); }
+  /// With `has_first`, the first row counts as live in any case. A GEMM without rows would not
+  /// write its result.
+  template <class IsLive>
+  void run(const Backend& backend, const IsLive& is_live, bool has_first) const;
+
+  std::int64_t spans() const { return divide_up(rows, span); }
   KLOSS_INLINE std::int64_t rows_per_team() const {
     return Greatest{}(std::int64_t{most_team_size}, divide_up(span, most_teams_per_span));
   }
@@ -51,24 +53,19 @@ struct Partition {
 
   KLOSS_INLINE Share share_of(int team) const {
     const std::int64_t span_first = team / teams_per_span() * span;
-    const std::int64_t end = Least{}(span_first + span, memory.rows);
+    const std::int64_t end = Least{}(span_first + span, rows);
     const std::int64_t first = Least{}(span_first + team % teams_per_span() * rows_per_team(), end);
     return {static_cast<int>(span_first), static_cast<int>(first),
             static_cast<int>(Least{}(rows_per_team(), end - first))};
   }
-
-  /// A bad row is not ignored, so it is still found and reported.
-  KLOSS_INLINE bool is_live(int row) const {
-    return by_gradient ? !memory.is_idle(spec, row) : memory.tasks[row].label.column != ignored_row;
-  }
 };
 
-/// Counts each team's live rows, and notes which they are.
+template <class IsLive>
 struct CountLiveJob {
   static constexpr const char* label = "kloss::count_live";
 
   Partition rows;
-  int* marks;
+  IsLive is_live;
 
   TeamGrid teams() const { return rows.teams(); }
 
@@ -76,31 +73,30 @@ struct CountLiveJob {
   KLOSS_INLINE void operator()(const Team& team) const {
     const Partition::Share share = rows.share_of(team.league_rank());
     int live = 0;
-    team.sum(share.count, live, [&](int i, int& sum) {
-      sum += marks[share.first + i] = rows.is_live(share.first + i) ? 1 : 0;
-    });
+    team.sum(share.count, live, [&](int i, int& sum) { sum += is_live(share.first + i) ? 1 : 0; });
     if (team.team_rank() == 0) rows.team_counts[team.league_rank()] = live;
   }
 };
 
-/// Writes the order and the ends. It replaces each mark by its row's own index.
+/// The live rows of a span, and those of them that earlier teams have.
+struct LiveCounts {
+  int before = 0;
+  int all = 0;
+
+  static KLOSS_INLINE LiveCounts identity() { return {}; }
+  static KLOSS_INLINE void join(LiveCounts& into, const LiveCounts& part) {
+    into.before += part.before;
+    into.all += part.all;
+  }
+};
+
+template <class IsLive>
 struct OrderRowsJob {
   static constexpr const char* label = "kloss::order_rows";
 
-  struct Counts {
-    int before = 0;
-    int all = 0;
-
-    static KLOSS_INLINE Counts identity() { return {}; }
-    static KLOSS_INLINE void join(Counts& into, const Counts& part) {
-      into.before += part.before;
-      into.all += part.all;
-    }
-  };
-
   Partition rows;
-  int* marks;
-  RowTask* tasks = nullptr;  ///< if given, it gets the tasks in their new order
+  IsLive is_live;
+  int least_end;
 
   TeamGrid teams() const { return rows.teams(); }
 
@@ -109,22 +105,48 @@ struct OrderRowsJob {
     const Partition::Share share = rows.share_of(team.league_rank());
     const int span = team.league_rank() / rows.teams_per_span();
     const int own = team.league_rank() % rows.teams_per_span();
-    const Counts live = team.reduce(rows.teams_per_span(), Counts{}, [&](int i, Counts& sums) {
-      const int count = rows.team_counts[span * rows.teams_per_span() + i];
-      Counts::join(sums, {i < own ? count : 0, count});
-    });
+    const LiveCounts live =
+        team.reduce(rows.teams_per_span(), LiveCounts{}, [&](int i, LiveCounts& sums) {
+          const int count = rows.team_counts[span * rows.teams_per_span() + i];
+          LiveCounts::join(sums, {i < own ? count : 0, count});
+        });
     if (own == 0 && team.team_rank() == 0)
-      rows.ends[span] = Greatest{}(share.span_first + live.all, rows.least_live);
-    const auto is_live = [&](int i) { return marks[share.first + i] != 0; };
-    team.rank(share.count, is_live, [&](int i, int live_in_team) {
+      rows.ends[span] = Greatest{}(share.span_first + live.all, least_end);
+    const auto holds = [&](int i) { return is_live(share.first + i); };
+    team.rank(share.count, holds, [&](int i, bool counts, int live_in_team) {
       const int row = share.first + i;
       const int earlier = live.before + live_in_team;
-      const int place = is_live(i) ? share.span_first + earlier : row - earlier + live.all;
-      rows.order[place] = row;
-      marks[row] = row;
-      if (tasks != nullptr) tasks[place] = rows.memory.tasks[row];
+      const int index = counts ? share.span_first + earlier : row - earlier + live.all;
+      rows.order[index] = row;
+      is_live.place(row, index, counts);
     });
   }
+};
+
+template <class IsLive>
+void Partition::run(const Backend& backend, const IsLive& is_live, bool has_first) const {
+  launch(backend, CountLiveJob<IsLive>{*this, is_live});
+  launch(backend, OrderRowsJob<IsLive>{*this, is_live, has_first ? 1 : 0});
+}
+
+/// A bad row is not ignored, so it is still found and reported.
+struct IsNotIgnored {
+  PrepareJob prepare;
+
+  KLOSS_INLINE bool operator()(int row) const {
+    return !prepare.is_ignored(row, prepare.inputs_of(row));
+  }
+  KLOSS_INLINE void place(int /*row*/, int /*index*/, bool /*is_live*/) const {}
+};
+
+/// It also starts each row's place for a FillHolesJob.
+struct IsNotIdle {
+  LossSpec spec;
+  RowMemory rows;
+  int* places;
+
+  KLOSS_INLINE bool operator()(int row) const { return !rows.is_idle(spec, row); }
+  KLOSS_INLINE void place(int row, int /*index*/, bool /*is_live*/) const { places[row] = row; }
 };
 
 /// Fills each idle row among the first of a block with a live row from behind those. That moves
@@ -132,23 +154,23 @@ struct OrderRowsJob {
 struct FillHolesJob {
   static constexpr const char* label = "kloss::fill_holes";
 
-  Partition rows;  ///< of one span
-  int* places;     ///< of each row. The two rows of a move trade theirs
-  Matrix values;   ///< with rows on 16-byte boundaries
+  Partition partition;  ///< of one span
+  int* places;          ///< of each row. The two rows of a move trade theirs
+  Matrix values;        ///< with rows on 16-byte boundaries
   int columns;
 
-  TeamGrid teams() const { return {rows.memory.rows / 2}; }
+  TeamGrid teams() const { return {partition.rows / 2}; }
 
   template <class Team>
   KLOSS_INLINE void operator()(const Team& team) const {
     using Words = Stored<float, wide_bytes / sizeof(float)>;
     constexpr int batch = 8;
-    const int live = rows.ends[0];
+    const int live = partition.ends[0];
     const int move = team.league_rank();
-    if (live + move >= rows.memory.rows) return;
-    const int hole = rows.order[live + move];
+    if (live + move >= partition.rows) return;
+    const int hole = partition.order[live + move];
     if (hole >= live) return;
-    const int mover = rows.order[live - 1 - move];
+    const int mover = partition.order[live - 1 - move];
     if (team.team_rank() == 0) {
       places[hole] = mover;
       places[mover] = hole;

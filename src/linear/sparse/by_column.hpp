@@ -7,11 +7,12 @@
 
 namespace kloss::detail {
 
-/// Sorted runs of keys, each a column and the index of an entry. A run starts at its first row's
-/// entries, and that row has its length.
+/// Sorted runs of keys, each a column and the index of an entry. Each row has room for `pitch`
+/// keys. A run starts in its first row's room, and that row has its length.
 struct Runs {
   SortKey* keys;
   int* lengths;
+  int pitch;
 };
 
 /// The number of `keys` below `key`.
@@ -26,7 +27,8 @@ KLOSS_INLINE int keys_below(const SortKey* keys, int count, SortKey key) {
   return low;
 }
 
-/// Makes a run of each row's entries in the block. A row whose gradient is 0 has none.
+/// Makes a run of each row's entries in the block. A row whose gradient is 0 has none, nor
+/// has one that is left to LongRows.
 struct SeedRunsJob {
   static constexpr const char* label = "kloss::seed_runs";
 
@@ -40,11 +42,12 @@ struct SeedRunsJob {
   KLOSS_INLINE void operator()(const Team& team) const {
     const int row = team.league_rank();
     const RowTask& task = block.tasks[row];
-    const Range entries = rows.is_idle(block.spec, row) ? Range{} : block.entries_of(task);
+    Range entries = rows.is_idle(block.spec, row) ? Range{} : block.entries_of(task);
+    if (entries.count > runs.pitch) entries.count = 0;
     const int start = row * block.chosen.count;
     for (int i = team.team_rank(); i < entries.count; i += team.team_size()) {
       const auto entry = static_cast<int>(entries.first) + i;
-      runs.keys[start + i] =
+      runs.keys[row * runs.pitch + i] =
           sort_key(block.chosen.of(task)[entry] - block.first_column, start + entry);
     }
     if (team.team_rank() == 0) runs.lengths[row] = static_cast<int>(entries.count);
@@ -59,7 +62,6 @@ struct MergeRunsJob {
   Runs to;
   int rows;
   int run_rows;
-  int entries_per_row;
 
   TeamGrid teams() const { return {rows, least_team_size * 2}; }
 
@@ -69,8 +71,8 @@ struct MergeRunsJob {
     const int pair_rows = Least{}(2 * run_rows, rows - first_row);
     const int left_count = from.lengths[first_row];
     const int right_count = pair_rows > run_rows ? from.lengths[first_row + run_rows] : 0;
-    const SortKey* const left = from.keys + first_row * entries_per_row;
-    const SortKey* const right = left + Least{}(run_rows, pair_rows) * entries_per_row;
+    const SortKey* const left = from.keys + first_row * from.pitch;
+    const SortKey* const right = left + Least{}(run_rows, pair_rows) * from.pitch;
     const std::int64_t thread =
         std::int64_t{team.league_rank() - first_row} * team.team_size() + team.team_rank();
     if (thread == 0) to.lengths[first_row] = left_count + right_count;
@@ -79,7 +81,7 @@ struct MergeRunsJob {
       const bool is_left = i < left_count;
       const std::int64_t own = is_left ? i : i - left_count;
       const SortKey key = (is_left ? left : right)[own];
-      to.keys[first_row * entries_per_row + own +
+      to.keys[first_row * to.pitch + own +
               keys_below(is_left ? right : left, is_left ? right_count : left_count, key)] = key;
     }
   }

@@ -27,6 +27,7 @@ struct DotsJob {
 
   Block block;
   LayerBlock layer;
+  int most_entries;  ///< a row with more is left to LongRows
   bool is_wide = has_wide_features(layer.weight, layer.features);
   int teams_per_row = Least{}(divide_up(block.chosen.count, +batch), +most_teams_per_row);
 
@@ -38,6 +39,7 @@ struct DotsJob {
     const RowTask& task = block.tasks[row];
     if (task.skipped()) return;
     const Range entries = block.entries_of(task);
+    if (entries.count > most_entries) return;
     const int* const columns = block.chosen.of(task) + entries.first;
     float* const logits = block.chosen.logits + row * block.chosen.count + entries.first;
     const auto count = static_cast<int>(entries.count);

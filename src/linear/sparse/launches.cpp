@@ -2,6 +2,7 @@
 // compile at once.
 #include "backend/launch.hpp"
 #include "linear/sparse/dots.hpp"
+#include "linear/sparse/long_row_jobs.hpp"
 #include "linear/sparse/weighted_sums.hpp"
 
 namespace kloss::detail {
@@ -13,5 +14,9 @@ template void launch(const Backend&, const IndexColumnsJob&);
 template void launch(const Backend&, const RowSumsJob&);
 template void launch(const Backend&, const StretchSumsJob&);
 template void launch(const Backend&, const ColumnSumsJob&);
+template void launch(const Backend&, const CountLiveJob<IsLongRow>&);
+template void launch(const Backend&, const OrderRowsJob<IsLongRow>&);
+template void launch(const Backend&, const PickJob&);
+template void launch(const Backend&, const SpreadJob&);
 
 }  // namespace kloss::detail

@@ -6,26 +6,37 @@ namespace kloss::detail {
 namespace {
 
 /// A chosen column costs as much here as about this many columns do in the GEMMs.
-constexpr std::int64_t device_column_cost = 100;
+constexpr std::int64_t device_column_cost = 120;
 constexpr std::int64_t host_column_cost = 16;
 
 /// A stretch is as short as these allow. Its sums take a row of floats.
 constexpr std::int64_t least_stretch = 128;
-constexpr std::int64_t most_stretches = 4096;
+constexpr std::int64_t rows_per_stretch = 4;
+
+std::int64_t column_cost(const Resources& resources) {
+  return resources.backend.memory() == Memory::host ? host_column_cost : device_column_cost;
+}
+
+/// Unless the GEMMs skip rows, they compute all of them anyway.
+int most_entries(const HeadSetup& setup) {
+  if (setup.blocking.rows == 0) return setup.chosen.count();
+  if (!setup.call.skipping.ignored_rows) return 0;
+  return static_cast<int>(setup.shape.columns / column_cost(setup.resources));
+}
 
 }  // namespace
 
-bool SparseHead::suits(const Resources& resources, const Block& shape, const ChosenCall& chosen,
-                       int features) {
-  // Entries and teams are numbered by an int.
-  const std::int64_t pieces = divide_up(features, +WeightedSums::piece);
-  if (shape.rows * std::max<std::int64_t>(chosen.count, pieces) > most_rows ||
-      shape.width * pieces > most_rows) {
-    return false;
-  }
-  const bool on_host = resources.backend.memory() == Memory::host;
-  return resources.forces_compact_form ||
-         chosen.count * (on_host ? host_column_cost : device_column_cost) <= chosen.vocab_size;
+bool SparseHead::can_number(const Block& shape, const LinearCall& call, const ChosenCall& chosen) {
+  const std::int64_t pieces = divide_up(call.student->features, +WeightedSums::piece);
+  return shape.rows * std::max<std::int64_t>(chosen.count, pieces) <= most_rows &&
+         shape.width * pieces <= most_rows;
+}
+
+bool SparseHead::has_long_rows(const Resources& resources, const LinearCall& call,
+                               const ChosenCall& chosen) {
+  // If all rows must go the same way, their lists are taken to be half padding.
+  const std::int64_t entries = call.skipping.ignored_rows ? chosen.count : chosen.count / 2;
+  return !resources.forces_compact_form && entries * column_cost(resources) > chosen.vocab_size;
 }
 
 SparseHead::SparseHead(const HeadSetup& setup, Arena& arena)
@@ -34,15 +45,20 @@ SparseHead::SparseHead(const HeadSetup& setup, Arena& arena)
       merger_(backend_, setup.resources.communicator, setup.shape, false, arena),
       words_(arena.take<std::uint32_t>(setup.shape.rows *
                                        word_count(setup.shape.spec, Fields::first_round))),
-      hidden_(setup.resources, setup.call, setup.shape.rows, arena) {
+      hidden_(setup.resources, setup.call, setup.shape.rows, arena),
+      most_entries_(most_entries(setup)) {
+  if (setup.blocking.rows > 0) {
+    const Matrix hidden = hidden_.target({}).matrix;
+    long_rows_ = std::make_unique<LongRows>(setup, most_entries_, hidden, arena);
+  }
   if (!setup.work.gradient) return;
   const std::int64_t rows = setup.shape.rows;
-  const std::int64_t entries = rows * setup.chosen.count();
-  runs_[0] = {arena.take<SortKey>(entries), arena.take<int>(rows)};
+  const std::int64_t entries = rows * most_entries_;
+  runs_[0] = {arena.take<SortKey>(entries), arena.take<int>(rows), most_entries_};
   if (!setup.call.weight_gradient && !setup.call.bias_gradient) return;
-  runs_[1] = {arena.take<SortKey>(entries), arena.take<int>(rows)};
+  runs_[1] = {arena.take<SortKey>(entries), arena.take<int>(rows), most_entries_};
   starts_ = arena.take<int>(setup.shape.width + 1);
-  stretch_ = static_cast<int>(std::max(least_stretch, divide_up(entries, most_stretches)));
+  stretch_ = static_cast<int>(std::max(least_stretch, rows_per_stretch * most_entries_));
   // No column has more entries than there are rows.
   const std::int64_t stretches = stretch_ <= rows ? entries / stretch_ : 0;
   stretch_sums_ = arena.take<float>(stretches * setup.call.student->features);
@@ -51,7 +67,8 @@ SparseHead::SparseHead(const HeadSetup& setup, Arena& arena)
 void SparseHead::run(const Block& whole, const RowMemory& memory) const {
   const ChosenSteps& chosen = setup_.chosen;
   if (setup_.work.statistics) {
-    launch(backend_, DotsJob{whole, *setup_.call.student});
+    launch(backend_, DotsJob{whole, *setup_.call.student, most_entries_});
+    if (long_rows_) long_rows_->compute_logits(whole, memory);
     merger_.merge(chosen.restricted_round(whole, words_), memory, {});
     chosen.after_first_round(whole, memory, {});
   }
@@ -69,9 +86,9 @@ void SparseHead::differentiate(const Block& whole, const RowMemory& memory) cons
   if (call.hidden_gradient) {
     const WeightedSums sums{layer.weight, layer.features, hidden_.target(all).matrix,
                             hidden_.accumulates(), whole.rows};
-    launch(backend_, RowSumsJob{sums, whole, setup_.chosen.gradients(), runs_[0]});
-    hidden_.start_sum();
+    launch(backend_, RowSumsJob{sums, setup_.chosen.gradients(), runs_[0]});
   }
+  if (!long_rows_) hidden_.start_sum();
   if (call.weight_gradient || call.bias_gradient) {
     const ColumnIndex index = sort_by_column(whole);
     if (call.weight_gradient)
@@ -79,6 +96,10 @@ void SparseHead::differentiate(const Block& whole, const RowMemory& memory) cons
     if (const auto& sink = call.bias_gradient)
       sum_columns(whole, index, {}, 1,
                   {{sink->matrix.data, 1, sink->matrix.type}, sink->accumulate});
+  }
+  if (long_rows_) {
+    long_rows_->add_gradient(whole, memory);
+    hidden_.start_sum();
   }
   hidden_.finish(all);
 }
@@ -88,7 +109,7 @@ ColumnIndex SparseHead::sort_by_column(const Block& whole) const {
   Runs sorted = runs_[0];
   Runs spare = runs_[1];
   for (int run_rows = 1; run_rows < rows; run_rows *= 2) {
-    launch(backend_, MergeRunsJob{sorted, spare, rows, run_rows, whole.chosen.count});
+    launch(backend_, MergeRunsJob{sorted, spare, rows, run_rows});
     std::swap(sorted, spare);
   }
   static_assert(sizeof(Summand) == sizeof(SortKey));
@@ -101,7 +122,7 @@ void SparseHead::sum_columns(const Block& whole, ColumnIndex index, const Matrix
                              int features, const Sink& sink) const {
   index.stretch_sums = {stretch_sums_, features};
   if (stretch_ <= whole.rows) {
-    const std::int64_t stretches = whole.rows * whole.chosen.count / stretch_;
+    const std::int64_t stretches = whole.rows * most_entries_ / stretch_;
     launch(backend_,
            StretchSumsJob{{source, features, index.stretch_sums, false, stretches}, index});
   }

@@ -1,19 +1,19 @@
 #pragma once
 
-#include "linear/head_setup.hpp"
-#include "linear/hidden_gradient.hpp"
+#include "linear/sparse/long_rows.hpp"
 #include "linear/sparse/weighted_sums.hpp"
 #include "rows/merger.hpp"
 
 namespace kloss::detail {
 
-/// A linear source whose softmax is restricted to few chosen columns. It reads only those rows of
-/// the weight, runs no GEMM, and takes all rows at once.
+/// A linear source whose softmax is restricted to chosen columns. It reads only those rows of the
+/// weight, and takes all rows at once. Only its LongRows, if it has any, need GEMMs and blocks.
 class SparseHead {
  public:
-  /// Whether this serves such a call, and is faster than the GEMMs. `shape` is as in HeadSetup.
-  static bool suits(const Resources& resources, const Block& shape, const ChosenCall& chosen,
-                    int features);
+  /// Whether an int can number the call's entries and teams. `shape` is as in HeadSetup.
+  static bool can_number(const Block& shape, const LinearCall& call, const ChosenCall& chosen);
+  static bool has_long_rows(const Resources& resources, const LinearCall& call,
+                            const ChosenCall& chosen);
 
   /// Takes its memory from `arena`.
   SparseHead(const HeadSetup& setup, Arena& arena);
@@ -31,6 +31,8 @@ class SparseHead {
   Merger merger_;
   std::uint32_t* words_;
   HiddenGradient hidden_;
+  int most_entries_;  ///< in a row that is not long
+  std::unique_ptr<const LongRows> long_rows_;
   Runs runs_[2]{};  ///< each merge reads one, and writes the other
   int* starts_ = nullptr;
   int stretch_ = 0;

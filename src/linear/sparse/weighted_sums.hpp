@@ -79,7 +79,6 @@ struct RowSumsJob {
   static constexpr int teams_per_multiprocessor = 8;
 
   WeightedSums sums;
-  Block block;
   const float* gradients;
   Runs runs;  ///< as they are seeded
 
@@ -88,7 +87,7 @@ struct RowSumsJob {
   template <class Team>
   KLOSS_INLINE void operator()(const Team& team) const {
     const int row = sums.row_of(team.league_rank());
-    const SortKey* const keys = runs.keys + row * block.chosen.count;
+    const SortKey* const keys = runs.keys + row * runs.pitch;
     sums.write(team, [&](int feature) KLOSS_LAMBDA_INLINE {
       return sums.sum(feature, 0, runs.lengths[row], [&](int i) KLOSS_LAMBDA_INLINE {
         return Summand{static_cast<int>(major_of(keys[i])), gradients[minor_of(keys[i])]};

@@ -37,7 +37,7 @@ class ExponentialForm final : public StoredForm {
                    setup.blocking, setup.work.statistics && !whole_rows, arena);
     if (whole_rows) hidden_.emplace(setup, setup.call.student, arena);
     if (setup.work.gradient)
-      take_gradient_memory(arena, whole_rows || is_fused_ ? before_tiles : arena, Type::bfloat16);
+      take_gradient_memory(arena, before_tiles, Type::bfloat16, whole_rows || is_fused_);
   }
 
   void start(const Block& whole, const RowGroup& rows) const override {

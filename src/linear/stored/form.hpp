@@ -37,17 +37,12 @@ class StoredForm {
 
   /// Takes the GradientMemory from `later`. That is a copy of `arena` from before it gave out the
   /// memory that is free while the gradient's GEMMs run.
-  void take_gradient_memory(Arena& arena, Arena later, Type block_type) {
-    const LinearCall& call = setup_.call;
-    const std::int64_t rows = setup_.blocking.rows;
+  /// Unless it `shares_rows`, only the scratch is taken from there.
+  void take_gradient_memory(Arena& arena, Arena later, Type block_type, bool shares_rows = true) {
     memory_.scratch = setup_.take_scratch(later, block_type);
-    Arena beside_sums = later;
-    if (call.hidden_gradient) memory_.sums = later.take<float>(rows * call.student->features);
-    if (call.weight_gradient)
-      memory_.scaled =
-          take_hidden(setup_.has_whole_rows() ? beside_sums : later, rows, *call.student);
+    if (!shares_rows) later.cover(arena);
+    memory_.take_rows(setup_, later);
     arena.cover(later);
-    arena.cover(beside_sums);
   }
 
   HeadSetup setup_;

@@ -22,7 +22,7 @@ class LogitForm final : public StoredForm {
       : StoredForm(setup),
         scales_(setup.work.gradient && setup.call.student &&
                 setup.call.student->weight.type == Type::float16),
-        needs_statistics_(setup.call.function != nullptr || setup.chosen.restricts() ||
+        needs_statistics_(setup.call.function != nullptr ||
                           (scales_ && !(setup.work.statistics && is_bounded_by_factors(setup)))),
         student_(BlockSource::student(setup, arena)),
         teacher_(BlockSource::teacher(setup, arena)),
@@ -38,10 +38,9 @@ class LogitForm final : public StoredForm {
     const Type type = setup.call.student->weight.type;
     if (type == gradient_.type) return;
     // A 16-bit gradient can overwrite the first half of each float32 row, if the whole row is read
-    // before any of it is written, or if the logits are in `kept` or not needed.
+    // before any of it is written, or if the logits are in `kept` and not here.
     const bool all_kept = setup.call.student->kept && setup.call.kept_rows() == setup.shape.rows;
-    if (all_kept || setup.chosen.restricts() ||
-        setup.resources.kernels.slices(largest_block()) == 1 ||
+    if (all_kept || setup.resources.kernels.slices(largest_block()) == 1 ||
         (reduces_with_gradient(setup.shape) && sweeper_.reads_once(largest_block()))) {
       gradient_ = {gradient_.data, 2 * gradient_.pitch, type};
     } else {
@@ -64,9 +63,7 @@ class LogitForm final : public StoredForm {
 
   GradientValues gradient(const Step& step, bool /*entropy_gradient*/) const override {
     const RowGroup& rows = step.rows;
-    // A restricted softmax's gradient needs only the logits that have been gathered.
-    const Block block = materialize(
-        {step.whole, rows, step.columns, step.place, step.is_stored || setup_.chosen.restricts()});
+    const Block block = materialize(step);
     if (scales_ && step.place.first)
       launch(backend(), GradientScaleJob{block.spec, rows.memory, needs_statistics_});
     reduces_with_gradient(step.whole) ? sweeper_.run_alone(block, rows.memory)
@@ -106,7 +103,7 @@ class LogitForm final : public StoredForm {
   }
 
   bool scales_;  ///< a float16 gradient is scaled into its range
-  /// That scale, the function of token_loss or a restricted softmax needs the statistics first.
+  /// That scale, or the function of token_loss, needs the statistics. This rules out a single read.
   bool needs_statistics_;
   BlockSource student_;
   BlockSource teacher_;
