@@ -65,6 +65,44 @@ class CApi : public testing::Test {
   kloss_upstream upstream = KLOSS_UPSTREAM_INIT;
 };
 
+TEST_F(CApi, RestrictsTheSoftmaxAmongCandidates) {
+  const int64_t among[3] = {0, -1, 2};
+  targets.among_count = 1;
+  targets.among = {among, KLOSS_INT64};
+  problem.among = {{0}, {-1}, {2}};
+  Floats saved(3 * (KLOSS_SAVED_WIDTH + 2));
+  ASSERT_EQ(kloss_forward(context, &logits, &targets, nullptr, &outputs, saved.data()),
+            KLOSS_SUCCESS);
+  ASSERT_EQ(kloss_backward(context, &logits, &targets, nullptr, saved.data(), nullptr, &gradient),
+            KLOSS_SUCCESS);
+  const reference::Result expected = reference::evaluate(problem);
+  expect_close({expected.loss}, loss);
+  expect_close(expected.gradient.values, result);
+}
+
+TEST_F(CApi, KeepsTheFirstRowsThatItDoesNotSkip) {
+  const Floats hidden{1, 2, 3};
+  const Floats weight{10, 20};
+  labels[0] = -100;
+  for (const auto& [skip, first_logit] : {std::pair(KLOSS_SKIP_NEVER, 10.0F),
+                                          {KLOSS_SKIP_WITHOUT_WAITING, 20.0F},
+                                          {KLOSS_SKIP_ALWAYS, 20.0F}}) {
+    Floats kept(16, -1);
+    logits = {.size = sizeof logits,
+              .rows = 3,
+              .width = 2,
+              .features = 1,
+              .hidden = in(hidden),
+              .weight = in(weight),
+              .kept = out(kept),
+              .kept_rows = 1};
+    targets.skip_dropped_rows = skip;
+    ASSERT_EQ(kloss_forward(context, &logits, &targets, nullptr, &outputs, nullptr), KLOSS_SUCCESS);
+    EXPECT_EQ(kept[0], first_logit);
+    EXPECT_EQ(kept[8], -1);
+  }
+}
+
 TEST_F(CApi, HasTheDefaultsOfTheReference) {
   ASSERT_EQ(
       kloss_forward_backward(context, &logits, &targets, nullptr, &outputs, &gradient, nullptr),

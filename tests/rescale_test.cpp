@@ -43,6 +43,19 @@ TEST(Rescale, LeavesZerosWhateverTheFactor) {
   }
 }
 
+TEST(Rescale, TakesAFactorForEachRow) {
+  for (const Place& place : places()) {
+    Context context = make_context(place);
+    const GuardedArray values(place.memory, Type::bfloat16, {3, 2}, {1, 2, 3, 4, 0, 0});
+    const GuardedArray factors(place.memory, Type::float32, {3}, {1, -2, nan});
+    rescale(context, values.array(), factors.array());
+    EXPECT_EQ(values.read(), (std::vector<double>{1, 2, -6, -8, 0, 0}));
+    const GuardedArray too_few(place.memory, Type::float32, {2}, {1, 1});
+    expect_refusal("factor has 2 elements; it must have 3",
+                   [&] { rescale(context, values.array(), too_few.array()); });
+  }
+}
+
 TEST(Rescale, ByOneTouchesNothing) {
   for (const Place& place : places()) {
     Context context = make_context(place);

@@ -126,11 +126,10 @@ struct MergeJob {
   }
 };
 
-/// Merges each run of `group` parts into one, so that many threads share a row of many parts.
+/// Merges each run of `group` parts into one, so that many threads share a row of many parts. A
+/// few joins are accurate in float32, whose exponential a GPU has in hardware.
 struct FoldJob {
   static constexpr const char* label = "kloss::fold";
-  /// So few joins are accurate in float32, whose exponential a GPU has in hardware.
-  static constexpr int most_float_joins = 64;
 
   Parts parts;
   const RowTask* tasks;
@@ -146,17 +145,10 @@ struct FoldJob {
     Parts run = parts;
     run.words += first * parts.stride;
     run.count = Least{}(group, parts.count - first);
-    group <= most_float_joins ? fold<float>(run, index) : fold<double>(run, index);
-  }
-
-  template <class Sum>
-  KLOSS_INLINE void fold(const Parts& run, std::int64_t index) const {
     const std::int64_t row = index % rows;
-    Statistics<Sum> total = empty_statistics<Sum>(run.spec);
+    Statistics<float> total = empty_statistics<float>(run.spec);
     run.merge(tasks[row], row, total);
-    Statistics<float> folded;
-    copy_fields(run.spec, run.round, folded, total);
-    encode(run.spec, run.round, folded, words + index * word_count(run.spec, run.round));
+    encode(run.spec, run.round, total, words + index * word_count(run.spec, run.round));
   }
 };
 

@@ -1,8 +1,6 @@
 """What a forward holds for its backward by default: kept logits, a frozen head's gradient, or the
 operands of the weight's GEMM."""
 
-import contextlib
-
 import kloss
 import oracle
 import pytest
@@ -11,8 +9,11 @@ import torch.nn.functional as F
 from exact import exact_gradients
 from kloss._ops import pending
 from kloss._runtime import engine
+from kloss._runtime.contexts import ContextPool
 from oracle import assert_gradient, assert_same_training, double, labels_for, leaf
+from torch._dynamo import compiled_autograd
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 ROWS, WIDTH = 1280, 1000
 
@@ -170,25 +171,60 @@ def test_one_block_leaves_the_weights_gemm_to_backward(device, deferrals, rows, 
     assert deferrals == [1] and not pending._held
 
 
-@pytest.mark.parametrize("wrapper", ["none", "offloaded", "checkpointed", "autocast"])
-def test_a_deferred_gradient_can_be_taken_twice(device, deferrals, wrapper):
-    dtype = torch.float32 if wrapper == "autocast" else torch.bfloat16
-    inputs = [leaf(size, 512, device=device, dtype=dtype, spread=0.1) for size in (8, 4000)]
-    labels = labels_for((8,), 4000, device)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_deferred_gradient_can_be_taken_twice(device, deferrals, autocast):
+    inputs, labels = head(device, torch.float32 if autocast else torch.bfloat16, rows=8)
 
     def call(keep=None):
-        with torch.autocast(device, torch.bfloat16, enabled=wrapper == "autocast"):
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
             return kloss.cross_entropy(kloss.Linear(*inputs, keep=keep), labels)
 
     (expected,) = torch.autograd.grad(call(False), inputs[1])
     assert not deferrals
-    offloads = torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone)
-    with offloads if wrapper == "offloaded" else contextlib.nullcontext():
-        loss = checkpoint(call, use_reentrant=False) if wrapper == "checkpointed" else call()
+    loss = call()
     for factor in (4, 1):
         (found,) = torch.autograd.grad(loss * factor, inputs[1], retain_graph=True)
         torch.testing.assert_close(found, expected * factor, rtol=2**-7, atol=1e-8)
     assert deferrals == [1, 1]
+
+
+def test_compiled_autograd_finishes_a_deferred_gradient(device, deferrals):
+    inputs, labels = head(device, torch.float32, rows=8)
+    expected = torch.autograd.grad(F.cross_entropy(F.linear(*inputs), labels) * 2, inputs)
+    torch.compiler.reset()
+    for _ in range(2):
+        loss = kloss.cross_entropy(kloss.Linear(*inputs), labels)
+        with compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
+            loss.backward()
+    torch.testing.assert_close([each.grad for each in inputs], list(expected), rtol=1e-4, atol=1e-5)
+    assert deferrals == [1, 1]
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_checkpoints_two_runs_save_the_same_under_other_modes(device, deferrals, frozen):
+    (hidden, weight), labels = head(device, torch.float32, rows=8)
+
+    def call():
+        source = kloss.Linear(hidden, weight.detach() if frozen else weight)
+        return kloss.cross_entropy(source, labels, reduction="none" if frozen else "sum").sum()
+
+    with FlopCounterMode(display=False):
+        loss = checkpoint(call, use_reentrant=False)
+    torch.testing.assert_close(
+        torch.autograd.grad(loss, hidden), torch.autograd.grad(call(), hidden)
+    )
+
+
+def test_keeping_leaves_the_host_its_usual_workspace(monkeypatch):
+    sizes, allocate = [], ContextPool.allocate
+    monkeypatch.setattr(
+        ContextPool, "allocate", lambda pool, size: sizes.append(size) or allocate(pool, size)
+    )
+    hidden, weight = leaf(1024, 8, device="cpu"), leaf(20000, 8, device="cpu")
+    for keep in (None, True):
+        terms = kloss.token_terms(kloss.Linear(hidden, weight, keep=keep), torch.arange(1024))
+        terms.log_prob.sum().backward()
+    assert sizes[:2] == sizes[2:]
 
 
 def test_a_deferred_gradient_of_no_rows_is_zero_whatever_the_upstream(device, deferrals):

@@ -198,3 +198,18 @@ def test_a_row_of_zero_probabilities_adds_nothing(device, kind):
     expected = kloss.divergence(logits[1:], kloss.Probabilities(p[1:]), kind, divisor=4)
     assert_close(actual, expected)
     assert_close(*[torch.autograd.grad(each, logits) for each in (actual, expected)])
+
+
+def test_a_teachers_own_call_skips_as_the_students_does(device, monkeypatch):
+    seen, run = [], kloss._core.Context.run
+
+    def recorded(context, verb, tensors, results, options, *more):
+        seen.append(options.get("skip_dropped_rows"))
+        return run(context, verb, tensors, results, options, *more)
+
+    monkeypatch.setattr(kloss._core.Context, "run", recorded)
+    student, teacher = (
+        kloss.Linear(leaf(4, 8, device=device), leaf(50, 8, device=device)) for _ in range(2)
+    )
+    kloss.divergence(student, teacher, "jsd", teacher_gradient=True).backward()
+    assert len(seen) > 1 and set(seen) == {None}

@@ -66,7 +66,7 @@ def _run_eagerly(
             f"upstream.{plan.differentiated}": torch.ones_like(results[str(plan.differentiated)])
         }
     ctx.capture = runner(plan.verb, tensors, results | saved, options, deferred)
-    if "held_bytes" in options:
+    if "kept_rows" in options:
         pending.hold(saved["kept"])
     if deferred is not None and (workspace := deferred.take_workspace()) is not None:
         ctx.deferred, saved["gradient.weight"] = deferred, workspace

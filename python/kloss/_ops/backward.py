@@ -12,7 +12,6 @@ from .._distributed.groups import ShardIdentity
 from .._runtime.arrays import expect_storage
 from .._runtime.call import Options, Tensors, gradient_bits, gradient_names
 from .._runtime.contexts import current_capture
-from .._runtime.deferred_weight import DeferredWeight
 from .._runtime.engine import rescale, rescaled
 from .._runtime.results import empty_aligned_like, empty_results
 from .._runtime.torch_private import backward_reaches, is_plain, retains_graph
@@ -77,7 +76,9 @@ def _scaled_gradients(ctx: Any, saved: Tensors, factor: Tensor) -> Tensors:
     gradients = {name: each for name, each in saved.items() if name.startswith("gradient.")}
     if torch.compiler.is_compiling() or not is_plain([*gradients.values(), factor]):
         if ctx.deferred is not None:
-            gradients["gradient.weight"] = _unscaled_weight(ctx.deferred, saved["gradient.weight"])
+            gradients["gradient.weight"] = torch.ops.kloss.deferred_weight.default(
+                saved["gradient.weight"], ctx.deferred.shape, ctx.deferred.dtype
+            )
         return {name: rescaled(each, factor) for name, each in gradients.items()}
     workspace = None if ctx.deferred is None else gradients.pop("gradient.weight")
     if not _is_last(ctx, saved):
@@ -86,13 +87,6 @@ def _scaled_gradients(ctx: Any, saved: Tensors, factor: Tensor) -> Tensors:
     if workspace is not None:
         gradients["gradient.weight"] = ctx.deferred.finish(workspace, factor)
     return gradients
-
-
-def _unscaled_weight(deferred: DeferredWeight, workspace: Tensor) -> Tensor:
-    """Compiled autograd cannot trace this, and breaks its graph."""
-    finish = torch.compiler.disable(deferred.finish)
-    gradient: Tensor = finish(workspace, workspace.new_ones((), dtype=torch.float32))
-    return gradient
 
 
 def _gradients(ctx: Any, saved: Tensors, upstream: Tensors) -> Tensors:

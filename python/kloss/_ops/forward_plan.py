@@ -43,32 +43,42 @@ class ForwardPlan:
         self.saves: list[str] = []
         if "gradients" not in options:
             return
-        is_free = (
-            eager and "hidden" in tensors and not ("keep" in options or "recompute" in options)
-        )
-        self.differentiated = self._differentiated(tensors, is_free)
+        if self._can_differentiate(tensors) and self._has_one_factor():
+            self.differentiated = "loss"
+        elif eager and self._may_choose(tensors):
+            self.differentiated = self._differentiated_by_row(tensors)
+            if self.differentiated is None:
+                pending.add_kept_rows(tensors, options)
         if self.differentiated is not None:
             self.saves = gradient_names(tensors, options)
-        elif is_free:
-            pending.add_kept_rows(tensors, options)
         if self.may_run_backward:
             self.saves = (
                 [*self.saves, "saved", "kept"] if "keep" in options else [*self.saves, "saved"]
             )
 
-    def _differentiated(self, tensors: Tensors, is_free: bool) -> str | None:
+    def _can_differentiate(self, tensors: Tensors) -> bool:
         """float16 waits for the loss scale, without which nearly all of its gradient underflows."""
         options = self.options
         if "logits" in tensors and "inplace" not in options:
-            return None
+            return False
         student = student_rows(tensors)
         dtype = student.dtype if "logits" in tensors else cast_dtype(student, options)
-        if "late" in options or "weight_grad" in tensors or dtype == torch.float16:
-            return None
-        if self.differentiable == 1 and not is_per_row("loss", options):
-            return "loss"
-        # A frozen head has only the hidden gradient, each of whose rows takes its own factor.
-        if not is_free or options["gradients"] != gradient_bits(["hidden"]) or "among" in tensors:
+        return "late" not in options and "weight_grad" not in tensors and dtype != torch.float16
+
+    def _has_one_factor(self) -> bool:
+        return self.differentiable == 1 and not is_per_row("loss", self.options)
+
+    def _may_choose(self, tensors: Tensors) -> bool:
+        """Whether the caller has left it to kloss what a Linear holds for backward."""
+        is_chosen = "keep" in self.options or "recompute" in self.options or "among" in tensors
+        return "hidden" in tensors and not is_chosen and not pending.is_hooked()
+
+    def _differentiated_by_row(self, tensors: Tensors) -> str | None:
+        """A frozen head has only the hidden gradient, each of whose rows takes its own factor."""
+        options = self.options
+        if options["gradients"] != gradient_bits(["hidden"]) or not self._can_differentiate(
+            tensors
+        ):
             return None
         if self.differentiable == 1:
             return "loss"

@@ -2,7 +2,8 @@
 
 `kloss::forward` returns a call's outputs, and then what it saves for backward. `kloss::backward`
 returns the gradients. `kloss::backward_into` writes them, and adds to the last, `weight_grad`.
-Exported programs name these operators, so their schemas cannot change.
+`kloss::deferred_weight` lets a traced backward finish a gradient that an eager forward deferred.
+Exported programs name the first three operators, so their schemas cannot change.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
+from .._runtime import deferred_weight
 from .._runtime.arrays import expect_device, expect_storage
 from .._runtime.call import (
     DIFFERENTIABLE,
@@ -38,6 +40,7 @@ for _schema in (
     f"forward({_CALL}) -> Tensor[]",
     f"backward({_CALL}) -> Tensor[]",
     f"backward_into(Tensor(a!)[] results, {_CALL}) -> ()",
+    "deferred_weight(Tensor workspace, SymInt[] shape, ScalarType dtype) -> Tensor",
 ):
     library.define(_schema, tags=[torch.Tag.pt2_compliant_tag])
 
@@ -141,6 +144,15 @@ def _backward_into(results: list[Tensor], *packed: Any, runs: bool = True) -> No
     run_backward(tensors, named, options, is_last=False)
 
 
+def _deferred_weight(
+    workspace: Tensor, shape: list[int], dtype: torch.dtype, runs: bool = True
+) -> Tensor:
+    if not runs:
+        return workspace.new_empty(shape, dtype=dtype)
+    one = workspace.new_ones((), dtype=torch.float32)
+    return deferred_weight.waiting[workspace.data_ptr()].finish(workspace, one)
+
+
 def _define(name: str, kernel: Callable[..., Any]) -> None:
     library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake("kloss::" + name, lambda *given: kernel(*given, runs=False))
@@ -190,6 +202,7 @@ def _backward_flops(*arguments: Any, **_: Any) -> int:
 _define("forward", _forward)
 _define("backward", _backward)
 _define("backward_into", _backward_into)
+_define("deferred_weight", _deferred_weight)
 for _operator in (torch.ops.kloss.forward.default, torch.ops.kloss.backward.default):
     torch.library.register_vmap(_operator, _one_by_one(_operator))
 register_flop_formula(torch.ops.kloss.forward, get_raw=True)(_forward_flops)

@@ -35,14 +35,18 @@ def hold(tensor: Tensor) -> None:
     weakref.finalize(storage, _held.pop, id(storage))
 
 
-def _room(device: torch.device, options: Options, share: float = 1) -> int:
-    """A checkpoint or an offloader leaves none. It is there to save memory, and a checkpoint needs
-    both runs of a forward to save the same, whatever else is pending."""
+def is_hooked() -> bool:
+    """Whether a checkpoint or an offloader takes the saved tensors. Forward then holds nothing more
+    than the operator would: the hook is there to save memory, and a checkpoint needs both of its
+    runs to save the same."""
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks(""):
-            pass
+            return False
     except RuntimeError:
-        return 0
+        return True
+
+
+def _room(device: torch.device, options: Options, share: float = 1) -> int:
     taken = sum(size for where, size in list(_held.values()) if where == device)
     budget: int = options.get("workspace_budget", _core.DEFAULT_BUDGET)
     return max(0, int(budget * share) - taken)
@@ -53,7 +57,7 @@ def add_kept_rows(tensors: Tensors, options: Options) -> None:
 
     The ranks of a shard would have to agree on that number, so they keep none.
     """
-    if "among" in tensors or "group_name" in options:
+    if "group_name" in options:
         return
     hidden, dtype = tensors["hidden"], kept_dtype(tensors, options)
     # Otherwise exponentials would need a copy of the layer.
@@ -64,7 +68,10 @@ def add_kept_rows(tensors: Tensors, options: Options) -> None:
     if kept < rows:
         kept -= kept % _ROW_MULTIPLE
     if kept > 0 and (kept == rows or kept * kept > _GROUP_COST * rows):
-        options.update(keep=1, kept_rows=kept, held_bytes=kept * row_bytes)
+        options.update(keep=1, kept_rows=kept)
+        # The host's default workspace is small already, since that suits its cache.
+        if hidden.is_cuda or "workspace_budget" in options:
+            options["held_bytes"] = kept * row_bytes
 
 
 def _is_aligned(tensor: Tensor) -> bool:
@@ -81,5 +88,7 @@ def deferred_weight(options: Options, gradients: Tensors) -> DeferredWeight | No
     if that is no larger or the budget has room."""
     gradient = gradients.get("gradient.weight")
     if gradient is None or "recompute" in options or not _is_worth_deferring(gradient):
+        return None
+    if is_hooked():
         return None
     return DeferredWeight(gradient, max(gradient.nbytes, _room(gradient.device, options)))

@@ -87,7 +87,7 @@ def _swapped(request: Request, student: Tensor | Linear, teacher: Teacher) -> Re
                 "make the probabilities a DTensor"
             )
         teacher = _logits_of(teacher.values)
-    swapped = Request(teacher, None, None, None, False, None)
+    swapped = Request(teacher, None, None, None, None, None)
     swapped.tensors.update({key: tensors[key] for key in _SHARED_TENSORS if key in tensors})
     swapped.given.update({key: given[key] for key in _SHARED_OPTIONS if key in given})
     own = _softened(request, "teacher_")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+
 import torch
 from torch import Tensor
 
@@ -10,7 +12,8 @@ from .arrays import expect_storage, readable
 from .contexts import pool_for
 from .process import host_threads
 
-_ALIGNMENT = 256
+# By the address of their workspace.
+waiting: weakref.WeakValueDictionary[int, DeferredWeight] = weakref.WeakValueDictionary()
 
 
 class DeferredWeight:
@@ -22,15 +25,16 @@ class DeferredWeight:
         self.workspace: Tensor | None = None
 
     def allocate(self, size: int) -> int:
-        """It is aligned, so that a checkpoint's second forward lays it out as the first did."""
-        memory = torch.empty(size + _ALIGNMENT, dtype=torch.uint8, device=self.device)
-        self.workspace = memory[-memory.data_ptr() % _ALIGNMENT :][:size]
+        self.workspace = torch.empty(size, dtype=torch.uint8, device=self.device)
         return self.workspace.data_ptr()
 
     def take_workspace(self) -> Tensor | None:
         """After forward. It is None if the gradient has been computed after all."""
         workspace, self.workspace = self.workspace, None
-        return workspace if self.product.is_deferred else None
+        if workspace is None or not self.product.is_deferred:
+            return None
+        waiting[workspace.data_ptr()] = self
+        return workspace
 
     def finish(self, workspace: Tensor, factor: Tensor) -> Tensor:
         """`factor` times the gradient. This may be called again."""

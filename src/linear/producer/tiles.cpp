@@ -3,8 +3,10 @@
 namespace kloss::detail {
 namespace {
 
-/// A row's tiles are merged in two steps, with at most this many parts between them.
-constexpr int most_folds = 24;
+/// A thread waits for memory at each part that it merges. So a row's tiles are folded by these
+/// counts in turn, for as long as there are more than `most_parts`.
+constexpr int folds[] = {12, 8};
+constexpr int most_parts = 24;
 
 }  // namespace
 
@@ -19,8 +21,11 @@ TileRunner::TileRunner(const Resources& resources, const LayerBlock& layer, cons
   const std::int64_t words =
       spec != nullptr ? blocking.rows * word_count(*spec, Fields::first_round) : 0;
   if (spec != nullptr && spec->argmax) argmax_bounds_ = arena.take<float>(blocking.rows);
-  folded_words_ =
-      arena.take<std::uint32_t>(tiling_.most_tiles > most_folds ? words * most_folds : 0);
+  int parts = tiling_.most_tiles;
+  for (std::size_t step = 0; step < std::size(folds) && parts > most_parts; ++step) {
+    parts = divide_up(parts, folds[step]);
+    folded_words_[step] = arena.take<std::uint32_t>(words * parts);
+  }
   words_ = arena.take<std::uint32_t>(words * tiling_.most_tiles);
   scratch_ = {arena.take<char>(static_cast<std::int64_t>(tiling_.scratch_bytes)),
               tiling_.scratch_bytes};
@@ -44,11 +49,10 @@ Parts TileRunner::parts(const Block& block) const {
 
 void TileRunner::merge(const Block& block, const RowMemory& rows, BlockPlace place) const {
   Parts tiles = parts(block);
-  if (tiles.count > most_folds) {
-    const int group = divide_up(tiles.count, most_folds);
-    launch(backend_, FoldJob{tiles, rows.tasks, rows.rows, group, folded_words_});
-    tiles.words = folded_words_;
-    tiles.count = divide_up(tiles.count, group);
+  for (std::size_t step = 0; step < std::size(folds) && tiles.count > most_parts; ++step) {
+    launch(backend_, FoldJob{tiles, rows.tasks, rows.rows, folds[step], folded_words_[step]});
+    tiles.words = folded_words_[step];
+    tiles.count = divide_up(tiles.count, folds[step]);
   }
   merger_.merge(tiles, rows, place);
 }

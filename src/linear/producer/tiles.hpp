@@ -29,7 +29,7 @@ class TileRunner {
   Tiling tiling_;
   Merger merger_;
   float* argmax_bounds_ = nullptr;
-  std::uint32_t* folded_words_ = nullptr;
+  std::uint32_t* folded_words_[2]{};
   std::uint32_t* words_ = nullptr;
   std::span<char> scratch_;
 };
