@@ -90,7 +90,7 @@ Problem ragged(Random& random, std::size_t rows, std::size_t width, std::size_t 
 TEST(Among, TakesGemmsOnlyForTheRowsThatHaveManyIds) {
   using Counts = std::vector<std::int64_t>;
   Random random(0);
-  EXPECT_EQ(gemms_of(ragged(random, 9, 4000, 100)), Counts{});
+  EXPECT_EQ(gemms_of(ragged(random, 9, 4000, 50)), Counts{});
   const Problem problem = ragged(random, 9, 4000, 2000);
   EXPECT_EQ(gemms_of(problem), (Counts{3, 3, 3}));
   EXPECT_EQ(gemms_of(problem, {.skip_dropped_rows = false}), (Counts{9, 9, 9}));

@@ -42,7 +42,9 @@ struct ListAmongJob {
   Vector labels;
   std::int64_t rows;
   int slots = call.count - 1;
-  int scratch_bytes = static_cast<int>(std::bit_ceil(static_cast<unsigned>(slots)) * sizeof(int));
+  /// A counter, and then the keys.
+  int scratch_bytes =
+      static_cast<int>((1 + std::bit_ceil(static_cast<unsigned>(slots))) * sizeof(int));
 
   TeamGrid teams() const { return teams_for_ids(rows, slots, scratch_bytes); }
 
@@ -55,19 +57,18 @@ struct ListAmongJob {
     const std::int64_t row = team.league_rank();
     const Vector ids = call.ids.row(row);
     const int own_label = column_of(labels.integer(row));
-    const auto is_other = [&](int slot) {
-      const int column = column_of(ids.integer(slot));
-      return column != no_column && column != own_label;
-    };
+    auto* const counter = static_cast<int*>(team.take_scratch(scratch_bytes));
+    int* const keys = counter + 1;
+    if (team.team_rank() == 0) *counter = 0;
+    team.team_barrier();
+    // The keys are sorted next, so it does not matter in which order they arrive.
     const Given given = team.reduce(slots, Given{}, [&](int slot, Given& part) {
       const std::int64_t id = ids.integer(slot);
-      const bool is_bad = column_of(id) == no_column && id != padding_id;
-      Given::join(part, {is_other(slot) ? 1 : 0, is_bad ? slot : no_column});
-    });
-
-    auto* const keys = static_cast<int*>(team.take_scratch(scratch_bytes));
-    team.rank(slots, is_other, [&](int slot, bool counts, int rank) {
-      if (counts) keys[rank] = column_of(ids.integer(slot));
+      const int column = column_of(id);
+      const bool is_other = column != no_column && column != own_label;
+      if (is_other) keys[team.increment(counter)] = column;
+      Given::join(part,
+                  {is_other ? 1 : 0, column == no_column && id != padding_id ? slot : no_column});
     });
     int key_count = 1;
     while (key_count < given.count) key_count *= 2;

@@ -26,7 +26,6 @@ from .._runtime.call import (
     gradient_names,
     names_in,
     student_rows,
-    width_of,
 )
 from .._runtime.engine import run
 from .._runtime.results import empty_results
@@ -120,7 +119,8 @@ def _forward(*packed: Any, runs: bool = True) -> list[Tensor]:
                 expect_device(name, tensor, student_rows(tensors).device)
         return list(results.values())
     if "kept" in results:
-        results["kept"][:, width_of(tensors) :] = 0
+        # An operator's results must be repeatable, and skipped rows and padding are not written.
+        results["kept"].zero_()
     run(plan.verb, tensors, results, options)
     return list(results.values())
 

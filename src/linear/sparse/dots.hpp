@@ -71,7 +71,16 @@ struct DotsJob {
     for (int first = team.team_rank() * Features::parts; first < layer.features;
          first += team.team_size() * Features::parts) {
       Features values[batch];
-      load_features(weights, first, layer.features - first, is_wide, values);
+      // Without a branch between them, all of the loads start before any is used.
+      if (is_wide) {
+        KLOSS_UNROLL
+        for (int i = 0; i < batch; ++i)
+          values[i] = unpack(load_wide<T, Features::parts>(weights[i] + first));
+      } else {
+        KLOSS_UNROLL
+        for (int i = 0; i < batch; ++i)
+          values[i] = load_features(weights[i] + first, layer.features - first);
+      }
       const Features state = load_features(hidden + first, layer.features - first);
       KLOSS_UNROLL
       for (int i = 0; i < batch; ++i) dots.sum[i] += (values[i] * state).fold();

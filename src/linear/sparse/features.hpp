@@ -16,20 +16,6 @@ KLOSS_INLINE Features load_features(const T* source, int count) {
   return Features::of([&](int i) { return i < count ? widen(source[i]) : 0; });
 }
 
-/// Loads from several rows. If `is_wide`, all of the loads start before any is used.
-template <class T, int kRows>
-KLOSS_INLINE void load_features(const T* const (&sources)[kRows], int first, int count,
-                                bool is_wide, Features (&values)[kRows]) {
-  if (is_wide) {
-    KLOSS_UNROLL
-    for (int i = 0; i < kRows; ++i)
-      values[i] = unpack(load_wide<T, Features::parts>(sources[i] + first));
-  } else {
-    KLOSS_UNROLL
-    for (int i = 0; i < kRows; ++i) values[i] = load_features(sources[i] + first, count);
-  }
-}
-
 /// Writes or adds the first `count` of `values`.
 template <class T>
 KLOSS_INLINE void store_features(T* target, int count, Features values, bool accumulate) {

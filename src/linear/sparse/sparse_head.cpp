@@ -7,11 +7,10 @@ namespace {
 
 /// A chosen column costs as much here as about this many columns do in the GEMMs.
 constexpr std::int64_t device_column_cost = 120;
-constexpr std::int64_t host_column_cost = 16;
+constexpr std::int64_t host_column_cost = 48;
 
-/// A stretch is as short as these allow. Its sums take a row of floats.
-constexpr std::int64_t least_stretch = 128;
-constexpr std::int64_t rows_per_stretch = 4;
+/// The stretches' sums then take half as much memory as 16-bit hidden states do.
+constexpr int rows_per_stretch = 4;
 
 std::int64_t column_cost(const Resources& resources) {
   return resources.backend.memory() == Memory::host ? host_column_cost : device_column_cost;
@@ -27,7 +26,7 @@ int most_entries(const HeadSetup& setup) {
 }  // namespace
 
 bool SparseHead::can_number(const Block& shape, const LinearCall& call, const ChosenCall& chosen) {
-  const std::int64_t pieces = divide_up(call.student->features, +WeightedSums::piece);
+  const std::int64_t pieces = divide_up(call.student->features, +WeightedSums::least_piece);
   return shape.rows * std::max<std::int64_t>(chosen.count, pieces) <= most_rows &&
          shape.width * pieces <= most_rows;
 }
@@ -58,10 +57,10 @@ SparseHead::SparseHead(const HeadSetup& setup, Arena& arena)
   if (!setup.call.weight_gradient && !setup.call.bias_gradient) return;
   runs_[1] = {arena.take<SortKey>(entries), arena.take<int>(rows), most_entries_};
   starts_ = arena.take<int>(setup.shape.width + 1);
-  stretch_ = static_cast<int>(std::max(least_stretch, rows_per_stretch * most_entries_));
   // No column has more entries than there are rows.
-  const std::int64_t stretches = stretch_ <= rows ? entries / stretch_ : 0;
-  stretch_sums_ = arena.take<float>(stretches * setup.call.student->features);
+  if (rows >= ColumnIndex::least_stretch)
+    most_stretches_ = static_cast<int>(rows / rows_per_stretch);
+  stretch_sums_ = arena.take<float>(std::int64_t{most_stretches_} * setup.call.student->features);
 }
 
 void SparseHead::run(const Block& whole, const RowMemory& memory) const {
@@ -84,8 +83,8 @@ void SparseHead::differentiate(const Block& whole, const RowMemory& memory) cons
   const RowGroup all{memory, 0, nullptr};
   launch(backend_, SeedRunsJob{whole, memory, runs_[0]});
   if (call.hidden_gradient) {
-    const WeightedSums sums{layer.weight, layer.features, hidden_.target(all).matrix,
-                            hidden_.accumulates(), whole.rows};
+    const WeightedSums sums{layer.weight,          layer.features, hidden_.target(all).matrix,
+                            hidden_.accumulates(), whole.rows,     WeightedSums::weight_lanes};
     launch(backend_, RowSumsJob{sums, setup_.chosen.gradients(), runs_[0]});
   }
   if (!long_rows_) hidden_.start_sum();
@@ -115,19 +114,19 @@ ColumnIndex SparseHead::sort_by_column(const Block& whole) const {
   static_assert(sizeof(Summand) == sizeof(SortKey));
   auto* const summands = reinterpret_cast<Summand*>(spare.keys);
   launch(backend_, IndexColumnsJob{whole, sorted, setup_.chosen.gradients(), summands, starts_});
-  return {sorted, summands, starts_, stretch_};
+  return {sorted, summands, starts_, most_stretches_};
 }
 
 void SparseHead::sum_columns(const Block& whole, ColumnIndex index, const Matrix& source,
                              int features, const Sink& sink) const {
   index.stretch_sums = {stretch_sums_, features};
-  if (stretch_ <= whole.rows) {
-    const std::int64_t stretches = whole.rows * most_entries_ / stretch_;
-    launch(backend_,
-           StretchSumsJob{{source, features, index.stretch_sums, false, stretches}, index});
-  }
-  launch(backend_,
-         ColumnSumsJob{{source, features, sink.matrix, sink.accumulate, whole.width}, index});
+  const int lanes = features > 1 ? WeightedSums::hidden_lanes : 1;
+  launch(
+      backend_,
+      StretchSumsJob{{source, features, index.stretch_sums, false, most_stretches_, lanes}, index});
+  launch(
+      backend_,
+      ColumnSumsJob{{source, features, sink.matrix, sink.accumulate, whole.width, lanes}, index});
 }
 
 }  // namespace kloss::detail

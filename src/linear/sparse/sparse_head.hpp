@@ -35,7 +35,7 @@ class SparseHead {
   std::unique_ptr<const LongRows> long_rows_;
   Runs runs_[2]{};  ///< each merge reads one, and writes the other
   int* starts_ = nullptr;
-  int stretch_ = 0;
+  int most_stretches_ = 0;
   float* stretch_sums_ = nullptr;
 };
 
