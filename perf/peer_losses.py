@@ -132,11 +132,12 @@ def _liger_linear(problem: Problem) -> Settings:
         losses = {
             "CuTe": lambda: clipped(-of_tokens(hidden, weight, labels), *problem.policy).mean()
         }
-    elif problem.kind == "jsd":
+    elif problem.kind in ("jsd", "forward_kl"):
+        beta = 0.5 if problem.kind == "jsd" else 0.0
         layers = (hidden, weight, problem.teacher, problem.teacher_weight)
-        chunked = _find("liger_kernel.chunked_loss", "LigerFusedLinearJSDLoss")(0.0, 1.0)
+        chunked = _find("liger_kernel.chunked_loss", "LigerFusedLinearJSDLoss")(0.0, 1.0, beta)
         losses = {
-            "Triton": partial(functional("liger_fused_linear_jsd"), *layers),
+            "Triton": partial(functional("liger_fused_linear_jsd"), *layers, jsd_beta=beta),
             "compiled chunks": partial(chunked, *layers, labels),
         }
     return _differentiating(problem, losses)

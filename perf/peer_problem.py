@@ -37,13 +37,20 @@ class Case(NamedTuple):
     hidden: int = 0
     headline: bool = False
     batch: str = ""  # one of BATCHES
+    teacher_hidden: int = 0  # if it differs
 
     @property
     def name(self) -> str:
         names = {"labels": "cross-entropy", "jsd": "JSD", "policy": "clipped policy loss"}
         loss = names.get(self.kind, self.kind.replace("_kl", " KL"))
         if self.hidden:
-            parts = (loss, BATCHES[self.batch], f"{self.rows} x {self.hidden} x {self.vocab}")
+            teacher = f"teacher of {self.teacher_hidden}" if self.teacher_hidden else ""
+            parts = (
+                loss,
+                BATCHES[self.batch],
+                teacher,
+                f"{self.rows} x {self.hidden} x {self.vocab}",
+            )
             return "linear + " + ", ".join(filter(None, parts))
         return f"{loss}, V = {self.vocab}" + ("" if self.rows == 8192 else f", {self.rows} rows")
 
@@ -148,11 +155,10 @@ class Inputs:
         def normal(rows: int, columns: int, spread: float) -> Tensor:
             return torch.randn(rows, columns, device=device, dtype=dtype).mul_(spread)
 
-        def model() -> tuple[Tensor, Any]:
-            if not case.hidden:
+        def model(hidden: int = case.hidden) -> tuple[Tensor, Any]:
+            if not hidden:
                 return normal(case.rows, case.vocab, SPREAD), None
-            weight = normal(case.vocab, case.hidden, SPREAD / case.hidden**0.5)
-            return normal(case.rows, case.hidden, 1), weight
+            return normal(case.rows, hidden, 1), normal(case.vocab, hidden, SPREAD / hidden**0.5)
 
         self.original, weight = model()
         labels = torch.randint(case.vocab, (case.rows,), device=device)
@@ -173,7 +179,7 @@ class Inputs:
                 advantages *= position // 1024 % 2
             problem.policy = (problem.log_prob() - drift, advantages)
         elif case.kind != "labels":
-            problem.teacher, problem.teacher_weight = model()
+            problem.teacher, problem.teacher_weight = model(case.teacher_hidden or case.hidden)
         self.weight = weight
         if case.batch == "autocast":
             problem.weight = weight.float()

@@ -27,6 +27,8 @@ CASES = {
         Case("policy", 8192, 128256, 4096, headline=True),
         Case("jsd", 8192, 128256, 4096, headline=True),
         Case("forward_kl", 8192, 128256, 4096),
+        Case("jsd", 8192, 151936, 1024, teacher_hidden=4096),
+        Case("forward_kl", 8192, 151936, 1024, teacher_hidden=4096),
         Case("labels", 8192, 128256, 2048, batch="prompts"),
         Case("labels", 2048, 128256, 4096, batch="prompts"),
         Case("policy", 8192, 128256, 2048, batch="idle"),

@@ -41,7 +41,7 @@ class Planner {
   Planner(const Call& call, const Resources& resources, const Ranks* ranks);
 
   /// Throws std::invalid_argument if no blocking fits the budget. All ranks choose alike.
-  Plan plan(const Checker& checker, const Budget& budget) const;
+  Plan plan(const Checker& checker, const Budget& given) const;
   Parts lay_out(const Blocking& blocking, Arena& arena) const;
 
  private:
@@ -49,7 +49,7 @@ class Planner {
   /// One for each form that may serve the call.
   std::vector<BlockPlanner> block_planners() const;
   /// The fastest blocking within the budget, if there is one, and the least workspace of any.
-  std::pair<std::optional<Blocking>, std::size_t> fit(const Budget& budget) const;
+  std::pair<std::optional<Blocking>, std::size_t> fit(const Budget& given) const;
   Plan with(const Blocking& blocking) const;
 
   const Call& call_;

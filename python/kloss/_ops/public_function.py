@@ -17,7 +17,7 @@ Parameters = ParamSpec("Parameters")
 Returned = TypeVar("Returned")
 
 _SHARED_DOCS = {
-    "among": "[..., K], integers. The softmax runs over these ids and the label alone. -1 is padding.",
+    "among": "[..., K], integers. The softmax runs over these ids and the label. -1 is padding.",
     "ignore_index": "a row with this label is ignored.",
     "mask": "[...], booleans or whole numbers from 0. A row where it is 0 is ignored.",
     "scale": "multiplies the logits.",
@@ -29,8 +29,8 @@ _SHARED_DOCS = {
     "inplace": "allows the gradient to overwrite stored logits. Do not read them afterwards.",
     "vocab_size": "columns from this one on are padding. A shard needs it.",
     "shard": "this rank's part of a vocabulary that is split over ranks.",
-    "skip_dropped_rows": "by default, a Linear's GEMMs leave out the rows that do not count wherever\n"
-    "        that needs no wait for the GPU. True also waits, and False leaves none out.",
+    "skip_dropped_rows": "by default, a Linear's GEMMs leave out the rows that do not count,\n"
+    "        wherever that needs no wait for the GPU. True also waits, and False skips none.",
     "workspace_budget": "the bytes that a Linear may use. The default is about 1100 MiB.",
 }
 _SHAPES = (

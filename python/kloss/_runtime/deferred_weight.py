@@ -17,7 +17,7 @@ waiting: weakref.WeakValueDictionary[int, DeferredWeight] = weakref.WeakValueDic
 
 
 class DeferredWeight:
-    """The library defers the GEMM if the call is one block, in at most `most_bytes` of workspace."""
+    """The library defers the GEMM if the call is one block, in up to `most_bytes`."""
 
     def __init__(self, gradient: Tensor, most_bytes: int) -> None:
         self.product = _core.Deferral(most_bytes)
