@@ -30,10 +30,10 @@ Skipping skipping_of(const Request& request, const Call& call, const Resources& 
                                                   : suits_counted_gemm && gains)) {
     return {};
   }
+  // The counted GEMMs serve even a call without a row to skip, since they are no slower.
   Skipping result{.ignored_rows = targets.labels || targets.mask || targets.teacher_log_probs,
-                  .idle_rows = call.work.gradient && linear.student && may_have_idle_rows(request)};
-  if (!result.ignored_rows && !result.idle_rows) return {};
-  result.suits_counted_gemm = suits_counted_gemm;
+                  .idle_rows = call.work.gradient && linear.student && may_have_idle_rows(request),
+                  .suits_counted_gemm = suits_counted_gemm};
   if (suits_counted_gemm && both_layers([](const auto& layer) { return layer.is_aligned(); })) {
     result.reader = Skipping::device;
   } else if (on_host || targets.skip_dropped_rows) {

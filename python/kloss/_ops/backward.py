@@ -73,7 +73,8 @@ def _is_last(ctx: Any, saved: Tensors) -> bool:
 
 def _scaled_gradients(ctx: Any, saved: Tensors, factor: Tensor) -> Tensors:
     """The gradients that forward has computed, times one factor, or one for each row."""
-    gradients = {name: each for name, each in saved.items() if name.startswith("gradient.")}
+    only_hidden = ctx.plan.may_run_backward
+    gradients = {"gradient.hidden": saved["gradient.hidden"]} if only_hidden else dict(saved)
     if torch.compiler.is_compiling() or not is_plain([*gradients.values(), factor]):
         if ctx.deferred is not None:
             gradients["gradient.weight"] = torch.ops.kloss.deferred_weight.default(
@@ -91,7 +92,7 @@ def _scaled_gradients(ctx: Any, saved: Tensors, factor: Tensor) -> Tensors:
 
 def _gradients(ctx: Any, saved: Tensors, upstream: Tensors) -> Tensors:
     plan: ForwardPlan = ctx.plan
-    if list(upstream) == [f"upstream.{plan.differentiated}"]:
+    if plan.differentiated and list(upstream) == ["upstream." + plan.differentiated]:
         return _scaled_gradients(ctx, saved, *upstream.values())
     options, tensors = plan.options, saved | upstream
     tensors.pop("gradient.hidden", None)

@@ -28,7 +28,15 @@ class ForwardPlan:
     Only an `eager` call, on plain tensors, can decide what to keep from the memory that is in use.
     """
 
-    __slots__ = ("differentiable", "differentiated", "inputs", "options", "outputs", "saves")
+    __slots__ = (
+        "differentiable",
+        "differentiated",
+        "inputs",
+        "may_run_backward",
+        "options",
+        "outputs",
+        "saves",
+    )
 
     def __init__(self, tensors: Tensors, options: Options, eager: bool = False) -> None:
         self.inputs = tuple(tensors)
@@ -41,6 +49,8 @@ class ForwardPlan:
             self.differentiable += "scores" in options
         self.differentiated: str | None = None
         self.saves: list[str] = []
+        # Whether the library's `backward` may be needed, and so the inputs must be saved.
+        self.may_run_backward = True
         if "gradients" not in options:
             return
         if self._can_differentiate(tensors) and self._has_one_factor():
@@ -51,10 +61,9 @@ class ForwardPlan:
                 pending.add_kept_rows(tensors, options)
         if self.differentiated is not None:
             self.saves = gradient_names(tensors, options)
+            self.may_run_backward = self.differentiable > 1
         if self.may_run_backward:
-            self.saves = (
-                [*self.saves, "saved", "kept"] if "keep" in options else [*self.saves, "saved"]
-            )
+            self.saves = self.saves + (["saved", "kept"] if "keep" in options else ["saved"])
 
     def _can_differentiate(self, tensors: Tensors) -> bool:
         """float16 waits for the loss scale, without which nearly all of its gradient underflows."""
@@ -85,11 +94,6 @@ class ForwardPlan:
         has_loss = options.get("label_weight") != 0 or any(key in options for key in _OTHER_TERMS)
         only_labels = "rows.log_prob" in self.outputs and "scores" not in options
         return "rows.log_prob" if only_labels and not has_loss else None
-
-    @property
-    def may_run_backward(self) -> bool:
-        """Whether the library's `backward` may be needed, and so the inputs must be saved."""
-        return self.differentiated is None or self.differentiable > 1
 
     @property
     def verb(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -273,6 +274,7 @@ class Request:
     def options(self) -> Options:
         """Those that differ from their defaults, as numbers. A traced one joins the tensors."""
         options = {}
+        equal = checks.surely_equal if torch.compiler.is_compiling() else operator.eq
         for key, value in self.given.items():
             is_number = type(value) is int or (type(value) is float and key in REAL_OPTIONS)
             if not is_number and key != "group_name":
@@ -280,7 +282,7 @@ class Request:
                 if isinstance(value, Tensor):
                     self.tensors[TENSOR_OPTION + key] = value
                     continue
-            if key not in _DEFAULTS or not checks.surely_equal(value, _DEFAULTS[key]):
+            if key not in _DEFAULTS or not equal(value, _DEFAULTS[key]):
                 options[key] = value
         return options
 
