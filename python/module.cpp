@@ -153,7 +153,8 @@ class BoundContext {
     }
     ErrorReports::all().throw_errors();
     const detail::HostThreads host(threads);
-    const Input number = array_of(factor, nb::cast<int>(factor.attr("ndim")) > 0 ? 1 : 0, memory_);
+    // A scalar is a vector of one element.
+    const Input number = array_of(factor, 1, memory_);
     for (const nb::handle gradient : gradients)
       engine().rescale(array_of(gradient, 2, memory_), number);
     return true;

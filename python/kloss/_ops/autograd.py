@@ -61,10 +61,8 @@ def _run_eagerly(
     else:
         saved = backward.gradient_memory(tensors, options, ctx.overwrites)
         deferred = pending.deferred_weight(options, saved)
-    if plan.differentiated not in (None, "loss"):
-        tensors = tensors | {
-            f"upstream.{plan.differentiated}": torch.ones_like(results[str(plan.differentiated)])
-        }
+    if plan.differentiated == "rows.log_prob":
+        tensors = tensors | {"upstream.rows.log_prob": torch.ones_like(results["rows.log_prob"])}
     ctx.capture = runner(plan.verb, tensors, results | saved, options, deferred)
     if "kept_rows" in options:
         pending.hold(saved["kept"])

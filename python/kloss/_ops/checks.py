@@ -70,10 +70,11 @@ def number(name: str, value: Any, real: bool) -> Any:
 
 
 def surely_equal(value: float, other: float) -> bool:
-    """Under the compiler. It is false for a traced number whose value depends on a tensor's."""
-    # The compiler has imported this module. PyTorch 2.7 lacks the function.
-    shapes: Any = torch.fx.experimental.symbolic_shapes
-    if hasattr(shapes, "guard_or_false"):
-        equal: bool = shapes.guard_or_false(value == other)
-        return equal
+    """False for a traced number whose value depends on a tensor's."""
+    if torch.compiler.is_compiling():
+        # The compiler has imported this module. PyTorch 2.7 lacks the function.
+        shapes: Any = torch.fx.experimental.symbolic_shapes
+        if hasattr(shapes, "guard_or_false"):
+            equal: bool = shapes.guard_or_false(value == other)
+            return equal
     return value == other

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Sequence
 
 import torch
@@ -35,6 +34,7 @@ from . import checks
 from .autograd import evaluate
 
 _DEFAULTS = {**_core.DEFAULTS, "softcap": math.inf, "teacher_softcap": math.inf}
+_DEFAULT_TYPES = {key: float if key in REAL_OPTIONS else int for key in _DEFAULTS}
 # The per-row outputs other than the terms, and the flag that asks for each.
 EXTRAS = {"log_probs": "scores"} | {n: n for n in ("argmax", "mean_logit", "log_sum_squares")}
 TEACHER_TENSORS = (
@@ -274,15 +274,17 @@ class Request:
     def options(self) -> Options:
         """Those that differ from their defaults, as numbers. A traced one joins the tensors."""
         options = {}
-        equal = checks.surely_equal if torch.compiler.is_compiling() else operator.eq
+        is_eager = not torch.compiler.is_compiling()
         for key, value in self.given.items():
+            if is_eager and type(value) is _DEFAULT_TYPES.get(key) and value == _DEFAULTS[key]:
+                continue
             is_number = type(value) is int or (type(value) is float and key in REAL_OPTIONS)
             if not is_number and key != "group_name":
                 value = checks.number(key, value, key in REAL_OPTIONS)
                 if isinstance(value, Tensor):
                     self.tensors[TENSOR_OPTION + key] = value
                     continue
-            if key not in _DEFAULTS or not equal(value, _DEFAULTS[key]):
+            if key not in _DEFAULTS or not checks.surely_equal(value, _DEFAULTS[key]):
                 options[key] = value
         return options
 

@@ -20,7 +20,11 @@ _VERBS = {name: number for number, name in enumerate(_core.VERBS)}
 _HAS_PRECISIONS = hasattr(torch.backends, "fp32_precision")
 
 
-def _allows_tf32() -> bool:
+def _uses_tf32(tensors: Tensors) -> bool:
+    student = student_rows(tensors)
+    types = (student.dtype, tensors.get("teacher_hidden", student).dtype)
+    if torch.float32 not in types or not student.is_cuda:
+        return False
     # PyTorch refuses to read the older setting once the newer one has been used.
     matmul: Any = torch.backends.cuda.matmul
     return bool(matmul.fp32_precision == "tf32" if _HAS_PRECISIONS else matmul.allow_tf32)
@@ -71,8 +75,8 @@ def run(
     device = student_rows(tensors).device
     if "weight_grad" in tensors:
         tensors = {name: tensor for name, tensor in tensors.items() if name != "weight_grad"}
-    layers = [tensors[name].dtype for name in ("hidden", "teacher_hidden") if name in tensors]
-    if torch.float32 in layers and device.type == "cuda" and _allows_tf32():
+    has_layer = "hidden" in tensors or "teacher_hidden" in tensors
+    if has_layer and _uses_tf32(tensors):
         options = options | {"allow_tf32": 1, "teacher_allow_tf32": 1}
     peers = _peers(verb, tensors, options) if "peer_groups" in options else None
     pool = pool_for(device, options, width_of(tensors) if "group_name" in options else 0)
@@ -90,7 +94,7 @@ def run(
     if capture is None:
         converted = _converted(tensors, results, options)
         capture = pool.use(*call, *converted, None, budget, threads, *hooks)
-    if layers:
+    if has_layer:
         pool.start_spare_blas()
     return capture or 0
 

@@ -12,6 +12,7 @@ from .. import _core
 from .arrays import matrix_view
 from .call import (
     DTYPES,
+    MATRICES,
     TENSOR_OPTION,
     Options,
     Tensors,
@@ -21,6 +22,11 @@ from .call import (
     student_rows,
     width_of,
 )
+
+_DTYPES = {
+    key: torch.int64 if "int64" in types else torch.float32
+    for key, (types, _, _) in _core.ARRAYS.items()
+}
 
 
 def kept_dtype(tensors: Tensors, options: Options) -> torch.dtype:
@@ -64,16 +70,16 @@ def _empty_result(name: str, tensors: Tensors, options: Options) -> Tensor:
     if name.startswith("gradient."):
         return _empty_gradient(name.removeprefix("gradient."), tensors, options)
     student = student_rows(tensors)
-    types, axes, _ = _core.ARRAYS[name]
-    dtype = torch.int64 if "int64" in types else torch.float32
     shape: tuple[int, ...] = student.shape[:-1] if is_per_row(name, options) else ()
-    if len(axes) == 2:
-        if name == "kept" and "kept_rows" in options:
-            shape = (options["kept_rows"],)
-        elif name in ("saved", "kept"):
-            shape = (math.prod(shape),)
-        shape = (*shape, _columns(name, tensors, options))
-    return student.new_empty(shape, dtype=kept_dtype(tensors, options) if name == "kept" else dtype)
+    if name == "kept":
+        rows = options.get("kept_rows", math.prod(shape))
+        return student.new_empty((rows, kept_width(tensors)), dtype=kept_dtype(tensors, options))
+    if name in MATRICES:
+        shape = (
+            *((math.prod(shape),) if name == "saved" else shape),
+            _columns(name, tensors, options),
+        )
+    return student.new_empty(shape, dtype=_DTYPES[name])
 
 
 def empty_results(names: Sequence[str], tensors: Tensors, options: Options) -> Tensors:

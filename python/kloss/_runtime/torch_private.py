@@ -24,6 +24,8 @@ below_autograd = _C._AutoDispatchBelowAutograd
 unwrap_if_dead: Callable[[Tensor], Tensor] = _C._functorch.unwrap_if_dead
 under_torch_func: Callable[[], bool] = _C._are_functorch_transforms_active
 
+_PLAIN_TYPES = (Tensor, nn.Parameter)
+
 
 def unwrapped(tensor: Tensor) -> Tensor:
     """The tensor inside the wrappers of torch.func's transforms."""
@@ -41,7 +43,7 @@ def is_plain(tensors: Iterable[Tensor]) -> bool:
     ):
         return False
     for tensor in tensors:
-        if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta:
+        if type(tensor) not in _PLAIN_TYPES or tensor.is_meta:
             return False
     return True
 

@@ -44,14 +44,16 @@ inline void restore_context(CUcontext context) {
 
 /// Whether `current`, this thread's context, is one of `device` but not its primary one.
 inline bool is_secondary_context(CUcontext current, int device) {
+  // Every call asks, and finding out takes microseconds.
+  thread_local CUcontext known_primary = nullptr;
   int current_device = -1;
-  if (current == nullptr || cudaGetDevice(&current_device) != cudaSuccess ||
-      current_device != device)
+  if (current == nullptr || current == known_primary ||
+      cudaGetDevice(&current_device) != cudaSuccess || current_device != device)
     return false;
   check_cuda(cudaSetDevice(device), "cudaSetDevice");
-  const bool secondary = current_context() != current;
+  known_primary = current_context();
   restore_context(current);
-  return secondary;
+  return current != known_primary;
 }
 
 /// Restores the thread's stack of contexts, onto which Kokkos pushes one for each new instance.
