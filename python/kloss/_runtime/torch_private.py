@@ -42,7 +42,7 @@ def is_plain(tensors: Iterable[Tensor]) -> bool:
         _C.DispatchKey.PreDispatch
     ):
         return False
-    for tensor in tensors:
+    for tensor in tensors:  # noqa: SIM110 (a generator would be slower)
         if type(tensor) not in _PLAIN_TYPES or tensor.is_meta:
             return False
     return True
