@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 from ._linear import Linear
+from ._ops.checks import is_set
 from ._ops.given_gradient import evaluate_into
 from ._ops.public_function import public_function
 from ._ops.request import EXTRAS, Request
@@ -28,23 +29,18 @@ class Result(NamedTuple):
     kept_rows: Tensor
 
 
-def _is_set(value: object, *neutral: float) -> bool:
-    """A tensor counts as set, since reading it might wait for the GPU."""
-    return isinstance(value, Tensor) or all(value != each for each in neutral)
-
-
 def _add_divergence_options(
     request: Request, kind: Kind | None, beta: float, temperature: float | None
 ) -> None:
     request.given["beta"] = beta
     if temperature is not None:
         request.given["distillation_temperature"] = temperature
-    if kind != "jsd" and _is_set(beta, 0.5):
+    if kind != "jsd" and is_set(beta, 0.5):
         warn("beta has no effect unless kind is 'jsd'. Leave it out")
 
 
 def _warn_if_set(name: str, value: object, neutral: tuple[float, ...], absent: str) -> None:
-    if _is_set(value, *neutral):
+    if is_set(value, *neutral):
         warn(f"{name} has no effect without the argument {absent}. Give that, or leave it out")
 
 
@@ -120,7 +116,7 @@ def divergence(
         teacher: logits [..., V], a Linear, Probabilities or a TopK.
         kind: "cross_entropy", "forward_kl", "reverse_kl", "jsd" or "tvd".
         beta: the teacher's share of the mixture in "jsd".
-        teacher_transform: by default, a teacher's logits take the student's transform.
+        teacher_transform: by default, a teacher's logits take the call's transform.
         distillation_temperature: softens both models.
         teacher_gradient: gives the teacher its gradient, by a second pass. Without this, a teacher
             that requires a gradient is refused.

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._linear import Linear
+from .._linear import Linear, row_index
 from .._losses import cross_entropy
 from .._runtime.call import LEAST_SCALE, MOST_SCALE
 from .._runtime.torch_private import inside_autograd_function, register_pytree_node
@@ -207,14 +207,11 @@ class Deferred:
 
     def _selection(self, index: Any) -> dict[str, Any]:
         """Any choice of rows, with the first columns."""
-        items = list(index) if isinstance(index, tuple) else [index]
+        items = index if isinstance(index, tuple) else (index,)
         if not all(item is ... or isinstance(item, (int, slice, Tensor)) for item in items):
             return {}
-        masks = [item for item in items if isinstance(item, Tensor) and item.dtype == torch.bool]
-        skips = [item is ... for item in items]
-        used = len(items) - sum(skips) + sum(mask.dim() - 1 for mask in masks)
-        if used < self.ndim and not any(skips[:-1]):
-            return {"rows": self.rows[index]}
+        if (rows := row_index(index, self.ndim)) is not None:
+            return {"rows": self.rows[rows]}
         last = items[-1]
         if not isinstance(last, slice) or last.start not in (None, 0) or last.step not in (None, 1):
             return {}

@@ -69,6 +69,11 @@ def number(name: str, value: Any, real: bool) -> Any:
     return float(value) if real else operator.index(value)
 
 
+def is_set(value: object, *neutral: float) -> bool:
+    """A tensor counts as set, since reading it might wait for the GPU."""
+    return isinstance(value, Tensor) or all(value != each for each in neutral)
+
+
 def surely_equal(value: float, other: float) -> bool:
     """False for a traced number whose value depends on a tensor's."""
     if torch.compiler.is_compiling():

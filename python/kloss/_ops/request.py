@@ -45,6 +45,18 @@ TEACHER_TENSORS = (
     "teacher_log_probs",
 )
 
+# By the model's prefix: the refusal of a scale or cap that both its Linear and the call give.
+_GIVEN_TWICE = {
+    "": "kloss: the Linear has a scale or softcap of its own, so the call takes neither. To soften "
+    "its logits, pass temperature",
+    "teacher_": "kloss: the teacher's Linear has a scale or softcap of its own, so it takes "
+    "neither from the call. Pass a teacher_transform that has at most a temperature",
+}
+
+
+def _transforms(scale: float, softcap: float | None) -> bool:
+    return softcap is not None or checks.is_set(scale, 1)
+
 
 class Request:
     """One call. The library checks all that is not particular to PyTorch."""
@@ -62,6 +74,8 @@ class Request:
         # The options as the caller gave them, which may be NumPy's numbers or tensors.
         self.given: Options = {"reduction": REDUCTIONS.index("none")}
         self.leading_shape: torch.Size | None = None
+        # A Linear's own scale and cap, by its model's prefix.
+        self.own_transforms: dict[str, tuple[float, float | None]] = {}
         self.add_source("", "logits", logits)
         if isinstance(logits, Linear):
             self.add_layer_options(logits)
@@ -126,6 +140,8 @@ class Request:
             self.tensors[prefix + "bias"] = checks.tensor(prefix + "bias", source.bias, rank=1)
         if source.round_logits:
             self.given[prefix + "round_logits"] = 1
+        if _transforms(source.scale, source.softcap):
+            self.own_transforms[prefix] = source.scale, source.softcap
         device = "cuda" if source.hidden.is_cuda else "cpu"
         if torch.is_autocast_enabled(device):
             self.given["autocast"] = DTYPES.index(torch.get_autocast_dtype(device))
@@ -176,6 +192,10 @@ class Request:
     def add_transform(
         self, scale: float, softcap: float | None, temperature: float | Tensor, prefix: str = ""
     ) -> None:
+        if prefix in self.own_transforms:
+            if _transforms(scale, softcap):
+                raise ValueError(_GIVEN_TWICE[prefix])
+            scale, softcap = self.own_transforms[prefix]
         self.given[prefix + "scale"] = scale
         if isinstance(temperature, Tensor) and self.is_for_each_row(temperature):
             key = prefix + "row_temperatures"
@@ -186,7 +206,7 @@ class Request:
             self.given[prefix + "softcap"] = softcap
 
     def transform(self, prefix: str = "") -> Transform:
-        """What `add_transform` was given."""
+        """What `add_transform` was given, with a Linear's own scale and cap."""
         given = self.given
         number: float = given.get(prefix + "temperature", 1.0)
         temperature = self.tensors.get(prefix + "row_temperatures", number)
@@ -257,9 +277,12 @@ class Request:
             self.add_source("teacher_", "teacher", teacher)
         if transform is None and isinstance(teacher, (Probabilities, TopK)):
             self.given["teacher_stated"] = 0
-        else:
-            own = self.transform() if transform is None else transform
-            self.add_transform(own.scale, own.softcap, own.temperature, "teacher_")
+            return
+        if transform is None:
+            transform = self.transform()
+            if "" in self.own_transforms:
+                transform = Transform(temperature=transform.temperature)
+        self.add_transform(transform.scale, transform.softcap, transform.temperature, "teacher_")
 
     def ask_for(self, rows: Sequence[str] = (), reduced: Sequence[str] = ()) -> None:
         """`rows` may also name EXTRAS."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -76,6 +77,11 @@ def _logits_of(probabilities: Tensor) -> Tensor:
     return (values + (values == 0) * _LEAST_PROBABILITY).log()
 
 
+def _untransformed(source: Tensor | Linear) -> Tensor | Linear:
+    """Without a Linear's own scale and cap, since `_softened` has them."""
+    return replace(source, scale=1.0, softcap=None) if isinstance(source, Linear) else source
+
+
 def _swapped(request: Request, student: Tensor | Linear, teacher: Teacher) -> Request:
     """The same divergence over the same rows, as a function of the teacher."""
     assert not isinstance(teacher, TopK)
@@ -87,13 +93,14 @@ def _swapped(request: Request, student: Tensor | Linear, teacher: Teacher) -> Re
                 "make the probabilities a DTensor"
             )
         teacher = _logits_of(teacher.values)
-    swapped = Request(teacher, None, None, None, None, None)
+    swapped = Request(_untransformed(teacher), None, None, None, None, None)
     swapped.tensors.update({key: tensors[key] for key in _SHARED_TENSORS if key in tensors})
     swapped.given.update({key: given[key] for key in _SHARED_OPTIONS if key in given})
     own = _softened(request, "teacher_")
     swapped.add_transform(own.scale, own.softcap, own.temperature)
     kind = str(DIVERGENCES[given["divergence"]])
-    swapped.add_teacher(student.detach(), _SWAPPED.get(kind, kind), _softened(request, ""))
+    fixed = _untransformed(student).detach()
+    swapped.add_teacher(fixed, _SWAPPED.get(kind, kind), _softened(request, ""))
     weight = given.get("divergence_weight", 1.0)
     swapped.given.update(label_weight=0.0, divergence_weight=weight, beta=1 - given["beta"])
     terms = ["divergence"]
