@@ -15,6 +15,7 @@ import torch.nn.functional as F
 import transformers
 from families import VOCABULARY, assert_same_step, batch, outcome, step, tiny
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._pytree import tree_map_only
 
 FUSED = "llama gpt2 qwen3 gemma2 granite cohere phi mixtral falcon_h1 recurrent_gemma bart mamba"
 
@@ -292,6 +293,11 @@ def changed_behind_autograd(logits, labels):
     return shifted(logits, labels)
 
 
+def hooked_before_the_loss(logits, labels):
+    logits.register_hook(lambda gradient: gradient.clamp(-0.001, 0.001))
+    return shifted(logits, labels)
+
+
 def changed_through_a_view(logits, labels):
     logits[:, 1:].mul_(3)
     return shifted(logits, labels)
@@ -312,6 +318,10 @@ def changed_through_a_view(logits, labels):
         (lambda x, y: shifted(x.tanh().tanh(), y), False),
         (lambda x, y: shifted(1 - x * torch.arange(160) / 160, y), False),
         (lambda x, y: shifted(x, y) + torch.cat([x, x]).square().mean(), False),
+        (lambda x, y: shifted(x, y) + (x.exp().mean() if torch.is_tensor(x) else 0), False),
+        (lambda x, y: shifted(tree_map_only(torch.Tensor, lambda t: t / 2, x), y), True),
+        (lambda x, y: shifted(x, y) * x.requires_grad * x.numel() / len(x), True),
+        (hooked_before_the_loss, False),
         (masked_in_place, False),
         (changed_through_a_view, False),
         (changed_by_another_name, False),
@@ -335,6 +345,52 @@ def test_a_loss_that_would_lose_its_gradient_is_refused():
     for model.loss_of in (Own.apply, lambda x, y: x.mean() + Own.apply(x, y)):
         with pytest.raises(RuntimeError, match="an autograd function of its own"):
             model(**batch())
+
+
+@pytest.mark.parametrize("late", [lambda x: x.register_hook(torch.neg), torch.Tensor.retain_grad])
+def test_a_hook_that_comes_too_late_to_act_is_refused(late):
+    model = kloss.patch(Custom(tiny("llama").config))
+    model.loss_of = lambda x, y: (shifted(x, y), late(x))[0]
+    with pytest.raises(RuntimeError, match="after it has taken their loss"):
+        model(**batch())
+
+
+def keeping_its_logits():
+    model, kept = Custom(tiny("llama").config), []
+    model.loss_of = lambda x, y: (kept.append(x), shifted(x, y))[1]
+    return model, kept
+
+
+def test_logits_that_the_model_kept_last_until_the_weight_changes():
+    (model, kept), inputs = keeping_its_logits(), batch()
+    model(**inputs)
+    kloss.patch(model)
+    for _ in range(2):
+        model(**inputs).loss.backward()
+    assert torch.equal(kept[1], kept[0])
+    torch.optim.SGD(model.parameters(), 1.0).step()
+    assert torch.equal(kept[1], kept[0])
+    for use in (torch.Tensor.detach, lambda x: shifted(x, inputs["labels"])):
+        with pytest.raises(RuntimeError, match="has changed since"):
+            use(kept[2])
+
+
+def test_a_compiled_models_logits_are_a_tensor_too():
+    model, inputs = Custom(tiny("llama").config), batch()
+    model.loss_of = lambda x, y: shifted(x * 2 if isinstance(x, torch.Tensor) else x, y)
+    expected = step(model, inputs)
+    torch.compiler.reset()
+    actual = step(model, inputs, torch.compile(kloss.patch(model), backend="aot_eager"))
+    assert_same_step(actual, expected)
+    assert actual[0].logits is None
+
+
+def test_logits_that_a_compiled_model_kept_are_refused():
+    model, kept = keeping_its_logits()
+    torch.compiler.reset()
+    torch.compile(kloss.patch(model), backend="aot_eager")(**batch())
+    with pytest.raises(RuntimeError, match="these logits were not stored"):
+        kept[0].detach()
 
 
 def test_outputs_of_any_kind_keep_what_they_hold():

@@ -1,15 +1,13 @@
-"""A stand-in for logits, which follows a model's code from its head to its cross-entropy.
+"""Logits that have not been made, followed through a model's code to its cross-entropy.
 
-It records scales, a cap, casts and any change of rows, and hands `F.cross_entropy` to kloss. Any
-other use materializes the logits, by replaying the recorded steps, and so gives the right value.
+Scales, a cap, casts and any change of rows are recorded. A step that cannot be recorded
+materializes the logits, and so gives the right value.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import math
-import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,46 +17,16 @@ from torch import Tensor
 from .._linear import Linear, row_index
 from .._losses import cross_entropy
 from .._runtime.call import LEAST_SCALE, MOST_SCALE
-from .._runtime.torch_private import inside_autograd_function, register_pytree_node
+from .tape import Step, Tape
 
 LOGIT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-Step = Callable[[Tensor], Tensor]
-
-
-class Tape:
-    """The steps that lead from one output of the head to each stand-in that stems from it."""
-
-    def __init__(self, first: Callable[[], Tensor], options: dict[str, Any]) -> None:
-        self.first = first
-        self.options = options  # of the loss
-        self.steps: list[tuple[int, Step]] = []
-        self.values: list[Tensor] = []
-        self.cause: str | None = None  # the use for which the logits were materialized
-        self.gave_loss = False
-
-    def value(self, index: int, cause: str) -> Tensor:
-        """Replays all steps at once and in order, so that views and changes in place hold."""
-        if not torch.compiler.is_compiling() and inside_autograd_function():
-            raise RuntimeError(
-                "kloss.patch: this model gives its logits to an autograd function of its own, "
-                "which would get no gradient for them. Call kloss.unpatch(model)"
-            )
-        if self.cause is None:
-            self.cause = cause
-            with torch.enable_grad():
-                self.values = [self.first()]
-                for parent, step in self.steps:
-                    self.values.append(step(self.values[parent]))
-        return self.values[index]
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Deferred:
     """`cap * tanh(scale * x)` or `scale * x`, for the first `columns` of x.
 
-    x is `F.linear(rows, weight, bias)`, or without a weight `rows` itself. FSDP hangs its backward
-    hooks on the tensors that it finds in a dataclass or, in older versions, in a pytree.
+    x is `F.linear(rows, weight, bias)`, or without a weight `rows` itself.
     """
 
     rows: Tensor
@@ -85,11 +53,12 @@ class Deferred:
             with torch.autocast(device, enabled=False):
                 return F.linear(hidden.to(dtype), *parts)  # type: ignore[arg-type]
 
-        return Deferred(hidden, weight, bias, Tape(first, options), len(weight), dtype, dtype)
+        tape = Tape(first, [hidden, weight] if bias is None else [hidden, weight, bias], options)
+        return Deferred(hidden, weight, bias, tape, len(weight), dtype, dtype)
 
     @staticmethod
     def of_stored(logits: Tensor) -> Deferred:
-        tape = Tape(lambda: logits, {})
+        tape = Tape(lambda: logits, [logits], {})
         return Deferred(logits, None, None, tape, logits.shape[-1], logits.dtype, logits.dtype)
 
     def materialized(self, cause: str) -> Tensor:
@@ -105,6 +74,7 @@ class Deferred:
         return Deferred(**fields)
 
     def loss(self, labels: Tensor, **options: Any) -> Tensor:
+        self.tape.expect_unchanged()
         self.tape.gave_loss = True
         height = 1.0 if self.cap is None else self.cap
         options = {"vocab_size": self.columns} | self.tape.options | options
@@ -130,23 +100,6 @@ class Deferred:
     def ndim(self) -> int:
         return self.rows.dim()
 
-    @property
-    def device(self) -> torch.device:
-        return self.rows.device
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def dim(self) -> int:
-        return self.ndim
-
-    def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[dim]
-
-    def new_zeros(self, *size: Any, **options: Any) -> Tensor:
-        options.setdefault("dtype", self.dtype)
-        return self.rows.new_zeros(*size, **options)
-
     # What is recorded.
 
     def _scaled(self, name: str, step: Step, factor: Any) -> Any:
@@ -163,14 +116,12 @@ class Deferred:
             return self._after(name, step)
         return self._after(name, step, scale=scale, cap=cap)
 
-    def __mul__(self, other: Any) -> Any:
-        return self._scaled("a product", lambda x: x * _plain(other, "a product"), other)
+    def times(self, other: Any) -> Any:
+        return self._scaled("a product", lambda x: x * other, other)
 
-    __rmul__ = __mul__
-
-    def __truediv__(self, other: Any) -> Any:
+    def over(self, other: Any) -> Any:
         factor = 1 / other if isinstance(other, (int, float)) and other != 0 else None
-        return self._scaled("a quotient", lambda x: x / _plain(other, "a quotient"), factor)
+        return self._scaled("a quotient", lambda x: x / other, factor)
 
     def tanh(self) -> Any:
         return self._after("a second tanh", torch.tanh, **({} if self.cap else {"cap": 1.0}))
@@ -179,10 +130,10 @@ class Deferred:
         return self._after("contiguous", lambda x: x.contiguous(), rows=self.rows)
 
     def to(self, *given: Any, **options: Any) -> Any:
-        probe = self.rows.new_empty(0, dtype=self.dtype).to(*_plain(given, "to"), **options)
-        follows = probe.device == self.device and probe.dtype in LOGIT_TYPES
+        probe = self.rows.new_empty(0, dtype=self.dtype).to(*given, **options)
+        follows = probe.device == self.rows.device and probe.dtype in LOGIT_TYPES
         changes = {"dtype": probe.dtype} if follows else {}
-        return self._after("to", lambda x: x.to(*_plain(given, "to"), **options), **changes)
+        return self._after("to", lambda x: x.to(*given, **options), **changes)
 
     def _reshaped(self, name: str, step: Step, given: tuple[Any, ...]) -> Any:
         shape = tuple(given[0]) if isinstance(given[0], (tuple, list, torch.Size)) else given
@@ -202,7 +153,7 @@ class Deferred:
         changes = {"rows": self.rows.flatten(start_dim, end_dim)} if of_rows else {}
         return self._after("flatten", lambda x: x.flatten(start_dim, end_dim), **changes)
 
-    def __getitem__(self, index: Any) -> Any:
+    def chosen(self, index: Any) -> Any:
         return self._after("indexing", lambda x: x[index], **self._selection(index))
 
     def _selection(self, index: Any) -> dict[str, Any]:
@@ -218,7 +169,7 @@ class Deferred:
         columns = len(range(self.columns)[: last.stop])
         return {"rows": self.rows[(*items[:-1], slice(None))], "columns": columns}
 
-    def _cross_entropy(
+    def cross_entropy(
         self,
         target: Tensor,
         weight: Tensor | None = None,
@@ -227,9 +178,10 @@ class Deferred:
         reduce: bool | None = None,
         reduction: str = "mean",
         label_smoothing: float = 0.0,
-    ) -> Tensor | None:
+    ) -> Any:
+        """F.cross_entropy, or NotImplemented for a form that kloss does not take."""
         if self.ndim != 2 or target.is_floating_point() or (size_average, reduce) != (None, None):
-            return None
+            return NotImplemented
         source = self if self.tape.cause is None else Deferred.of_stored(self.materialized(""))
         loss = source.loss(
             target,
@@ -238,83 +190,10 @@ class Deferred:
             reduction=reduction,
             label_smoothing=label_smoothing,
         )
-        return loss if torch.is_autocast_enabled(self.device.type) else loss.to(self.dtype)
+        return loss if torch.is_autocast_enabled(self.rows.device.type) else loss.to(self.dtype)
 
     def float(self) -> Any:
         return self.to(torch.float32)
 
-    # Everything else materializes the logits.
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, given: Any = (), options: dict[str, Any] | None = None
-    ) -> Any:
-        options = options or {}
-        if given and isinstance(given[0], Deferred):
-            if function is torch.tanh and not options:
-                return given[0].tanh()
-            if function is F.cross_entropy:
-                loss = given[0]._cross_entropy(*_plain(given[1:], "cross_entropy"), **options)
-                if loss is not None:
-                    return loss
-        name = getattr(function, "__name__", "a function")
-        return function(*_plain(given, name), **_plain(options, name))
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(name)
-        return getattr(self.materialized(name), name)
-
 
 _FIELDS = tuple(field.name for field in dataclasses.fields(Deferred))
-
-
-def replaced(value: Any, replace: Callable[[Deferred], Any]) -> Any:
-    """`value`, with each stand-in in its tuples, lists and dicts replaced."""
-    if isinstance(value, Deferred):
-        return replace(value)
-    if type(value) in (tuple, list):
-        return type(value)([replaced(each, replace) for each in value])
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*replaced(tuple(value), replace))
-    if type(value) is dict:
-        return {key: replaced(each, replace) for key, each in value.items()}
-    return value
-
-
-def _plain(value: Any, cause: str) -> Any:
-    return replaced(value, lambda deferred: deferred.materialized(cause))
-
-
-def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
-    function = getattr(operator, name)
-
-    def method(*given: Any) -> Any:
-        return function(*_plain(given[::-1] if reflected else given, name))
-
-    return method
-
-
-def _assignable(name: str) -> property:
-    return property(
-        lambda self: getattr(self.materialized(name), name),
-        lambda self, value: setattr(self.materialized(name), name, _plain(value, name)),
-    )
-
-
-for _name in ("data", "requires_grad"):
-    setattr(Deferred, _name, _assignable(_name))
-# Python looks these up on the class, and so never asks `__getattr__`.
-for _name in ("add", "sub", "pow", "matmul", "truediv"):
-    setattr(Deferred, f"__r{_name}__", _operator(_name, reflected=True))
-for _name in "add sub pow matmul iadd isub imul itruediv neg abs lt le gt ge eq ne setitem".split():  # noqa: SIM905
-    setattr(Deferred, f"__{_name}__", _operator(_name))
-
-register_pytree_node(
-    Deferred,
-    lambda each: (
-        [each.rows, each.weight, each.bias],
-        [getattr(each, name) for name in _FIELDS[3:]],
-    ),
-    lambda tensors, rest: Deferred(*tensors, *rest),
-)

@@ -10,8 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._runtime.torch_private import hooks_of
-from .deferred import LOGIT_TYPES, Deferred, Tape, replaced
+from .deferred import LOGIT_TYPES, Deferred
 from .heads import UnknownHead, layer_of
+from .stand_in import StandIn, replaced, stand_in
+from .tape import Tape
 
 _OWN_CROSS_ENTROPY = F.cross_entropy
 
@@ -26,7 +28,7 @@ def without_stand_ins(outputs: Any) -> Any:
     if isinstance(outputs, dict):
         for key, value in list(outputs.items()):
             outputs[key] = replaced(value, _settled)
-    elif dataclasses.is_dataclass(outputs) and not isinstance(outputs, Deferred):
+    elif dataclasses.is_dataclass(outputs):
         vars(outputs).update(replaced(vars(outputs), _settled))
     else:
         return replaced(outputs, _settled)
@@ -60,6 +62,8 @@ class PatchStep:
             self.head.__dict__["forward"] = self.defer
 
     def end(self) -> None:
+        for tape in self.tapes:
+            tape.call_has_ended = True
         if self.has_head:
             del self.head.__dict__["forward"]
         if self.has_own_loss:
@@ -92,13 +96,13 @@ class PatchStep:
             )
         logits = Deferred.of_layer(rows, weight, bias, self.options)
         self.tapes.append(logits.tape)
-        return logits
+        return stand_in(logits)
 
     def loss(self, logits: Any, *more: Any, **named: Any) -> Any:
-        if isinstance(logits, Deferred) and logits.tape.cause is not None:
-            logits = logits.materialized("")
+        if isinstance(logits, StandIn) and logits.deferred.tape.cause is not None:
+            logits = logits.deferred.materialized("")
         if type(logits) is Tensor and logits.dtype in LOGIT_TYPES and torch.is_grad_enabled():
-            logits = Deferred.of_stored(logits)
+            logits = stand_in(Deferred.of_stored(logits))
         return self.loss_function(logits, *more, **named)
 
     def reason_for_logits(self) -> str | None:

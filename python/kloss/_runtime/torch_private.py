@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.utils._pytree import register_pytree_node as register_pytree_node
 from torch.utils.data._utils.collate import default_collate_fn_map as default_collate_fn_map
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -21,6 +20,8 @@ _C: Any = torch._C
 # The dispatcher and torch.func
 
 below_autograd = _C._AutoDispatchBelowAutograd
+without_subclasses = _C.DisableTorchFunctionSubclass
+without_storage: Callable[..., Any] = Tensor._make_wrapper_subclass
 unwrap_if_dead: Callable[[Tensor], Tensor] = _C._functorch.unwrap_if_dead
 under_torch_func: Callable[[], bool] = _C._are_functorch_transforms_active
 
@@ -32,6 +33,18 @@ def unwrapped(tensor: Tensor) -> Tensor:
     while _C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _C._functorch.get_unwrapped(tensor)
     return tensor
+
+
+def eager_before_2_11(function: Function) -> Function:
+    """For code that makes or reads a Tensor subclass, which older compilers fail to trace."""
+    disable: Callable[[Function], Function] = vars(torch)["_disable_dynamo"]
+    return disable(function) if torch.__version__ < "2.11" else function
+
+
+def compiler_is_inspecting() -> bool:
+    """Whether the caller is the compiler's own code, and not code that it traces."""
+    is_traced = torch.compiler.is_dynamo_compiling()
+    return not is_traced and torch._guards.CompileContext.try_get() is not None
 
 
 def is_plain(tensors: Iterable[Tensor]) -> bool:
@@ -52,6 +65,11 @@ def is_plain(tensors: Iterable[Tensor]) -> bool:
 
 retains_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 running_node: Callable[[], Any] = _C._current_autograd_node
+
+
+def version_of(tensor: Tensor) -> int:
+    """Counts the tensor's changes in place. One from inference mode has no counter."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def has_tangents() -> bool:
