@@ -10,7 +10,7 @@ from ._models.heads import layer_of
 
 
 def row_index(index: Any, rank: int) -> tuple[Any, ...] | None:
-    """The same choice from hidden states as `index` makes from logits, if it keeps all columns."""
+    """Turns an index of logits into one of hidden states. None if it chooses among columns."""
     items = index if isinstance(index, tuple) else (index,)
     if items and items[-1] is ...:
         items = items[:-1]
@@ -42,8 +42,8 @@ class Linear:
             holds.
         weight_grad: [V, H]. Backward adds the weight's gradient here, and gives autograd none.
         float32_sums: sums a 16-bit weight's gradient in a float32 tensor, and rounds it once.
-        scale, softcap: the model's own, which make the logits softcap * tanh(scale * x / softcap).
-            A call then takes neither, and the other model of a divergence does not get them.
+        scale, softcap: the model's own. A logit x becomes softcap * tanh(scale * x / softcap).
+            A call then takes neither. In a divergence, they apply to this model alone.
     """
 
     hidden: Tensor

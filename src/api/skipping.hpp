@@ -4,7 +4,7 @@
 
 namespace kloss::detail {
 
-/// Which rows a linear call leaves out of its GEMMs. `call` is complete but for this.
+/// Which rows a linear call leaves out of its GEMMs. `call` lacks only its `skipping`.
 Skipping skipping_of(const Request& request, const Call& call, const Resources& resources);
 
 }  // namespace kloss::detail

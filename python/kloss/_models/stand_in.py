@@ -18,12 +18,12 @@ from .._runtime.torch_private import (
 )
 from .deferred import Deferred
 
-# What the stand-in's own shape, type and device answer.
+# The methods and properties that need only the logits' shape, type and device.
 _LAYOUT = (
     *("shape", "size", "ndim", "dim", "numel", "__len__", "layout", "is_sparse", "is_nested"),
     *("dtype", "is_floating_point", "is_complex", "device", "is_cuda"),
 )
-# The method of Deferred for each of PyTorch's that it can follow.
+# For each PyTorch operation that can be recorded, the method of Deferred that records it.
 _FOLLOWED = {
     **{name: name for name in ("tanh", "contiguous", "float", "view", "reshape", "flatten", "to")},
     **dict.fromkeys(("mul", "__mul__", "__rmul__"), "times"),
@@ -38,7 +38,7 @@ class StandIn(Tensor):
     deferred: Deferred
 
     def as_subclass(self, cls: Any) -> Any:
-        """PyTorch's own does not consult `__torch_function__`."""
+        """`Tensor.as_subclass` does not consult `__torch_function__`."""
         return self.deferred.materialized("as_subclass").as_subclass(cls)
 
     @classmethod
@@ -64,7 +64,7 @@ class StandIn(Tensor):
 
 
 class _Guarded(StandIn):
-    """Refuses what gets past `__torch_function__`. The compiler cannot make one of these."""
+    """Refuses what gets past `__torch_function__`. Compiled code makes a plain StandIn."""
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
@@ -93,7 +93,7 @@ def _without_values(
     if function is F.cross_entropy:
         return logits.cross_entropy(*given, **options)
     if name == "register_hook" and _is_from_fsdp(given) and logits.tape.cause is None:
-        # FSDP's hook leaves the gradient alone, and acts at the first of them that has one.
+        # FSDP's hook only needs to run before the head's backward, so it goes on the head's inputs.
         return [each.register_hook(*given) for each in logits.tape.sources if each.requires_grad]
     if name in ("register_hook", "retain_grad") and logits.tape.gave_loss:
         raise RuntimeError(

@@ -33,7 +33,7 @@ class Tape:
         return [version_of(each) for each in self.sources]
 
     def expect_unchanged(self) -> None:
-        """The compiler shows no versions, so its logits last only as long as the model's call."""
+        """Compiled code cannot read versions, so there the logits expire with the model's call."""
         if self.versions is None or torch.compiler.is_compiling():
             if self.call_has_ended:
                 raise RuntimeError(

@@ -255,7 +255,7 @@ class Request:
         self.tensors[name] = self.matrix(name, ids)
 
     def add_among(self, among: Tensor | None) -> None:
-        """Its logits are always saved, so there is nothing to keep."""
+        """The candidates' logits are always saved for backward, so `keep` has no use."""
         if among is not None:
             self.add_ids(among, "among")
             self.given.pop("keep", None)

@@ -78,7 +78,7 @@ def _logits_of(probabilities: Tensor) -> Tensor:
 
 
 def _untransformed(source: Tensor | Linear) -> Tensor | Linear:
-    """Without a Linear's own scale and cap, since `_softened` has them."""
+    """Removes a Linear's own scale and cap, which `_softened` passes on as a Transform."""
     return replace(source, scale=1.0, softcap=None) if isinstance(source, Linear) else source
 
 

@@ -49,7 +49,7 @@ Tensors = dict[str, Tensor]
 #   autocast                    the index in DTYPES that a Linear is cast to
 #   wide_weight_gradient        Linear.float32_sums
 #   keep, recompute             Linear.keep is true, or is false
-#   kept_rows, held_bytes       what is kept if it is neither, and how much of the budget that takes
+#   kept_rows, held_bytes       if Linear.keep is None: the rows kept, and their share of the budget
 #   inplace, workspace_budget
 #   shard_number, shard_start, check_calls, and the string group_name
 #   peer_groups                 the groups' names, for a mesh over which a DTensor splits its rows

@@ -93,7 +93,7 @@ struct Summand {
   float factor;
 };
 
-/// From the one run that is left, writes its summands and where each column's start.
+/// Turns the fully merged run into summands, and finds each column's first summand.
 struct IndexColumnsJob {
   static constexpr const char* label = "kloss::index_columns";
 

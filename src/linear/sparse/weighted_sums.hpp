@@ -142,7 +142,7 @@ struct RowSumsJob {
 /// All entries by column. A frequent column's would hold up one team, so they are cut into
 /// stretches, and each stretch that lies within one column is summed beforehand.
 struct ColumnIndex {
-  /// A stretch is as short as this allows, and as the room for their sums does.
+  /// Stretches have this many entries, or more if `stretch_sums` has no room for so many sums.
   static constexpr int least_stretch = 128;
 
   Runs run;
@@ -156,7 +156,7 @@ struct ColumnIndex {
   }
 };
 
-/// Sums those stretches.
+/// Sums each stretch of a ColumnIndex that lies within one column.
 struct StretchSumsJob {
   static constexpr const char* label = "kloss::stretch_sums";
   static constexpr int teams_per_multiprocessor = 8;
