@@ -33,9 +33,7 @@ TASKS = {
     "saved": f"Distilling from a saved top-{TOP} of {TEACHER}",
 }
 
-# A model's last hidden states, and the weight of its head.
-Head = tuple[Tensor, Tensor]
-Teacher = Head | kloss.TopK
+Teacher = Tensor | kloss.TopK
 
 
 class Run(NamedTuple):
@@ -50,26 +48,26 @@ def with_tail(log_probs: Tensor) -> Tensor:
     return torch.cat([log_probs, rest.log().float()], -1)
 
 
-def plain_distillation(student: Head, teacher: Teacher, labels: Tensor) -> Tensor:
-    logits = F.linear(*student).flatten(0, 1)
+def plain_distillation(student: Tensor, teacher: Teacher, labels: Tensor) -> Tensor:
+    logits = student.flatten(0, 1)
     if isinstance(teacher, kloss.TopK):
         log_q = with_tail(logits.log_softmax(-1).gather(-1, teacher.ids.flatten(0, 1).long()))
         log_p = with_tail(teacher.log_probs.flatten(0, 1))
         return F.kl_div(log_q, log_p, reduction="batchmean", log_target=True)
     loss = F.cross_entropy(logits, labels.flatten())
     log_q = F.log_softmax(logits / TEMPERATURE, -1)
-    log_p = F.log_softmax(F.linear(*teacher).flatten(0, 1) / TEMPERATURE, -1)
+    log_p = F.log_softmax(teacher.flatten(0, 1) / TEMPERATURE, -1)
     return loss + TEMPERATURE**2 * F.kl_div(log_q, log_p, reduction="batchmean", log_target=True)
 
 
-def kloss_distillation(student: Head, teacher: Teacher, labels: Tensor) -> Tensor:
+def kloss_distillation(student: Tensor, teacher: Teacher, labels: Tensor) -> Tensor:
     if isinstance(teacher, kloss.TopK):
-        return kloss.divergence(kloss.Linear(*student), teacher, "forward_kl")
+        return kloss.divergence(student, teacher, "forward_kl")
     # docs: begin
     return kloss.objective(
-        kloss.Linear(*student),
+        student,
         labels,
-        kloss.Linear(*teacher),
+        teacher,
         "forward_kl",
         divergence_weight=TEMPERATURE**2,
         distillation_temperature=TEMPERATURE,
@@ -77,13 +75,13 @@ def kloss_distillation(student: Head, teacher: Teacher, labels: Tensor) -> Tenso
     # docs: end
 
 
-def read_tokens(path: Path, least: int) -> Tensor:
+def read_tokens(path: Path, least: int, model: str = STUDENT) -> Tensor:
     files = sorted(each for each in path.iterdir() if each.is_file()) if path.is_dir() else [path]
     try:
         text = "\n".join(each.read_text(encoding="utf-8-sig") for each in files)
     except (OSError, UnicodeDecodeError) as error:
         sys.exit(f"{path} cannot be read as UTF-8 text: {error}")
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(STUDENT)
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model)
     tokens = tokenizer(" ".join(text.split()), verbose=False)["input_ids"]
     if len(tokens) < least:
         sys.exit(f"{path} holds {len(tokens)} tokens; at least {least} are needed")
@@ -92,29 +90,29 @@ def read_tokens(path: Path, least: int) -> Tensor:
 
 def load(name: str, device: str) -> Any:
     transformers.logging.disable_progress_bar()
-    # Without dropout, so that both runs see the same model.
-    options = {"dtype": torch.float32, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
-    return model.to(device).train()
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    # Evaluation mode has no dropout, so both runs see the same model.
+    return model.to(device).eval()
 
 
-def head(model: Any, batch: Tensor) -> Head:
-    return model.transformer(batch[:, :-1]).last_hidden_state, model.lm_head.weight
+def logits_of(model: Any, batch: Tensor) -> Tensor:
+    logits: Tensor = model(batch[:, :-1]).logits
+    return logits
 
 
 @torch.no_grad()
 def save_top_k(batches: Tensor, device: str, file: Path) -> None:
-    teacher = load(TEACHER, device)
-    found = [kloss.top_k(kloss.Linear(*head(teacher, each.to(device))), TOP) for each in batches]
+    teacher = kloss.patch(load(TEACHER, device))
+    found = [kloss.top_k(logits_of(teacher, each.to(device)), TOP) for each in batches]
     torch.save([(each.ids.int().cpu(), each.log_probs.cpu()) for each in found], file)
 
 
 def train(with_kloss: bool, task: str, batches: Tensor, device: str, file: Path) -> Run:
     student = load(STUDENT, device)
-    if with_kloss:
-        kloss.patch(student)
     distil = kloss_distillation if with_kloss else plain_distillation
     teacher = load(TEACHER, device).requires_grad_(False) if task == "live" else None
+    for model in filter(None, (student, teacher)) if with_kloss else ():
+        kloss.patch(model)
     saved = torch.load(file, map_location=device) if task == "saved" else None
     optimiser = torch.optim.AdamW(student.parameters(), lr=5e-5, fused=True)
     losses, seconds = [], []
@@ -124,8 +122,8 @@ def train(with_kloss: bool, task: str, batches: Tensor, device: str, file: Path)
             inputs = batch[:, :-1].contiguous()
             loss = student(input_ids=inputs, labels=inputs).loss
         else:
-            taught = kloss.TopK(*saved[step]) if saved else head(teacher, batch)
-            loss = distil(head(student, batch), taught, batch[:, 1:])
+            taught = kloss.TopK(*saved[step]) if saved else logits_of(teacher, batch)
+            loss = distil(logits_of(student, batch), taught, batch[:, 1:])
         loss.backward()
         optimiser.step()
         optimiser.zero_grad()

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times a whole training step of a transformers model on a GPU: stock, with Liger, and with kloss.
+"""Times whole steps of a transformers model on a GPU: stock, with Liger, and with kloss.
 
 The models are randomly initialised in bfloat16, with gradient checkpointing and fused AdamW.
 """
@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import importlib
 import importlib.util
+import itertools
 import json
 import statistics
 import time
@@ -43,6 +44,8 @@ CONTENDERS: dict[tuple[str, str], dict[str, int]] = {
     ("Liger", "default"): {},
     ("Liger", "one chunk"): {"chunk_mem_const": 1 << 20},
 }
+# Each kind of step, as it ends an entry's name: its share of prompt tokens, and whether it trains.
+STEPS = {"": (0.0, True), ", three fifths prompt": (0.6, True), ", evaluation": (0.0, False)}
 
 
 def build(name: str) -> Any:
@@ -73,24 +76,32 @@ def using(implementation: str, model: Any) -> Iterator[None]:
 
 
 def step(
-    model: Any, optimiser: torch.optim.Optimizer, tokens: torch.Tensor, **options: int
+    model: Any, optimiser: torch.optim.Optimizer, batch: dict[str, torch.Tensor], **options: int
 ) -> dict[str, float]:
+    """An evaluation's peak includes the optimiser's state, as it does during training."""
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()
-    loss = model(input_ids=tokens, labels=tokens, **options).loss
-    loss.backward()
-    optimiser.step()
-    optimiser.zero_grad()
+    with torch.set_grad_enabled(model.training):
+        loss = model(**batch, **options).loss
+    if model.training:
+        loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
     torch.cuda.synchronize()
     seconds = time.perf_counter() - start
     return {"seconds": seconds, "peak": torch.cuda.max_memory_allocated(), "loss": loss.item()}
 
 
-def measure(name: str, model: Any, count: int, samples: int) -> list[dict[str, Any]]:
+def measure(
+    name: str, model: Any, optimiser: torch.optim.Optimizer, count: int, kind: str, samples: int
+) -> list[dict[str, Any]]:
     """They take turns, since the GPU's clock drifts. With no learning rate, the losses agree."""
-    optimiser = torch.optim.AdamW(model.parameters(), lr=0, fused=True)
     tokens = torch.randint(model.config.vocab_size, (count // LENGTH, LENGTH), device="cuda")
+    prompt, trains = STEPS[kind]
+    batch = {"input_ids": tokens, "labels": tokens.clone()}
+    batch["labels"][:, : round(prompt * LENGTH)] = -100
+    model.train(trains)
     steps: dict[tuple[str, str], list[dict[str, float]]] = {
         who: []
         for who in CONTENDERS
@@ -99,8 +110,10 @@ def measure(name: str, model: Any, count: int, samples: int) -> list[dict[str, A
     for _ in range(1 + samples):
         for who in list(steps):
             try:
+                # Liger must be told to leave out the logits of an evaluation.
+                options = CONTENDERS[who] | ({"skip_logits": True} if who[0] == "Liger" else {})
                 with using(who[0], model):
-                    steps[who].append(step(model, optimiser, tokens, **CONTENDERS[who]))
+                    steps[who].append(step(model, optimiser, batch, **options))
             except torch.OutOfMemoryError:
                 del steps[who]
                 optimiser.zero_grad()
@@ -111,7 +124,7 @@ def measure(name: str, model: Any, count: int, samples: int) -> list[dict[str, A
         seconds = statistics.median(each["seconds"] for each in timed)
         entries.append(
             {
-                "name": f"{name}, {count} tokens",
+                "name": f"{name}, {count} tokens{kind}",
                 "implementation": implementation,
                 "setting": setting,
                 "time_ms": 1e3 * seconds,
@@ -136,8 +149,9 @@ def main() -> None:
     entries = []
     for name in MODELS:
         model = build(name)
-        for count in options.tokens:
-            entries += measure(name, model, count, options.samples)
+        optimiser = torch.optim.AdamW(model.parameters(), lr=0, fused=True)
+        for count, kind in itertools.product(options.tokens, STEPS):
+            entries += measure(name, model, optimiser, count, kind, options.samples)
     context = facts("cuda", options.commit)
     options.out.write_text(json.dumps({"context": context, "benchmarks": entries}, indent=1) + "\n")
 

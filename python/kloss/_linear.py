@@ -1,5 +1,6 @@
 """Linear, which stands wherever logits do."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -95,3 +96,12 @@ class Linear:
         bias = None if self.bias is None else self.bias.detach()
         parts = self.hidden.detach(), self.weight.detach(), bias
         return Linear(*parts, self.round_logits, scale=self.scale, softcap=self.softcap)
+
+
+def parts_of(layer: Linear) -> list[Tensor]:
+    return [each for each in (layer.hidden, layer.weight, layer.bias) if each is not None]
+
+
+def with_parts(layer: Linear, change: Callable[[Tensor], Tensor]) -> Linear:
+    bias = None if layer.bias is None else change(layer.bias)
+    return replace(layer, hidden=change(layer.hidden), weight=change(layer.weight), bias=bias)

@@ -1,20 +1,26 @@
 """Checks kloss.patch on tiny models. As a script, it takes every family that transformers has."""
 
 import collections
+import contextlib
 import copy
 import sys
 import warnings
+from unittest import mock
 
 import kloss
 import numpy
 import torch
 import transformers
+from kloss._models import settings
+from kloss._models.lazy_logits import LazyLogits
 from transformers.models.auto import modeling_auto
 
 VOCABULARY = 160
 KINDS = {
     "causal": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "multimodal": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    "encoder-decoder": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    "masked": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
 }
 _SIZES = {
     64: "hidden_size d_model n_embd n_embed dim emb_dim embed_dim embedding_size embedding_dim "
@@ -89,6 +95,10 @@ def tiny(family, kind="causal", keeps_layers=False, fills=False, sizes=None, **c
     kind_of_config = transformers.CONFIG_MAPPING[family]
     kind_of_model = getattr(transformers, KINDS[kind][family])
     fields = _shrunk(kind_of_config().to_dict(), keeps_layers, fills, sizes or {}) | changes
+    if kind in ("encoder-decoder", "masked"):
+        fields |= {"is_decoder": False} if "is_decoder" in fields else {}
+        fields |= {"decoder_start_token_id": 2} if kind == "encoder-decoder" else {}
+        fields |= {"pad_token_id": 1} if fields.get("pad_token_id") is None else {}
     config = kind_of_config.from_dict(fields)
     if kind_of_model.config_class is not kind_of_config:
         config = config.get_text_config()
@@ -100,6 +110,9 @@ def tiny(family, kind="causal", keeps_layers=False, fills=False, sizes=None, **c
     for name, each in getattr(model.get_output_embeddings(), "_parameters", {}).items():
         if each is not None:
             torch.nn.init.normal_(each, std=0.25 if name == "weight" else 1)
+    for name, each in (*model.named_buffers(), *model.named_parameters()):
+        if name.endswith(("final_logits_bias", "lm_head.bias")):
+            torch.nn.init.normal_(each)
     return model
 
 
@@ -128,18 +141,39 @@ def assert_same_step(actual, expected, share=2e-4):
         torch.testing.assert_close(actual[1][name], wanted, rtol=0, atol=share * size, msg=name)
 
 
+def is_lazy(logits):
+    """Whether they are lazy, and have not been materialized."""
+    return isinstance(logits, LazyLogits) and not logits.deferred.tape.values
+
+
+@contextlib.contextmanager
+def warnings_of_any_size():
+    """kloss's warnings, as if even these small logits were over the budget."""
+    said = []
+    with warnings.catch_warnings(record=True) as caught, mock.patch.object(settings, "BUDGET", 0):
+        warnings.simplefilter("always", kloss.UsageWarning)
+        yield said
+    said += [str(each.message) for each in caught if each.category is kloss.UsageWarning]
+
+
+@contextlib.contextmanager
+def filled_shapes():
+    """The shapes of the tensors that are filled with zeros, as an unused output's gradient is."""
+    shapes = set()
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, record_shapes=True) as seen:
+        yield shapes
+    shapes |= {tuple(each.input_shapes[0]) for each in seen.events() if each.name == "aten::zero_"}
+
+
 def outcome(model, inputs, expected):
     """None if it is fused, and otherwise the warning."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", kloss.UsageWarning)
+    with warnings_of_any_size() as said:
         actual = step(kloss.patch(model), inputs)
     assert_same_step(actual, expected)
-    said = [str(each.message) for each in caught if each.category is kloss.UsageWarning]
-    if said:
-        torch.testing.assert_close(actual[0].logits, expected[0].logits)
-        return said[0]
-    assert actual[0].logits is None
-    return None
+    assert len(said) <= 1 and is_lazy(actual[0].logits) == (not said)
+    torch.testing.assert_close(actual[0].logits, expected[0].logits)
+    return said[0] if said else None
 
 
 def survey(family, kind):

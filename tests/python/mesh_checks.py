@@ -1,6 +1,8 @@
 """What each of four ranks runs for test_shards.py: DTensor, FSDP2 and DDP."""
 
 import copy
+import functools
+import itertools
 
 import families
 import kloss
@@ -266,24 +268,54 @@ def check_patched_model(line):
     inputs = families.batch(line.device_type, rows=4)
     inputs["labels"] = inputs["input_ids"]
     own = {name: each[dist.get_rank(), None] for name, each in inputs.items()}
-    for wrap, tied in [
-        (nn.parallel.DistributedDataParallel, True),
+    ddp = nn.parallel.DistributedDataParallel
+    wraps = [
+        (ddp, True),
+        (lambda model: ddp(model, find_unused_parameters=True), False),
+        (lambda model: ddp(model, static_graph=True), False),
+        (fsdp(None), True),
         (fsdp(None, reshard_after_forward=True), True),
         (fsdp(lambda model: []), False),
         (fsdp(lambda model: [model.model.norm], reshard_after_forward=True), False),
-    ]:
+    ]
+    compiled = functools.partial(torch.compile, backend="aot_eager")
+    if line.device_type == "cpu":
+        wraps += [(lambda model: ddp(compiled(model), find_unused_parameters=True), False)]
+    for (wrap, tied), takes_labels in itertools.product(wraps, (True, False)):
         plain = families.tiny("granite", tie_word_embeddings=tied).to(line.device_type)
-        patched = kloss.patch(wrap(copy.deepcopy(plain)))
+        patched, gathered = kloss.patch(wrap(copy.deepcopy(plain))), []
+        if not isinstance(patched, ddp):
+            note_addresses(patched, gathered)
         for model, given in ((plain, inputs), (patched, own)):
-            optimiser = torch.optim.SGD(model.parameters(), lr=0.5)
+            optimiser, tokens = torch.optim.SGD(model.parameters(), lr=0.5), given["input_ids"]
             for _ in range(2):
                 optimiser.zero_grad()
-                outputs = model(**given)
-                outputs.loss.backward()
+                outputs = model(**given) if takes_labels else model(tokens)
+                if model is patched and gathered:
+                    assert outputs.logits.deferred.layer.weight.data_ptr() == gathered[-1]
+                terms = kloss.token_terms(outputs.logits[:, :-1], tokens[:, 1:])
+                (outputs.loss if takes_labels else -terms.log_prob.mean()).backward()
                 optimiser.step()
-        assert outputs.logits is None
+        assert families.is_lazy(outputs.logits)
+        with torch.no_grad():
+            found = [model(own["input_ids"]).logits for model in (patched, plain)]
+        torch.testing.assert_close(*found)
+        for module in patched.modules():
+            getattr(module, "reshard", lambda: None)()
         for ours, theirs in zip(patched.parameters(), plain.parameters(), strict=True):
             torch.testing.assert_close(whole(ours), theirs)
+
+
+def note_addresses(model, found):
+    """Where FSDP has gathered the head's weight, to show that it is not copied later."""
+    head, forward = model.lm_head, model.lm_head.forward
+
+    class Noting(type(forward)):
+        def __call__(self, hidden):
+            found.append(head.weight.data_ptr())
+            return forward(hidden)
+
+    Noting(head, None).install()
 
 
 if __name__ == "__main__":

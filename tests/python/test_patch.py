@@ -1,10 +1,13 @@
 """kloss.patch on transformers models, against their unpatched selves."""
 
-import collections
 import copy
-import dataclasses
+import gc
 import inspect
+import itertools
 import pickle
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import accelerate
 import kloss
@@ -13,9 +16,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from families import VOCABULARY, assert_same_step, batch, outcome, step, tiny
+from families import (
+    VOCABULARY,
+    assert_same_step,
+    batch,
+    filled_shapes,
+    is_lazy,
+    outcome,
+    step,
+    tiny,
+    warnings_of_any_size,
+)
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.utils._pytree import tree_map_only
 
 FUSED = "llama gpt2 qwen3 gemma2 granite cohere phi mixtral falcon_h1 recurrent_gemma bart mamba"
 
@@ -26,10 +38,12 @@ FUSED = "llama gpt2 qwen3 gemma2 granite cohere phi mixtral falcon_h1 recurrent_
         *[("causal", name) for name in FUSED.split()],
         ("multimodal", "gemma3"),
         ("multimodal", "llava"),
+        *[("encoder-decoder", name) for name in ("bart", "marian", "t5")],
+        *[("masked", name) for name in ("bert", "esm")],
     ],
 )
 def test_a_family_is_fused(device, kind, family):
-    model, inputs = tiny(family, kind).to(device), batch(device)
+    model, inputs = tiny(family, kind, fills=family == "esm").to(device), batch(device)
     assert outcome(model, inputs, step(model, inputs)) is None
 
 
@@ -53,10 +67,10 @@ def with_other_loss(model):
 @pytest.mark.parametrize(
     ("family", "change", "reason"),
     [
-        ("bamba", lambda model: None, "it uses them for logsumexp"),
+        ("bamba", lambda model: None, "materialized for logsumexp"),
         ("llama", with_hook, "it has hooks"),
         ("llama", with_other_head, "its forward is neither"),
-        ("llama", with_other_loss, "its loss function has been replaced"),
+        ("llama", with_other_loss, "materialized for square"),
         ("llama", torch.nn.Module.double, "it is torch.float64"),
     ],
 )
@@ -99,36 +113,177 @@ def test_positional_labels_and_a_tuple_as_output():
     given = [inputs.get(name) for name in names[: names.index("labels") + 1]]
     loss, logits, *_ = kloss.patch(model)(*given, return_dict=False)
     torch.testing.assert_close(loss, expected)
-    assert logits is None
+    assert is_lazy(logits)
 
 
-def test_all_but_training_with_labels_is_as_before():
-    model, inputs = tiny("gemma2"), batch()
-    tokens = inputs["input_ids"]
+@pytest.mark.parametrize("family", ["gemma2", "gpt2", "mamba"])
+@pytest.mark.parametrize("options", [{}, {"use_cache": True}, {"num_beams": 2}])
+def test_generation_is_as_before(family, options):
+    model, tokens = tiny(family).eval(), batch()["input_ids"]
+    options = options | {"return_dict_in_generate": True, "output_logits": True}
 
     def results():
-        found = [model.train()(tokens).logits]
-        with torch.no_grad():
-            found.append(model(**inputs).logits)
-        found += model.eval()(**inputs)[:2]
-        return [*found, model.generate(tokens, max_new_tokens=3, do_sample=False)]
+        found = model.generate(tokens, max_new_tokens=3, do_sample=False, **options)
+        return found.sequences, found.logits, model.lm_head(torch.ones(2, 64))
 
     expected, signature = results(), inspect.signature(model.forward)
     kloss.patch(model)
-    torch.testing.assert_close(results(), expected, rtol=0, atol=0)
+    with warnings_of_any_size() as said:
+        actual = results()
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    assert not said and type(actual[2]) is torch.Tensor
     assert inspect.signature(model.forward) == signature
+
+
+@pytest.mark.parametrize("with_labels", [False, True])
+def test_evaluation_stores_no_logits(device, evaluation, with_labels):
+    model, inputs = tiny("gemma2").to(device).eval(), batch(device)
+    inputs["labels"] = inputs["labels"] if with_labels else None
+    with evaluation():
+        expected, actual = model(**inputs), kloss.patch(model)(**inputs)
+        assert torch.equal(actual.logits.argmax(-1), expected.logits.argmax(-1))
+    torch.testing.assert_close(actual.loss, expected.loss)
+    assert is_lazy(actual.logits) and not actual.logits.requires_grad
+    assert torch.equal(actual.logits, expected.logits)
+
+
+@pytest.mark.parametrize("change", [lambda model: None, with_hook])
+def test_smoothing_and_z_loss_apply_to_the_models_own_loss(change):
+    model, inputs = tiny("granite"), batch()
+    change(model)
+    labels = inputs["labels"][:, 1:]
+
+    def plain(**named):
+        outputs = model(**named)
+        outputs.loss = kloss.cross_entropy(
+            outputs.logits[:, :-1], labels, label_smoothing=0.25, z_loss=0.125
+        )
+        return outputs
+
+    expected = step(model, inputs, plain)
+    with warnings_of_any_size():
+        actual = step(kloss.patch(model, label_smoothing=0.25, z_loss=0.125), inputs)
+    assert_same_step(actual, expected)
+    callers = [F.cross_entropy(each[0].logits[0, :-1], labels[0]) for each in (actual, expected)]
+    torch.testing.assert_close(*callers)
+
+
+def test_smoothing_that_would_have_no_effect_is_refused():
+    model = tiny("llama")
+    with_other_loss(model)
+    with pytest.raises(ValueError, match="cannot add label_smoothing to the loss of Llama"):
+        kloss.patch(model, label_smoothing=0.25)(**batch())
+
+
+def test_a_head_that_is_replaced_later_is_fused_too():
+    model, inputs = kloss.patch(tiny("llama")), batch()
+    model.lm_head = torch.nn.Linear(64, VOCABULARY)
+    actual = step(model, inputs)
+    assert is_lazy(actual[0].logits)
+    assert_same_step(actual, step(kloss.unpatch(model), inputs))
+
+
+@pytest.mark.parametrize("first", [False, True])
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_a_device_map(tmp_path, first, place):
+    model, inputs = tiny("granite"), batch()
+    expected = step(copy.deepcopy(model), inputs)
+    places = {"model": "cpu", "lm_head": place}
+    model = kloss.patch(model) if first else model
+    model = accelerate.dispatch_model(model, places, offload_dir=tmp_path, force_hooks=True)
+    assert "_hf_hook" in vars(model.lm_head)
+    actual = step(model if first else kloss.patch(model), inputs)
+    assert is_lazy(actual[0].logits)
+    if place == "disk":
+        del expected[1]["lm_head.weight"]
+    assert_same_step(actual, expected)
+    assert type(kloss.unpatch(model)(**inputs).logits) is torch.Tensor
+
+
+def test_another_thread_has_a_call_of_its_own():
+    model, inputs, found = kloss.patch(tiny("llama")), batch(), []
+
+    def meanwhile(*_):
+        hook.remove()
+        with ThreadPoolExecutor(1) as pool:
+            found.append(pool.submit(model.lm_head, torch.ones(64)).result())
+            found.append(pool.submit(model, **inputs).result())
+
+    hook = model.model.register_forward_pre_hook(meanwhile)
+    outputs = model(**inputs)
+    assert type(found[0]) is torch.Tensor and found[1].loss == outputs.loss
+    assert is_lazy(found[1].logits) and is_lazy(outputs.logits)
+
+
+def test_an_interrupt_anywhere_leaves_the_model_whole():
+    model, inputs = kloss.patch(tiny("llama")), batch()
+    expected = step(model, inputs)
+    for place in itertools.count():
+        events = itertools.count()
+
+        def interrupt(frame, event, _, place=place, events=events):
+            code = frame.f_code
+            is_ours = "_models" in code.co_filename and code.co_name != "<genexpr>"
+            if is_ours and event == "return" and next(events) == place:
+                raise KeyboardInterrupt
+
+        try:
+            sys.setprofile(interrupt)
+            model(**inputs)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        actual = step(model, inputs)
+        assert actual[0].loss == expected[0].loss and is_lazy(actual[0].logits)
+        assert type(model.lm_head(torch.ones(64))) is torch.Tensor
+    assert place > 20
+
+
+def test_del_frees_the_model_and_its_hidden_states_at_once():
+    model, held = kloss.patch(tiny("llama")), []
+    model.model.norm.register_forward_hook(lambda _, __, hidden: held.append(weakref.ref(hidden)))
+    held += [weakref.ref(model), weakref.ref(model.lm_head.weight)]
+    gc.disable()
+    try:
+        outputs = step(model, batch())[0]
+        outputs.logits[:, 1:].sum()
+        del model, outputs
+        assert [each() for each in held] == [None] * 3
+    finally:
+        gc.enable()
+
+
+def test_export_and_torch_func_get_real_logits():
+    model, tokens = tiny("llama").eval(), batch()["input_ids"]
+    expected, parameters = model(tokens).logits, dict(model.named_parameters())
+    program = torch.export.export(kloss.patch(model), (tokens,), strict=False)
+    assert torch.equal(program.module()(tokens).logits, expected)
+
+    def loss(parameters):
+        return torch.func.functional_call(model, parameters, tokens, {"labels": tokens}).loss
+
+    for model.training in (False, True):
+        with warnings_of_any_size():
+            found = torch.func.grad(loss)(parameters)["lm_head.weight"]
+        torch.testing.assert_close(
+            found, *torch.autograd.grad(loss(parameters), model.lm_head.weight)
+        )
 
 
 def test_unpatch_leaves_nothing_behind_even_after_an_error():
     model, inputs = tiny("llama"), batch()
+    model(**inputs)
     before = [set(vars(each)) for each in model.modules()]
     kloss.patch(kloss.patch(model), skip_dropped_rows=True)
-    assert model(**inputs).logits is None
+    assert is_lazy(model(**inputs).logits)
     with pytest.raises(ValueError, match="labels holds 999"):
         model(**inputs | {"labels": torch.full((2, 12), 999)})
     with pytest.raises(IndexError):
         model(**inputs | {"input_ids": torch.full((2, 12), 999)})
-    assert kloss.unpatch(kloss.unpatch(model))(**inputs).logits is not None
+    assert type(kloss.unpatch(kloss.unpatch(model))(**inputs).logits) is torch.Tensor
+    assert not model.model._forward_pre_hooks
     assert [set(vars(each)) for each in model.modules()] == before
 
 
@@ -136,8 +291,8 @@ def test_unpatch_under_another_wrapper():
     model, inputs = kloss.patch(tiny("llama")), batch()
     inner = model.forward
     model.forward = lambda **named: inner(**named)
-    assert kloss.unpatch(model)(**inputs).logits is not None
-    assert kloss.patch(model)(**inputs).logits is None
+    assert type(kloss.unpatch(model)(**inputs).logits) is torch.Tensor
+    assert is_lazy(kloss.patch(model)(**inputs).logits)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +307,7 @@ def test_a_copy_is_patched_and_trains_itself(copied):
     expected = step(copy.deepcopy(model), inputs)
     actual = step(copied(kloss.patch(model)), inputs)
     assert_same_step(actual, expected)
-    assert actual[0].logits is None and model.lm_head.weight.grad is None
+    assert is_lazy(actual[0].logits) and model.lm_head.weight.grad is None
 
 
 def test_a_replica_of_data_parallel_calls_its_own_parts():
@@ -163,6 +318,9 @@ def test_a_replica_of_data_parallel_calls_its_own_parts():
     found = replica(**inputs)
     torch.testing.assert_close(found.loss, other(**inputs).loss)
     assert found.logits is None
+    head = model.lm_head._replicate_for_data_parallel()
+    head.weight, head.bias = other.lm_head.weight, None
+    assert torch.equal(head(torch.ones(64)), other.lm_head(torch.ones(64)))
 
 
 def test_saving_and_loading(tmp_path):
@@ -181,19 +339,25 @@ def test_saving_and_loading(tmp_path):
             target_modules=["lm_head"], lora_dropout=0.25, init_lora_weights=False
         ),
         lambda: peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]),
+        lambda: peft.LoraConfig(
+            target_modules=["q_proj"], trainable_token_indices={"lm_head": [3, 7]}
+        ),
+        lambda: peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[3, 7]),
+        lambda: peft.TrainableTokensConfig(token_indices=[3, 7], init_weights=False),
         lambda: peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*embedding:UserWarning")
 def test_peft_before_or_after(config, first):
-    base, inputs = tiny("granite"), batch()
+    is_tied = isinstance(getattr(config(), "trainable_token_indices", []), list)
+    base, inputs = tiny("granite", tie_word_embeddings=is_tied), batch()
     torch.manual_seed(2)
     expected = step(peft.get_peft_model(copy.deepcopy(base), config()).train(), inputs)
     torch.manual_seed(2)
     model = peft.get_peft_model(kloss.patch(base) if first else base, config()).train()
     actual = step(model if first else kloss.patch(model), inputs)
     assert_same_step(actual, expected)
-    assert actual[0].logits is None
+    assert is_lazy(actual[0].logits)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -212,7 +376,7 @@ def test_sixteen_bits(device, autocast):
         expected = step(model, inputs)
         actual = step(kloss.patch(model), inputs)
     assert_same_step(actual, expected, share=0.04)
-    assert actual[0].logits is None
+    assert is_lazy(actual[0].logits)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
@@ -224,196 +388,51 @@ def test_compile(device, family):
     compiled = torch.compile(model, fullgraph=torch.__version__ >= "2.16", backend=counter)
     actual = step(model, inputs, kloss.patch(compiled))
     assert_same_step(actual, expected)
-    assert actual[0].logits is None
-    assert counter.frame_count == 1
+    assert is_lazy(actual[0].logits)
+    assert counter.frame_count == 1 or torch.__version__ < "2.16"
+    torch.testing.assert_close(actual[0].logits, expected[0].logits)
 
 
-def test_trainer_with_accumulation_and_evaluation(tmp_path):
-    inputs = batch(rows=16)
-    data = [{name: each[row] for name, each in inputs.items()} for row in range(16)]
+@pytest.mark.parametrize("with_labels", [False, True])
+def test_a_compiled_models_logits_take_a_loss_of_the_callers(device, with_labels):
+    model, inputs = tiny("gemma2").to(device), batch(device)
+    labels = inputs["labels"] if with_labels else inputs.pop("labels")
 
-    def train(model):
-        options = transformers.TrainingArguments(
-            *(tmp_path,),
-            per_device_train_batch_size=2,
-            gradient_accumulation_steps=2,
-            max_steps=3,
-            optim="sgd",
-            learning_rate=0.1,
-            save_strategy="no",
-            use_cpu=True,
-            report_to=[],
-        )
-        trainer = transformers.Trainer(model, options, train_dataset=data)
-        loss = trainer.train().training_loss
-        return loss, trainer.predict(data[:2]).predictions, list(model.parameters())
+    def with_loss(model):
+        def call(**named):
+            outputs = model(**named)
+            outputs.loss = -kloss.token_terms(outputs.logits[:, 1:], labels[:, 1:]).log_prob.sum()
+            return outputs
 
-    model = tiny("granite")
-    torch.testing.assert_close(
-        train(kloss.patch(copy.deepcopy(model))), train(model), rtol=1e-4, atol=1e-5
-    )
+        return call
 
-
-class Custom(transformers.LlamaForCausalLM):
-    """Remote code takes its loss in many ways."""
-
-    outputs_of = transformers.modeling_outputs.CausalLMOutput
-
-    def forward(self, input_ids, labels, **_):
-        logits = self.lm_head(self.model(input_ids).last_hidden_state)
-        loss = self.loss_of(logits, labels)
-        return self.outputs_of(loss, logits)
-
-
-def shifted(logits, labels, **options):
-    logits = logits[..., :-1, :].contiguous()
-    return F.cross_entropy(logits.view(-1, logits.size(-1)), labels[:, 1:].reshape(-1), **options)
-
-
-def masked_in_place(logits, labels):
-    earlier = logits * 2
-    logits[:, :, 1:3] = -30
-    return shifted(logits, labels) + shifted(earlier, labels)
-
-
-def changed_by_another_name(logits, labels):
-    other = logits
-    other /= 2
-    return shifted(logits, labels)
-
-
-def partly_without_gradient(logits, labels):
-    with torch.no_grad():
-        other = logits * 2
-    return shifted(logits, labels) + shifted(other, labels)
-
-
-def changed_behind_autograd(logits, labels):
-    logits.data = logits.data * 3
-    return shifted(logits, labels)
-
-
-def hooked_before_the_loss(logits, labels):
-    logits.register_hook(lambda gradient: gradient.clamp(-0.001, 0.001))
-    return shifted(logits, labels)
-
-
-def changed_through_a_view(logits, labels):
-    logits[:, 1:].mul_(3)
-    return shifted(logits, labels)
-
-
-@pytest.mark.parametrize(
-    ("loss_of", "fused"),
-    [
-        (lambda x, y: shifted(x, y, label_smoothing=0.25, weight=torch.arange(160.0)), True),
-        (lambda x, y: shifted(3 * (x / 2).tanh().float() * 2, y, reduction="none").mean(), True),
-        (lambda x, y: torch.nn.CrossEntropyLoss()(x[y != -100].to(y.device), y[y != -100]), True),
-        (lambda x, y: F.cross_entropy(x[:, :, :150].flatten(0, 1), y.flatten()), True),
-        (lambda x, y: F.cross_entropy(x[1], y[1]) + shifted(x * 2, y), True),
-        (lambda x, y: F.cross_entropy(x.transpose(1, 2), y), False),
-        (lambda x, y: F.cross_entropy(x[..., 2:].flatten(0, 1), y.flatten()), False),
-        (lambda x, y: F.cross_entropy(x[1], torch.full((12, 160), 1 / 160)), False),
-        (lambda x, y: shifted(x * -1, y), False),
-        (lambda x, y: shifted(x.tanh().tanh(), y), False),
-        (lambda x, y: shifted(1 - x * torch.arange(160) / 160, y), False),
-        (lambda x, y: shifted(x, y) + torch.cat([x, x]).square().mean(), False),
-        (lambda x, y: shifted(x, y) + (x.exp().mean() if torch.is_tensor(x) else 0), False),
-        (lambda x, y: shifted(tree_map_only(torch.Tensor, lambda t: t / 2, x), y), True),
-        (lambda x, y: shifted(x, y) * x.requires_grad * x.numel() / len(x), True),
-        (hooked_before_the_loss, False),
-        (masked_in_place, False),
-        (changed_through_a_view, False),
-        (changed_by_another_name, False),
-        (changed_behind_autograd, False),
-        (partly_without_gradient, False),
-    ],
-)
-def test_any_way_to_the_loss(loss_of, fused):
-    model, inputs = Custom(tiny("llama").config), batch()
-    model.loss_of = loss_of
-    assert (outcome(model, inputs, step(model, inputs)) is None) == fused
-
-
-def test_a_loss_that_would_lose_its_gradient_is_refused():
-    class Own(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, logits, labels):
-            return logits.sum()
-
-    model = kloss.patch(Custom(tiny("llama").config))
-    for model.loss_of in (Own.apply, lambda x, y: x.mean() + Own.apply(x, y)):
-        with pytest.raises(RuntimeError, match="an autograd function of its own"):
-            model(**batch())
-
-
-@pytest.mark.parametrize("late", [lambda x: x.register_hook(torch.neg), torch.Tensor.retain_grad])
-def test_a_hook_that_comes_too_late_to_act_is_refused(late):
-    model = kloss.patch(Custom(tiny("llama").config))
-    model.loss_of = lambda x, y: (shifted(x, y), late(x))[0]
-    with pytest.raises(RuntimeError, match="after it has taken their loss"):
-        model(**batch())
-
-
-def keeping_its_logits():
-    model, kept = Custom(tiny("llama").config), []
-    model.loss_of = lambda x, y: (kept.append(x), shifted(x, y))[1]
-    return model, kept
-
-
-def test_logits_that_the_model_kept_last_until_the_weight_changes():
-    (model, kept), inputs = keeping_its_logits(), batch()
-    model(**inputs)
-    kloss.patch(model)
-    for _ in range(2):
-        model(**inputs).loss.backward()
-    assert torch.equal(kept[1], kept[0])
+    expected = step(model, inputs, with_loss(model))
+    torch.compiler.reset()
+    options = {"backend": "aot_eager", "fullgraph": torch.__version__ >= "2.16"}
+    inner = with_loss(torch.compile(kloss.patch(model), **options))
+    for call in (inner, torch.compile(with_loss(model), **options)):
+        step(model, inputs, call)
+        with filled_shapes() as sizes:
+            actual = step(model, inputs, call)
+        assert_same_step(actual, expected)
+        assert is_lazy(actual[0].logits) and (2, 12, VOCABULARY) not in sizes
+    outputs = inner(**inputs)
     torch.optim.SGD(model.parameters(), 1.0).step()
-    assert torch.equal(kept[1], kept[0])
-    for use in (torch.Tensor.detach, lambda x: shifted(x, inputs["labels"])):
-        with pytest.raises(RuntimeError, match="has changed since"):
-            use(kept[2])
+    with pytest.raises(RuntimeError, match="has changed since"):
+        outputs.logits.argmax(-1)
 
 
-def test_a_compiled_models_logits_are_a_tensor_too():
-    model, inputs = Custom(tiny("llama").config), batch()
-    model.loss_of = lambda x, y: shifted(x * 2 if isinstance(x, torch.Tensor) else x, y)
-    expected = step(model, inputs)
+def test_a_head_that_peft_replaced_is_compiled():
+    config = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
+    model, inputs = peft.get_peft_model(kloss.patch(tiny("llama")), config).train(), batch()
     torch.compiler.reset()
-    actual = step(model, inputs, torch.compile(kloss.patch(model), backend="aot_eager"))
-    assert_same_step(actual, expected)
-    assert actual[0].logits is None
-
-
-def test_logits_that_a_compiled_model_kept_are_refused():
-    model, kept = keeping_its_logits()
-    torch.compiler.reset()
-    torch.compile(kloss.patch(model), backend="aot_eager")(**batch())
-    with pytest.raises(RuntimeError, match="these logits were not stored"):
-        kept[0].detach()
-
-
-def test_outputs_of_any_kind_keep_what_they_hold():
-    def with_extras(loss, logits):
-        outputs = transformers.modeling_outputs.CausalLMOutput(loss, logits)
-        outputs["more"], outputs.note = loss, "kept"
-        return outputs
-
-    model = kloss.patch(Custom(tiny("llama").config))
-    model.loss_of = shifted
-    names = ["loss", "logits"]
-    for model.outputs_of in (
-        collections.namedtuple("Pair", names),
-        dataclasses.make_dataclass("Pair", names),
-        with_extras,
-    ):
-        outputs = model(**batch())
-        assert outputs.loss > 0 and outputs.logits is None
-    assert outputs["more"] is outputs.loss and outputs.note == "kept"
+    actual = step(model, inputs, torch.compile(model, backend="aot_eager"))
+    assert is_lazy(actual[0].logits)
+    assert_same_step(actual, step(kloss.unpatch(model), inputs))
 
 
 @pytest.mark.parametrize("first", [False, True])
-def test_a_copy_under_accelerates_autocast_runs_itself(first):
+def test_it_survives_accelerates_wrapping_unwrapping_and_pickling(first):
     accelerator, model, inputs = accelerate.Accelerator(cpu=True), tiny("llama"), batch()
     accelerator.native_amp, accelerator.state._mixed_precision = True, "bf16"
     try:
@@ -424,12 +443,16 @@ def test_a_copy_under_accelerates_autocast_runs_itself(first):
         )
         other = copy.deepcopy(model)
         outputs, gradients = step(other, inputs)
-        assert outputs.logits is None and model.lm_head.weight.grad is None
+        assert is_lazy(outputs.logits) and model.lm_head.weight.grad is None
         assert gradients["lm_head.weight"].any()
         assert "labels" in inspect.signature(other.forward).parameters
-        assert kloss.patch(model)(**inputs).logits is None
-        unwrapped = accelerator.unwrap_model(other, keep_fp32_wrapper=False)
-        torch.testing.assert_close(unwrapped(**inputs).loss, outputs.loss, rtol=0.01, atol=0)
+        assert is_lazy(kloss.patch(model)(**inputs).logits)
+        copies = [pickle.loads(pickle.dumps(other))]
+        copies += [accelerator.unwrap_model(x, keep_fp32_wrapper=False) for x in (other, model)]
+        for each in [*copies, pickle.loads(pickle.dumps(model))]:
+            found, gradients = step(each, inputs)
+            torch.testing.assert_close(found.loss, outputs.loss, rtol=0.01, atol=0)
+            assert is_lazy(found.logits) and gradients["lm_head.weight"].any()
     finally:
         accelerate.state.AcceleratorState._reset_state(True)
 
@@ -437,7 +460,7 @@ def test_a_copy_under_accelerates_autocast_runs_itself(first):
 def test_a_patch_that_was_displaced_can_be_made_again():
     model = kloss.patch(tiny("llama"))
     del model.forward
-    assert kloss.patch(model)(**batch()).logits is None
+    assert is_lazy(kloss.patch(model)(**batch()).logits)
 
 
 def test_a_model_without_a_head_is_refused():

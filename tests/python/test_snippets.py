@@ -50,3 +50,11 @@ def test_the_trainers_snippet_trains(model, tmp_path):
     names["data"] = [{"input_ids": ids, "labels": ids}] * 2
     exec(snippets("docs/frameworks.md")[0], names)
     assert not torch.equal(names["model"].lm_head.weight, model.lm_head.weight)
+
+
+def test_the_recipe_for_log_probabilities_has_the_models_cap():
+    model, ids = tiny("gemma2"), torch.randint(VOCABULARY, (2, 8))
+    expected = model(ids).logits[:, :-1].log_softmax(-1).gather(-1, ids[:, 1:, None])[..., 0]
+    names = {"kloss": kloss, "model": kloss.patch(model), "ids": ids}
+    exec(snippets("docs/frameworks.md")[1], names)
+    torch.testing.assert_close(names["log_prob"], expected)

@@ -1,6 +1,7 @@
 """kloss.frameworks.trl against TRL itself. .ci/frameworks installs that."""
 
 import copy
+import gc
 import string
 
 import kloss
@@ -8,7 +9,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from families import VOCABULARY, tiny
+from families import VOCABULARY, batch, is_lazy, tiny
 from kloss.frameworks import trl as adapter
 from oracle import leaf
 
@@ -131,7 +132,8 @@ def length_reward(completions, **_):
 
 
 @pytest.mark.parametrize("method", ["SFT", "DPO", "GRPO", "Distillation"])
-def test_a_trainer_takes_the_same_steps(device, tmp_path, monkeypatch, method):
+@pytest.mark.parametrize("line", [lambda model: adapter.patch(), kloss.patch], ids=["trl", "model"])
+def test_a_trainer_takes_the_same_steps(device, tmp_path, monkeypatch, method, line):
     model, teacher = tiny("gemma2"), tiny("gemma2")
     for each in (model, teacher):
         each.config.use_cache = each.generation_config.use_cache = True
@@ -179,10 +181,41 @@ def test_a_trainer_takes_the_same_steps(device, tmp_path, monkeypatch, method):
 
     expected = train()
     assert not torch.equal(expected[1][0], next(model.parameters()))
-    adapter.patch()
+    line(model)
     calls, evaluate = [], kloss._ops.request.evaluate
     monkeypatch.setattr(
         kloss._ops.request, "evaluate", lambda *given: calls.append(1) or evaluate(*given)
     )
     torch.testing.assert_close(train(), expected, rtol=1e-3, atol=1e-5)
     assert len(calls) >= 3
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_trl_uses_kloss_only_while_a_patched_model_lives(first):
+    model, inputs = tiny("llama"), batch() | {"fused_lm_head": True}
+    other = copy.deepcopy(model)
+    for each in (kloss.patch(model) if first else model, other):
+        trl.trainer.add_fused_lm_head(each)
+
+    def uses_kloss(model):
+        with torch.profiler.profile() as seen:
+            model(**inputs)
+        return any("Kloss" in each.name for each in seen.events())
+
+    gc.collect()
+    assert not uses_kloss(other)
+    assert uses_kloss(model if first else kloss.patch(model)) and uses_kloss(other)
+    assert is_lazy(model(inputs["input_ids"]).logits)
+    with pytest.raises(ValueError, match="cannot add z_loss under TRL"):
+        uses_kloss(kloss.patch(model, z_loss=0.5))
+    assert not uses_kloss(kloss.unpatch(model))
+
+
+def test_a_compiled_model_turns_the_adapter_on():
+    model = kloss.patch(tiny("llama"))
+    trl.trainer.add_fused_lm_head(model)
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="aot_eager")
+    with torch.profiler.profile() as seen:
+        compiled(**batch(), fused_lm_head=True)
+    assert any(each.name == "kloss::forward" for each in seen.events())

@@ -1,199 +1,245 @@
-"""Logits that have not been made, followed through a model's code to its cross-entropy.
+"""Logits that have not been computed, and the operations that leave them so.
 
-Scales, a cap, casts and any change of rows are recorded. A step that cannot be recorded
-materializes the logits, and so gives the right value.
+Each operation returns the logits that result, or NotImplemented if it needs their values.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from .._linear import Linear, row_index
-from .._losses import cross_entropy
+from .._linear import Linear, parts_of, row_index
 from .._runtime.call import LEAST_SCALE, MOST_SCALE
-from .tape import Step, Tape
+from .settings import warn_if_large
+from .tape import Step, Tape, product
 
 LOGIT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-@dataclasses.dataclass(eq=False, repr=False)
-class Deferred:
-    """`cap * tanh(scale * x)` or `scale * x`, for the first `columns` of x.
+class Form(NamedTuple):
+    """How a tensor differs from the logits of its Linear."""
 
-    x is `F.linear(rows, weight, bias)`, or without a weight `rows` itself.
-    """
-
-    rows: Tensor
-    weight: Tensor | None
-    bias: Tensor | None
-    tape: Tape
-    columns: int
     dtype: torch.dtype
-    product_dtype: torch.dtype
-    index: int = 0
-    scale: float = 1.0
-    cap: float | None = None
+    device: torch.device
+    is_normalized: bool = False  # by log_softmax
+    has_columns_second: bool = False  # as F.cross_entropy takes them
 
-    @staticmethod
-    def of_layer(
-        hidden: Tensor, weight: Tensor, bias: Tensor | None, options: dict[str, Any]
-    ) -> Deferred:
-        device = hidden.device.type
-        casts = torch.is_autocast_enabled(device)
-        dtype = torch.get_autocast_dtype(device) if casts else weight.dtype
+    def of(self, layer: Linear, product_dtype: torch.dtype) -> Tensor:
+        """The values, up to rounding."""
+        values = product(layer, product_dtype).float() * layer.scale
+        if layer.softcap is not None:
+            values = layer.softcap * torch.tanh(values / layer.softcap)
+        values = values.log_softmax(-1) if self.is_normalized else values
+        values = values.transpose(1, 2) if self.has_columns_second else values
+        return values.to(self.device, self.dtype)
 
-        def first() -> Tensor:
-            parts = [part if part is None else part.to(dtype) for part in (weight, bias)]
-            with torch.autocast(device, enabled=False):
-                return F.linear(hidden.to(dtype), *parts)  # type: ignore[arg-type]
 
-        tape = Tape(first, [hidden, weight] if bias is None else [hidden, weight, bias], options)
-        return Deferred(hidden, weight, bias, tape, len(weight), dtype, dtype)
+def _copied(argument: Any) -> Any:
+    """The caller may change an index or a bias before its step is replayed."""
+    if isinstance(argument, tuple):
+        return tuple([_copied(each) for each in argument])
+    return argument.clone() if isinstance(argument, Tensor) else argument
 
-    @staticmethod
-    def of_stored(logits: Tensor) -> Deferred:
-        tape = Tape(lambda: logits, [logits], {})
-        return Deferred(logits, None, None, tape, logits.shape[-1], logits.dtype, logits.dtype)
 
-    def materialized(self, cause: str) -> Tensor:
-        return self.tape.value(self.index, cause)
+class Deferred:
+    def __init__(self, tape: Tape, position: int, form: Form) -> None:
+        self.tape, self.position, self.form = tape, position, form
 
-    def _after(self, name: str, step: Step, **changes: Any) -> Any:
-        """Records a step. Without `changes` it cannot be recorded, and runs on real logits."""
-        if not changes or self.tape.cause is not None or not torch.is_grad_enabled():
-            return step(self.materialized(name))
-        self.tape.steps.append((self.index, step))
-        fields = {field: getattr(self, field) for field in _FIELDS} | changes
-        fields["index"] = len(self.tape.steps)
-        return Deferred(**fields)
-
-    def loss(self, labels: Tensor, **options: Any) -> Tensor:
-        self.tape.expect_unchanged()
-        self.tape.gave_loss = True
-        height = 1.0 if self.cap is None else self.cap
-        options = {"vocab_size": self.columns} | self.tape.options | options
-        options.update(scale=self.scale * height, softcap=self.cap)
-        if self.weight is None:
-            return cross_entropy(self.rows, labels, **options)
-        device, dtype = self.rows.device.type, self.product_dtype
-        same = self.rows.dtype == dtype and self.weight.dtype == dtype
-        layer = Linear(self.rows, self.weight, self.bias)
-        if dtype == torch.float32:
-            with torch.autocast(device, enabled=False):
-                return cross_entropy(layer, labels, **options)
-        with torch.autocast(device, dtype, enabled=not same):
-            return cross_entropy(layer, labels, **options)
-
-    # What is known without the values.
+    @property
+    def layer(self) -> Linear:
+        return self.tape.layers[self.position]
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((*self.rows.shape[:-1], self.columns))
+        shape = self.layer.shape
+        return torch.Size((shape[0], shape[2], shape[1])) if self.form.has_columns_second else shape
 
     @property
-    def ndim(self) -> int:
-        return self.rows.dim()
+    def requires_grad(self) -> bool:
+        return any(each.requires_grad for each in parts_of(self.layer))
 
-    # What is recorded.
+    def is_last(self, dim: Any) -> bool:
+        return type(dim) is int and dim in (-1, self.layer.hidden.dim() - 1)
 
-    def _scaled(self, name: str, step: Step, factor: Any) -> Any:
-        if not isinstance(factor, (int, float)):
-            return self._after(name, step)
-        scale = self.scale * factor if self.cap is None else self.scale
-        cap = self.cap if self.cap is None else self.cap * factor
-        if (
-            not all(
-                LEAST_SCALE <= each <= MOST_SCALE for each in (scale, cap or 1, scale * (cap or 1))
-            )
-            or cap == 0
-        ):
-            return self._after(name, step)
-        return self._after(name, step, scale=scale, cap=cap)
+    def taken(self) -> Linear:
+        """The Linear, for a fused use."""
+        self.tape.expect_unchanged(may_wait=False)
+        if torch.is_grad_enabled() and self.requires_grad:
+            self.tape.gave_gradient = True
+        return self.layer
 
-    def times(self, other: Any) -> Any:
-        return self._scaled("a product", lambda x: x * other, other)
+    def materialized(self, use: str, keep: bool = True) -> Tensor:
+        tape = self.tape
+        values = tape.values
+        if not values:
+            values = tape.replayed()
+            size = values[0].numel() * max([each.element_size() for each in values])
+            warn_if_large(tape.settings, size, use, self.form.is_normalized)
+            if keep:
+                tape.values = values
+        return values[self.position]
 
-    def over(self, other: Any) -> Any:
-        factor = 1 / other if isinstance(other, (int, float)) and other != 0 else None
-        return self._scaled("a quotient", lambda x: x / other, factor)
+    def _after(self, method: str, arguments: tuple[Any, ...], layer: Linear, **form: Any) -> Any:
+        with_gradient = torch.is_grad_enabled()
+        step = Step(self.position, method, _copied(arguments), with_gradient)
+        position = self.tape.record(step, layer if with_gradient else layer.detach())
+        return Deferred(self.tape, position, self.form._replace(**form))
+
+    # Operations on the values.
+
+    def _scaled(self, method: str, number: float, factor: float) -> Any:
+        layer = self.layer
+        scale, cap = layer.scale * factor, layer.softcap and layer.softcap * factor
+        factors = (scale,) if cap is None else (scale, cap, scale / cap if cap else 0)
+        if self.form.is_normalized or not all(LEAST_SCALE <= f <= MOST_SCALE for f in factors):
+            return NotImplemented
+        return self._after(method, (number,), replace(layer, scale=scale, softcap=cap))
+
+    def mul(self, other: Any) -> Any:
+        is_number = isinstance(other, (int, float))
+        return self._scaled("mul", other, other) if is_number else NotImplemented
+
+    def div(self, other: Any) -> Any:
+        is_number = isinstance(other, (int, float)) and other != 0
+        return self._scaled("div", other, 1 / other) if is_number else NotImplemented
 
     def tanh(self) -> Any:
-        return self._after("a second tanh", torch.tanh, **({} if self.cap else {"cap": 1.0}))
-
-    def contiguous(self) -> Any:
-        return self._after("contiguous", lambda x: x.contiguous(), rows=self.rows)
-
-    def to(self, *given: Any, **options: Any) -> Any:
-        probe = self.rows.new_empty(0, dtype=self.dtype).to(*given, **options)
-        follows = probe.device == self.rows.device and probe.dtype in LOGIT_TYPES
-        changes = {"dtype": probe.dtype} if follows else {}
-        return self._after("to", lambda x: x.to(*given, **options), **changes)
-
-    def _reshaped(self, name: str, step: Step, given: tuple[Any, ...]) -> Any:
-        shape = tuple(given[0]) if isinstance(given[0], (tuple, list, torch.Size)) else given
-        rows = math.prod(self.rows.shape[:-1])
-        if shape[-1] == self.columns or (shape[-1] == -1 and math.prod(shape[:-1]) == rows):
-            return self._after(name, step, rows=self.rows.reshape(*shape[:-1], self.rows.shape[-1]))
-        return self._after(name, step)
-
-    def view(self, *shape: Any) -> Any:
-        return self._reshaped("view", lambda x: x.view(*shape), shape)
-
-    def reshape(self, *shape: Any) -> Any:
-        return self._reshaped("reshape", lambda x: x.reshape(*shape), shape)
-
-    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Any:
-        of_rows = end_dim % self.ndim < self.ndim - 1
-        changes = {"rows": self.rows.flatten(start_dim, end_dim)} if of_rows else {}
-        return self._after("flatten", lambda x: x.flatten(start_dim, end_dim), **changes)
-
-    def chosen(self, index: Any) -> Any:
-        return self._after("indexing", lambda x: x[index], **self._selection(index))
-
-    def _selection(self, index: Any) -> dict[str, Any]:
-        """Any choice of rows, with the first columns."""
-        items = index if isinstance(index, tuple) else (index,)
-        if not all(item is ... or isinstance(item, (int, slice, Tensor)) for item in items):
-            return {}
-        if (rows := row_index(index, self.ndim)) is not None:
-            return {"rows": self.rows[rows]}
-        last = items[-1]
-        if not isinstance(last, slice) or last.start not in (None, 0) or last.step not in (None, 1):
-            return {}
-        columns = len(range(self.columns)[: last.stop])
-        return {"rows": self.rows[(*items[:-1], slice(None))], "columns": columns}
-
-    def cross_entropy(
-        self,
-        target: Tensor,
-        weight: Tensor | None = None,
-        size_average: bool | None = None,
-        ignore_index: int = -100,
-        reduce: bool | None = None,
-        reduction: str = "mean",
-        label_smoothing: float = 0.0,
-    ) -> Any:
-        """F.cross_entropy, or NotImplemented for a form that kloss does not take."""
-        if self.ndim != 2 or target.is_floating_point() or (size_average, reduce) != (None, None):
+        if self.form.is_normalized or self.layer.softcap is not None:
             return NotImplemented
-        source = self if self.tape.cause is None else Deferred.of_stored(self.materialized(""))
-        loss = source.loss(
-            target,
-            class_weights=weight,
-            ignore_index=ignore_index,
-            reduction=reduction,
-            label_smoothing=label_smoothing,
+        return self._after("tanh", (), replace(self.layer, softcap=1.0))
+
+    def add(self, other: Any) -> Any:
+        """A bias over the columns, which must come before any cap."""
+        layer, form = self.layer, self.form
+        if (
+            not isinstance(other, Tensor)
+            or not 1 <= other.dim() <= len(layer.shape)
+            or other.shape != (*[1] * (other.dim() - 1), layer.shape[-1])
+            or other.dtype not in LOGIT_TYPES
+            or other.device != form.device
+            or layer.softcap is not None
+            or form.is_normalized
+        ):
+            return NotImplemented
+        bias = other.flatten().to(layer.weight.device, torch.float32) / layer.scale
+        layer = replace(layer, bias=bias if layer.bias is None else bias + layer.bias)
+        return self._after(
+            "add", (other,), layer, dtype=torch.promote_types(form.dtype, other.dtype)
         )
-        return loss if torch.is_autocast_enabled(self.rows.device.type) else loss.to(self.dtype)
+
+    def log_softmax(self, dim: Any = None, dtype: Any = None, _stacklevel: int = 0) -> Any:
+        if not self.is_last(dim):
+            return NotImplemented
+        probe = torch.empty(0, dtype=self.form.dtype, device=self.form.device)
+        dtype = probe.log_softmax(0, dtype=dtype).dtype  # autocast may choose it
+        if dtype not in LOGIT_TYPES:
+            return NotImplemented
+        return self._after("log_softmax", (-1, dtype), self.layer, dtype=dtype, is_normalized=True)
+
+    # Operations on the type, the device and the gradient.
+
+    def to(self, *given: Any, copy: bool = False, **options: Any) -> Any:
+        """A model's own move to another device is recorded. A caller's is meant to free memory."""
+        form = self.form
+        probe = torch.empty(0, dtype=form.dtype, device=form.device).to(*given, **options)
+        moves_out = probe.device != form.device and self.tape.call_has_ended
+        copies = copy or "memory_format" in options or sum(each is True for each in given) > 1
+        if copies or moves_out or probe.dtype not in LOGIT_TYPES or probe.is_meta:
+            return NotImplemented
+        if (probe.device, probe.dtype) == (form.device, form.dtype):
+            return self
+        arguments = (probe.device, probe.dtype)
+        return self._after("to", arguments, self.layer, device=probe.device, dtype=probe.dtype)
 
     def float(self) -> Any:
         return self.to(torch.float32)
 
+    def bfloat16(self) -> Any:
+        return self.to(torch.bfloat16)
 
-_FIELDS = tuple(field.name for field in dataclasses.fields(Deferred))
+    def half(self) -> Any:
+        return self.to(torch.float16)
+
+    def contiguous(self) -> Any:
+        return self._after("contiguous", (), self.layer)
+
+    def detach(self) -> Any:
+        return self._after("detach", (), self.layer.detach())
+
+    # Operations on the rows.
+
+    def _on_rows(self, method: str, arguments: tuple[Any, ...], hidden: Tensor) -> Any:
+        return self._after(method, arguments, replace(self.layer, hidden=hidden))
+
+    def _reshaped(self, method: str, given: tuple[Any, ...]) -> Any:
+        shape = tuple(given[0]) if isinstance(given[0], (tuple, list, torch.Size)) else given
+        *rows, columns = self.layer.shape
+        if not shape or not (
+            shape[-1] == columns or (shape[-1] == -1 and math.prod(shape[:-1]) == math.prod(rows))
+        ):
+            return NotImplemented
+        hidden = self.layer.hidden
+        return self._on_rows(method, (shape,), hidden.reshape(*shape[:-1], hidden.shape[-1]))
+
+    def view(self, *shape: Any) -> Any:
+        return self._reshaped("view", shape)
+
+    def reshape(self, *shape: Any) -> Any:
+        return self._reshaped("reshape", shape)
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Any:
+        if self.is_last(end_dim):
+            return NotImplemented
+        dims = (start_dim, end_dim)
+        return self._on_rows("flatten", dims, self.layer.hidden.flatten(*dims))
+
+    def squeeze(self, dim: Any = None) -> Any:
+        if type(dim) is not int or self.is_last(dim):
+            return NotImplemented
+        return self._on_rows("squeeze", (dim,), self.layer.hidden.squeeze(dim))
+
+    def unsqueeze(self, dim: int) -> Any:
+        if dim in (-1, self.layer.hidden.dim()):
+            return NotImplemented
+        return self._on_rows("unsqueeze", (dim,), self.layer.hidden.unsqueeze(dim))
+
+    def transpose(self, dim0: int, dim1: int) -> Any:
+        hidden, dims = self.layer.hidden, (dim0, dim1)
+        if not (self.is_last(dim0) or self.is_last(dim1)):
+            return self._on_rows("transpose", dims, hidden.transpose(*dims))
+        if hidden.dim() != 3 or not (dim0 in (1, -2) or dim1 in (1, -2)):
+            return NotImplemented
+        return self._after("transpose", dims, self.layer, has_columns_second=True)
+
+    def index(self, index: Any) -> Any:
+        """Any choice of rows, with the first columns."""
+        layer, items = self.layer, index if isinstance(index, tuple) else (index,)
+        if not all(x is ... or x is None or isinstance(x, (int, slice, Tensor)) for x in items):
+            return NotImplemented
+        moved = layer.hidden.device != self.form.device
+        if moved and any(isinstance(each, Tensor) for each in items):
+            items = tuple(
+                [x.to(layer.hidden.device) if isinstance(x, Tensor) else x for x in items]
+            )
+        if (rows := row_index(items, layer.hidden.dim())) is None:
+            columns = items[-1]
+            is_first = isinstance(columns, slice) and columns.start in (None, 0)
+            if not is_first or columns.step not in (None, 1) or self.form.is_normalized:
+                return NotImplemented
+            rows = (*items[:-1], slice(None))
+            bias = None if layer.bias is None else layer.bias[columns]
+            layer = replace(layer, weight=layer.weight[columns], bias=bias)
+        return self._after("__getitem__", (index,), replace(layer, hidden=layer.hidden[rows]))
+
+
+def autocast_of(all_logits: list[Deferred]) -> Any:
+    """The mode under which their Linears have their heads' type, which they share."""
+    dtype, layers = all_logits[0].tape.dtype, [each.layer for each in all_logits]
+    device = layers[0].hidden.device.type
+    if all(each.hidden.dtype == dtype and each.weight.dtype == dtype for each in layers):
+        return torch.autocast(device, enabled=False)
+    return torch.autocast(device, dtype)

@@ -36,6 +36,15 @@ def _all_from(package: str, hooks: list[object]) -> bool:
     return all(str(getattr(hook, "__module__", "")).startswith(package) for hook in hooks)
 
 
+def runs_own_forward(module: nn.Module, forward: Any) -> bool:
+    """Whether an instance's `forward`, or None for none, computes what its class's does."""
+    if type(forward).__name__ == "HeadForward":
+        forward = forward.former
+    return forward is None or (
+        getattr(forward, "__self__", None) is module and forward.__func__ is type(module).forward
+    )
+
+
 def layer_of(hidden: Tensor, module: nn.Module, within_its_call: bool = False) -> Layer:
     """`within_its_call` says that the caller has replaced `forward`, and runs inside the hooks."""
     if not isinstance(module, nn.Module):
@@ -46,7 +55,7 @@ def layer_of(hidden: Tensor, module: nn.Module, within_its_call: bool = False) -
     # PyTorch's own hooks, such as those of its FLOP counter, change nothing.
     if not _all_from("torch.", global_hooks()):
         _refuse(module, "hooks are set for all modules, and would not run", _IF_ONLY_LAYOUT)
-    replaced = "forward" in module.__dict__ and not within_its_call
+    replaced = not within_its_call and not runs_own_forward(module, module.__dict__.get("forward"))
     if replaced or type(module).__call__ is not nn.Module.__call__:
         _refuse(module, "its forward has been replaced")
     forward = type(module).forward
@@ -65,16 +74,40 @@ def layer_of(hidden: Tensor, module: nn.Module, within_its_call: bool = False) -
     lora = sys.modules.get("peft.tuners.lora.layer")
     if lora is not None and forward is lora.Linear.forward and not hooks:
         return _lora(hidden, module)
-    if type(module).__name__ == "ModulesToSaveWrapper" and forward.__module__.startswith("peft."):
-        return layer_of(hidden, _saved_copy(module))
-    _refuse(module, "its forward is neither nn.Linear's nor that of PEFT's LoRA or modules_to_save")
+    if _is_pefts(module, "ModulesToSaveWrapper"):
+        return layer_of(hidden, saved_copy(module))
+    if _is_pefts(module, "TrainableTokensWrapper"):
+        return _trainable_tokens(hidden, module.token_adapter)
+    if _is_pefts(module, "TrainableTokensLayer"):
+        return _trainable_tokens(hidden, module)
+    _refuse(
+        module,
+        "its forward is neither nn.Linear's nor that of PEFT's LoRA, modules_to_save or trainable "
+        "tokens",
+    )
 
 
-def _saved_copy(wrapper: Any) -> nn.Module:
+def _is_pefts(module: Any, name: str) -> bool:
+    return type(module).__name__ == name and type(module).__module__.startswith("peft.")
+
+
+def _trainable_tokens(hidden: Tensor, tokens: Any) -> Layer:
+    """PEFT itself copies the weight at each call, to put the trained rows in."""
+    _, weight, bias = layer_of(hidden, tokens.base_layer)
+    if tokens.merged and tokens.disable_adapters:
+        _refuse(tokens, "its adapters are merged and also disabled")
+    if not (tokens.merged or tokens.disable_adapters):
+        weight = tokens.get_merged_weights(tokens.active_adapters).to(weight.dtype)
+    return hidden, weight, bias
+
+
+def saved_copy(wrapper: Any) -> Any:
+    """The module that PEFT's modules_to_save wrapper calls. Any other is returned as it is."""
+    if not _is_pefts(wrapper, "ModulesToSaveWrapper"):
+        return wrapper
     active = [] if wrapper.disable_adapters else wrapper.active_adapters
     trained = active and all(name in wrapper.modules_to_save for name in active)
-    module: nn.Module = wrapper.modules_to_save[active[0]] if trained else wrapper.original_module
-    return module
+    return wrapper.modules_to_save[active[0]] if trained else wrapper.original_module
 
 
 def _lora(hidden: Tensor, lora: Any) -> Layer:

@@ -1,8 +1,8 @@
-"""Puts kloss between a transformers model's head and its loss."""
+"""Makes a transformers model's logits lazy."""
 
 from __future__ import annotations
 
-import functools
+import copy
 import inspect
 import sys
 import types
@@ -10,49 +10,86 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._ops import checks
-from .._runtime.torch_private import REPLICATE
-from .._runtime.usage_warning import warn
-from .patch_step import PatchStep, without_stand_ins
+from .._runtime.torch_private import (
+    REPLICATE,
+    is_replica,
+    is_under_fsdp,
+    pre_hooks_of,
+    traces_or_transforms,
+)
+from . import head_forward, under_trl
+from .bound_forward import BoundForward
+from .heads import saved_copy
+from .lazy_logits import LazyLogits
+from .model_call import ModelCall, running
+from .settings import SETTINGS, loss_terms, warn_once
+from .stock_loss import stock_loss
+from .under_fsdp import outlive_fsdp
 
 Model = TypeVar("Model", bound=nn.Module)
 
+# accelerate keeps here the forward that its mixed precision wraps, and restores it in unwrapping.
+_UNWRAPPED = "_original_forward"
+
 
 def patch(
-    model: Model, *, skip_dropped_rows: bool | None = None, workspace_budget: int | None = None
+    model: Model,
+    *,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    skip_dropped_rows: bool | None = None,
+    workspace_budget: int | None = None,
 ) -> Model:
-    """Makes a transformers language model train without its logits, and returns it.
+    """Makes a transformers language model train and evaluate without its logits, and returns it.
 
-    In training mode and with labels, `outputs.logits` is then None. Any other call is unchanged.
-    If the model needs its logits for the loss, they are materialized, with one warning.
+    `outputs.logits` is then a lazy Tensor. The model's loss, kloss's functions, F.cross_entropy,
+    argmax, and log_softmax with gather never store it. Any other use materializes it. Generation is
+    unchanged.
 
     Args:
         model: the model, which may be inside PEFT's, DDP's or the compiler's wrappers.
+        label_smoothing, z_loss: as for `cross_entropy`. They apply to the model's own loss.
         skip_dropped_rows, workspace_budget: as for `cross_entropy`.
     """
     inner = _language_model(model)
     if workspace_budget is not None:
         workspace_budget = checks.number("workspace_budget", workspace_budget, False)
     options = {"skip_dropped_rows": skip_dropped_rows, "workspace_budget": workspace_budget}
+    for name, value in (("label_smoothing", label_smoothing), ("z_loss", z_loss)):
+        options[name] = checks.number(name, value, True)
+    unpatch(inner)
     attributes = inner.__dict__
-    attributes["_kloss_patch"] = types.SimpleNamespace(options=options, warned=False)
-    if not isinstance(attributes.get("forward"), PatchedForward):
-        PatchedForward(inner, attributes.get("forward")).install()
+    attributes[SETTINGS] = types.SimpleNamespace(options=options, warned=False)
+    if _UNWRAPPED in attributes:
+        attributes[_UNWRAPPED] = PatchedForward(inner, attributes[_UNWRAPPED])
+    forward = PatchedForward(inner, attributes.get("forward"))
+    forward.install()
+    forward.reach_head_and_loss()
+    if isinstance(trunk := getattr(inner, "base_model", None), nn.Module):
+        trunk.__dict__[SETTINGS] = attributes[SETTINGS]
+        trunk.register_forward_pre_hook(PatchedForward.before_trunk)
     return model
 
 
 def unpatch(model: Model) -> Model:
     """Undoes `patch`, if that was done, and returns the model."""
-    attributes = _language_model(model).__dict__
-    attributes.pop("_kloss_patch", None)
+    inner = _language_model(model)
+    attributes = inner.__dict__
     attributes.pop(REPLICATE, None)
     # If something has wrapped kloss's forward since, that stays, and only passes calls on.
     if isinstance(attributes.get("forward"), PatchedForward):
-        former = attributes.pop("forward").former
-        if former is not None:
-            attributes["forward"] = former
+        attributes["forward"].uninstall()
+    if isinstance(getattr(attributes.get("_loss_function"), "__self__", None), PatchedForward):
+        del attributes["_loss_function"]
+    for module in inner.modules():
+        head_forward.uninstall(module)
+        module.__dict__.pop(SETTINGS, None)
+        hooks = pre_hooks_of(module)
+        for key in [key for key, hook in hooks.items() if hook is PatchedForward.before_trunk]:
+            del hooks[key]
     return model
 
 
@@ -70,74 +107,141 @@ def _language_model(model: nn.Module) -> Any:
     )
 
 
-class PatchedForward:
-    """A patched model's `forward`. It acts as a bound method does, but can be pickled.
+def _is_generating(named: dict[str, Any]) -> bool:
+    """A step of generation has no gradient, and is given a cache or asks for one row."""
+    rows = named.get("logits_to_keep")
+    has_cache = any(hasattr(type(each), "get_seq_length") for each in named.values())
+    return not torch.is_grad_enabled() and (has_cache or (type(rows) is int and rows == 1))
 
-    Only `patch` makes one. Hooks would not do, since PEFT calls `forward` directly.
+
+class PatchedForward(BoundForward):
+    """A patched model's `forward`. Only `patch` makes one.
+
+    Hooks would not do, since PEFT calls `forward` directly.
     """
 
     def __init__(self, model: Any, former: Any) -> None:
-        self.model = model
-        self.former = former  # another library's replacement, or None
-        names = list(self.__signature__.parameters)
-        self.labels_place = names.index("labels") if "labels" in names else sys.maxsize
-        if former is not None:
-            self.__wrapped__ = former
+        super().__init__(model, former)
+        self.labels_place = self._find_labels()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.labels_place = self._find_labels()
+        # A pickle does not hold accelerate's wrapper, but looks up the model's `forward` for it.
+        self.module.__dict__.setdefault("forward", self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> PatchedForward:
+        """It leaves the order of the model's attributes, on which `__setstate__` relies."""
+        return PatchedForward(*copy.deepcopy((self.module, self.former), memo))
+
+    def _find_labels(self) -> int:
+        names = list(inspect.signature(type(self.module).forward).parameters)[1:]
+        return names.index("labels") if "labels" in names else sys.maxsize
+
+    @classmethod
+    def of_head(cls) -> Any:
+        """The public name by which a pickle makes a head's forward."""
+        return object.__new__(head_forward.HeadForward)
 
     @property
     def __signature__(self) -> inspect.Signature:
         """Not stored, since annotations need not be fit for pickling."""
-        own = types.MethodType(type(self.model).forward, self.model)
+        own = types.MethodType(type(self.module).forward, self.module)
         return inspect.signature(own if self.former is None else self.former)
 
-    def install(self) -> None:
-        self.model.forward = self
-        setattr(self.model, REPLICATE, self.replicate)
+    @property
+    def __code__(self) -> Any:
+        """torch.export reads this."""
+        return type(self.module).forward.__code__
 
-    def bound_to(self, model: Any) -> PatchedForward:
-        former = self.former
-        if hasattr(former, "__func__"):
-            former = functools.partial(former.__func__, model)
-        return PatchedForward(model, former)
+    @property
+    def __wrapped__(self) -> Any:
+        if self.former is None:
+            raise AttributeError("__wrapped__")
+        return self.former
 
     @property
     def __func__(self) -> Callable[..., Any]:
         """accelerate wraps this and binds it again, so that a copy of the model runs itself."""
 
         def forward(model: Any, *given: Any, **named: Any) -> Any:
-            return (self if model is self.model else self.bound_to(model))(*given, **named)
+            return (self if model is self.reference() else self.bound_to(model))(*given, **named)
 
         first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
         signature = inspect.Signature([first, *self.__signature__.parameters.values()])
-        forward.__signature__ = signature  # type: ignore[attr-defined]
+        vars(forward).update(__signature__=signature, stands_for_patch=True)
         return forward
 
-    def replicate(self) -> nn.Module:
-        """nn.DataParallel's copies would all call the first model's forward."""
-        replica: nn.Module = getattr(type(self.model), REPLICATE)(self.model)
-        self.bound_to(replica).install()
-        return replica
+    def __eq__(self, other: object) -> bool:
+        """accelerate unwraps a forward until it equals the one that was kept, and restores that."""
+        if other is self or hasattr(other, "stands_for_patch"):
+            return True
+        return other is not None and other in (self.former, type(self.module).forward)
 
-    def original(self, *given: Any, **named: Any) -> Any:
-        if self.former is not None:
-            return self.former(*given, **named)
-        return type(self.model).forward(self.model, *given, **named)
+    __hash__ = BoundForward.__hash__
+
+    def reach_head_and_loss(self) -> Any:
+        """Returns the head. Each call checks this, since PEFT or a resize may replace the head."""
+        model = self.module
+        if "_loss_function" not in model.__dict__:
+            model.__dict__["_loss_function"] = self.loss_function
+        head = saved_copy(model.get_output_embeddings())
+        if isinstance(head, nn.Module):
+            head_forward.install(head)
+        return head
+
+    def loss_function(self, *given: Any, **named: Any) -> Any:
+        return stock_loss(self.module, *given, **named)
+
+    @staticmethod
+    def before_trunk(trunk: nn.Module, _: Any) -> None:
+        """TRL's trainers call the trunk themselves, and never this forward."""
+        if running.call is None:
+            under_trl.take_over(trunk)
 
     def __call__(self, *given: Any, **named: Any) -> Any:
+        model = self.module
         labels = given[self.labels_place] if len(given) > self.labels_place else named.get("labels")
-        trains = self.model.training and torch.is_grad_enabled() and labels is not None
-        state = self.model.__dict__.get("_kloss_patch")
-        if state is None or not trains:
+        labels = [each for each in (labels, named.get("shift_labels")) if isinstance(each, Tensor)]
+        settings = model.__dict__.get(SETTINGS)
+        trains = model.training and torch.is_grad_enabled() and bool(labels)
+        if (
+            settings is None
+            or named.get("fused_lm_head")  # TRL's forward is inside this one
+            or (not labels and _is_generating(named))
+            or (traces_or_transforms() and not trains and not (labels and loss_terms(settings)))
+        ):
             return self.original(*given, **named)
-        step = PatchStep(self.model, state.options)
-        # The forward may have been wrapped and patched again.
-        self.model.__dict__["_kloss_patch"] = None
+        if running.call is not None and running.call.model is model:
+            running.call.is_handed_on = True  # the forward was wrapped and patched again
+        call = ModelCall(model, self.reach_head_and_loss(), settings, labels)
         try:
-            outputs = without_stand_ins(self.original(*given, **named))
+            running.call = call
+            outputs = self.original(*given, **named)
         finally:
-            self.model.__dict__["_kloss_patch"] = state
-            step.end()
-        if (reason := step.reason_for_logits()) is not None and not state.warned:
-            state.warned = True
-            warn(f"patch lets {type(self.model).__name__} make its logits, because {reason}")
+            running.call = None
+        if not call.is_handed_on:
+            _finish(call)
+        if trains and is_replica(model) and isinstance(outputs, dict):
+            # nn.DataParallel would materialize all replicas' logits, to gather them on one GPU.
+            for key in [key for key, each in outputs.items() if isinstance(each, LazyLogits)]:
+                outputs[key] = None
         return outputs
+
+
+PatchedForward.before_trunk.__module__ = "kloss"  # so that a pickle names public paths only
+
+
+def _finish(call: ModelCall) -> None:
+    name, terms = type(call.model).__name__, loss_terms(call.settings)
+    for tape in call.tapes:
+        if is_under_fsdp(call.head):
+            outlive_fsdp(call.model, tape, is_end=True)
+        tape.call_has_ended = True
+    if terms and call.has_labels and not call.took_loss:
+        raise ValueError(
+            f"kloss.patch cannot add {' or '.join(terms)} to the loss of {name}, which does not "
+            "come from F.cross_entropy on its head's logits. Call kloss.cross_entropy on its logits"
+        )
+    if not call.tapes:
+        warn_once(call.settings, f"patch lets {name} make its logits, because {call.obstacle}")

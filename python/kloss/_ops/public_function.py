@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
@@ -48,6 +48,15 @@ _INSTEAD = {
 }
 
 
+class HoldsLinear(torch.Tensor):
+    """A student or teacher that stands for a Linear, as a patched model's logits do."""
+
+    def call_with_linears(
+        self, function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Any:
+        raise NotImplementedError
+
+
 def _unknown_keyword(function: str, keyword: str) -> TypeError:
     if keyword in ("reduction", "divisor", "row_weights", "inplace"):
         return TypeError(f"kloss.{function} returns no loss, so it takes no {keyword}")
@@ -61,6 +70,12 @@ def public_function(function: Callable[Parameters, Returned]) -> Callable[Parame
 
     @functools.wraps(function)
     def wrapper(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Returned:
+        for each in (*arguments[:3], keywords.get("logits"), keywords.get("teacher")):
+            if isinstance(each, HoldsLinear):
+                return each.call_with_linears(checked, arguments, keywords)  # type: ignore[no-any-return]
+        return checked(*arguments, **keywords)
+
+    def checked(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Returned:
         if torch.compiler.is_compiling():
             return function(*arguments, **keywords)
         try:

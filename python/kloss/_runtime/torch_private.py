@@ -6,7 +6,9 @@ Each has no public equivalent, or one that would add microseconds to every call.
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
@@ -22,6 +24,8 @@ _C: Any = torch._C
 below_autograd = _C._AutoDispatchBelowAutograd
 without_subclasses = _C.DisableTorchFunctionSubclass
 without_storage: Callable[..., Any] = Tensor._make_wrapper_subclass
+shared_until_written: Callable[[Tensor], Tensor] = torch._lazy_clone
+assert_on_device: Callable[[Tensor, str], None] = torch._assert_async
 unwrap_if_dead: Callable[[Tensor], Tensor] = _C._functorch.unwrap_if_dead
 under_torch_func: Callable[[], bool] = _C._are_functorch_transforms_active
 
@@ -35,10 +39,16 @@ def unwrapped(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def eager_before_2_11(function: Function) -> Function:
-    """For code that makes or reads a Tensor subclass, which older compilers fail to trace."""
+def eagerly(function: Function) -> Function:
+    """torch.compiler.disable, without the second that its imports take."""
     disable: Callable[[Function], Function] = vars(torch)["_disable_dynamo"]
-    return disable(function) if torch.__version__ < "2.11" else function
+    return disable(function)
+
+
+def eager_before_2_16(function: Function) -> Function:
+    """For code that makes or reads a Tensor subclass. Older compilers fail to trace that, or let
+    operations such as torch.as_tensor bypass the subclass."""
+    return eagerly(function) if torch.__version__ < "2.16" else function
 
 
 def compiler_is_inspecting() -> bool:
@@ -79,7 +89,11 @@ def has_tangents() -> bool:
 
 def inside_autograd_function() -> bool:
     """Unlike torch.no_grad(), a Function's forward also turns off forward-mode derivatives."""
-    return not _C._is_fwd_grad_enabled()
+    return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks) or tensor.retains_grad
 
 
 def backward_reaches(node: Any) -> bool:
@@ -118,6 +132,25 @@ def run_while_compiling(function: Function) -> Function:
     return function
 
 
+@run_while_compiling
+def _is_exporting() -> bool:
+    """Older compilers trace torch.compiler.is_exporting as true, whatever they compile for."""
+    return torch.compiler.is_exporting()
+
+
+def traces_or_transforms() -> bool:
+    """Whether torch.export, torch.jit.trace or torch.func is at work."""
+    jit: Any = torch.jit
+    return _is_exporting() or jit.is_tracing() or under_torch_func()
+
+
+@run_while_compiling
+def traces_autograd_function() -> bool:
+    """Whether the compiler, which has gradients off, is in an autograd function's forward."""
+    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    return inside_autograd_function() or not tracer.output.is_root_tracer()
+
+
 def traced_places() -> list[tuple[str, int | None]]:
     """The files and lines that the compiler is tracing, if any, the innermost first."""
     context = torch._guards.TracingContext
@@ -145,6 +178,10 @@ if torch.backends.cuda.is_built():
 # Modules
 
 
+def pre_hooks_of(module: nn.Module) -> dict[int, Any]:
+    return module._forward_pre_hooks
+
+
 def hooks_of(module: nn.Module) -> list[object]:
     return [
         *module._forward_pre_hooks.values(),
@@ -166,7 +203,31 @@ def global_hooks() -> list[object]:
 # The name of the method by which nn.DataParallel copies a module.
 REPLICATE: str = nn.Module._replicate_for_data_parallel.__name__
 
-# Process groups and FSDP2
+
+def is_replica(module: nn.Module) -> bool:
+    return "_is_replica" in module.__dict__
+
+
+# Process groups, DDP and FSDP2
+
+
+def inside_ddps_sink() -> bool:
+    """DDP may pass a model's outputs through an autograd function that copies them."""
+    sink = nn.parallel.distributed._DDPSink.forward.__code__
+    return any(frame.f_code is sink for frame, _ in islice(traceback.walk_stack(None), 8))
+
+
+def is_under_fsdp(module: nn.Module) -> bool:
+    return "_is_fsdp_managed_module" in module.__dict__
+
+
+def fsdp_modules_that_free(weight: Tensor) -> list[nn.Module]:
+    """If FSDP2 has gathered this memory and frees it after forward: the modules of that unit."""
+    for parameter, group in fsdp_parameters():
+        gathered = getattr(parameter, "_unsharded_param", None)
+        if gathered is not None and _C._is_alias_of(gathered, weight):
+            return list(group.modules) if group._reshard_after_forward else []
+    return []
 
 
 def group_named(name: str) -> Any:

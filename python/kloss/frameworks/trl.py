@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -120,13 +120,15 @@ def _divergence(
 class _Replacement:
     """Stands for one of TRL's autograd functions."""
 
-    def __init__(self, original: Any, ours: Any, keep: bool | None) -> None:
-        self.original, self.ours, self.keep = original, ours, keep
+    def __init__(
+        self, original: Any, ours: Any, keep: bool | None, is_wanted: Callable[[], bool]
+    ) -> None:
+        self.original, self.ours, self.keep, self.is_wanted = original, ours, keep, is_wanted
         self.forward = original.forward
 
     def apply(self, *given: Any) -> Any:
         # Under ZeRO-3, TRL's own gathers the weight again for backward.
-        if any(hasattr(each, "ds_status") for each in given):
+        if not self.is_wanted() or any(hasattr(each, "ds_status") for each in given):
             return self.original.apply(*given)
         return self.ours(self.keep, *given)
 
@@ -137,14 +139,26 @@ _SEAMS: dict[tuple[str, str], Any] = {
 }
 
 
+def _checked(module: str, name: str) -> Any:
+    """The module, once it is known to have that function with the expected parameters."""
+    find("trl", f"{module}:{name}.forward", ["ctx", *parameters_of(_SEAMS[module, name])[1:]])
+    return sys.modules[module]
+
+
 def patch(*, keep: bool | None = None) -> None:
     """Makes all of TRL's trainers use kloss. `keep` is that of `kloss.Linear`."""
-    for (module, name), ours in _SEAMS.items():
-        find("trl", f"{module}:{name}.forward", ["ctx", *parameters_of(ours)[1:]])
+    owners = [_checked(*seam) for seam in _SEAMS]
     unpatch()
+    for owner, ((_, name), ours) in zip(owners, _SEAMS.items(), strict=True):
+        setattr(owner, name, _Replacement(getattr(owner, name), ours, keep, lambda: True))
+
+
+def _patch_while(is_wanted: Callable[[], bool]) -> None:
+    """For `kloss.patch`. It imports nothing of TRL, and leaves what `patch` has replaced."""
     for (module, name), ours in _SEAMS.items():
-        owner = importlib.import_module(module)
-        setattr(owner, name, _Replacement(getattr(owner, name), ours, keep))
+        found = getattr(sys.modules.get(module), name, None)
+        if found is not None and not isinstance(found, _Replacement):
+            setattr(_checked(module, name), name, _Replacement(found, ours, None, is_wanted))
 
 
 def unpatch() -> None:
