@@ -120,9 +120,8 @@ def main() -> int:
                 results(task, name == "kloss", options.text, options.steps, options.device)
             )
             print(f"  {name:8}", *[f"{each:.5f}" for each in found[-1]], flush=True)
-        agree &= torch.allclose(
-            torch.tensor(found[1]), torch.tensor(found[0]), rtol=TOLERANCE, atol=0
-        )
+        expected, actual = torch.tensor(found)
+        agree &= torch.allclose(actual, expected, rtol=TOLERANCE, atol=0)
     return 0 if agree else 1
 
 

@@ -157,13 +157,14 @@ def warnings_of_any_size():
 
 
 @contextlib.contextmanager
-def filled_shapes():
-    """The shapes of the tensors that are filled with zeros, as an unused output's gradient is."""
-    shapes = set()
+def widths_of_products():
+    """The last dimension of each operand of PyTorch's own matrix products."""
+    widths = set()
     activities = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, record_shapes=True) as seen:
-        yield shapes
-    shapes |= {tuple(each.input_shapes[0]) for each in seen.events() if each.name == "aten::zero_"}
+        yield widths
+    products = [each for each in seen.events() if each.name in ("aten::mm", "aten::addmm")]
+    widths |= {shape[-1] for each in products for shape in each.input_shapes if shape}
 
 
 def outcome(model, inputs, expected):

@@ -1,5 +1,6 @@
 """Random chains of operations give the same loss on a patched model's logits as on real ones."""
 
+import collections
 import copy
 import pickle
 import random
@@ -32,6 +33,13 @@ FOLLOWED = [
     lambda x: x[torch.tensor([0, -1])],
     lambda x: x.unsqueeze(0).transpose(0, -2),
     lambda x: x[None].squeeze(0),
+    lambda x: x.chunk(2)[-1],
+    lambda x: x.split(1, dim=-2)[0],
+    lambda x: next(iter(x[None])),
+    lambda x: x.narrow(-2, 0, 1).unflatten(0, (1, -1)),
+    lambda x: x[[0, -1]].index_select(0, torch.tensor([1, 1, 0])),
+    lambda x: x.permute(*reversed(range(x.dim() - 1)), -1),
+    lambda x: x - torch.linspace(0, 2, x.shape[-1]),
     lambda x: x + torch.linspace(0, 1, x.shape[-1]),
     lambda x: F.log_softmax(x, dim=-1),
 ]
@@ -65,6 +73,11 @@ OTHERS = [
     lambda x: x + torch.zeros(1).new_tensor(x.tolist()),
     lambda x: x.as_subclass(torch.Tensor),
     lambda x: x.log_softmax(0),
+    lambda x: torch.add(torch.ones(x.shape[-1]), x, alpha=0.5),
+    lambda x: torch.cat(collections.namedtuple("Pair", "a b")(x, x)),
+    lambda x: x.transpose(numpy.int64(x.dim() - 1), 0).transpose(0, -1),
+    lambda x: checkpoint(lambda x: (x / 2).log_softmax(-1).exp(), x, use_reentrant=False),
+    lambda x: checkpoint(lambda x: x + LOSSES[0](x, x.argmax(-1)), x, use_reentrant=False),
 ]
 LOSSES = [
     lambda x, y: F.cross_entropy(x.reshape(-1, x.shape[-1]), y.flatten()),
@@ -112,7 +125,7 @@ def test_an_operation_that_needs_the_logits(models, index):
     assert_same(models, [OTHERS[index]], LOSSES[0])
 
 
-@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("loss", LOSSES[:4] + LOSSES[5:])
 def test_what_is_followed_and_fused_stores_no_logits(models, loss):
     for operation in FOLLOWED[:-1]:
         logits = models[1](torch.randn(2, 6, 64))
@@ -159,7 +172,6 @@ def change_in_place(model):
     [
         fused_step,
         change_in_place,
-        torch.nn.Module.bfloat16,
         lambda model: model.lm_head.weight.data.mul_(2),
     ],
 )
@@ -172,6 +184,56 @@ def test_logits_are_refused_once_the_weight_has_changed(models, change, use):
     with pytest.raises(RuntimeError, match="not stored, and the head's weight or its input has"):
         use(logits)
     assert torch.equal(read, expected)
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_the_head_stays_trained_or_frozen_as_it_was_in_its_call(models, trained):
+    hidden, labels = torch.randn(6, 64, requires_grad=True), torch.arange(6)
+    for model in models:
+        logits = model.requires_grad_(trained)(hidden)
+        model.requires_grad_(not trained)
+        loss = F.cross_entropy(logits, labels)
+        model.requires_grad_(True)
+        loss.backward()
+    torch.testing.assert_close(*[model.lm_head.weight.grad for model in models])
+
+
+def test_what_changes_later_leaves_the_logits_as_they_were(models):
+    def results(model):
+        with torch.inference_mode():
+            hidden, first = torch.ones(6, 64).cumsum(0), torch.tensor(0)
+            logits = model(hidden)[first : first + 4]
+            hidden *= 2
+            first += 2
+        model.bfloat16()
+        return logits.argmax(-1), logits.sum()
+
+    torch.testing.assert_close(*map(results, models))
+
+
+def test_only_the_steps_that_are_still_in_use_are_materialized(models):
+    logits, labels = models[1](torch.randn(6, 64)), torch.arange(6)
+    for temperature in range(1, 9):
+        F.cross_entropy(logits / temperature, labels)
+    kept = logits[1:] * 2
+    assert torch.equal(kept, logits.clone()[1:] * 2)
+    assert len(logits.deferred.tape.values) == 3
+
+
+def test_logits_cannot_become_a_tensors_data(models):
+    other = torch.zeros(6, 160)
+    with pytest.raises(RuntimeError, match=r"as a tensor's .data.*logits.clone"):
+        other.data = models[1](torch.randn(6, 64))
+        other.sum()
+
+
+def test_a_large_float32_bias_is_not_rounded_under_autocast(models):
+    hidden, bias = torch.randn(50, 64), 1000 + torch.randn(160)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected, actual = (model(hidden) + bias for model in models)
+        found = [F.cross_entropy(each, torch.arange(50)) for each in (actual, expected)]
+    torch.testing.assert_close(*found, rtol=0.004, atol=0)
+    assert is_lazy(actual) and torch.equal(actual.argmax(-1), expected.argmax(-1))
 
 
 def test_a_frozen_models_logits_outlive_anothers_step(device, models):

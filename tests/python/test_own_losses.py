@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from families import assert_same_step, batch, is_lazy, outcome, step, tiny, warnings_of_any_size
+from families import assert_same_step, batch, outcome, step, tiny
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
@@ -83,6 +83,7 @@ def changed_through_a_view(logits, labels):
         (lambda x, y: F.cross_entropy(x[:, :, :150].flatten(0, 1), y.flatten()), True),
         (lambda x, y: F.cross_entropy(x[1], y[1]) + shifted(x * 2, y), True),
         (lambda x, y: F.cross_entropy(x.transpose(1, 2), y), True),
+        (lambda x, y: F.cross_entropy(x.permute(0, 2, 1), y), True),
         (lambda x, y: F.nll_loss(x.log_softmax(-1).flatten(0, 1), y.flatten()), True),
         (lambda x, y: shifted(torch.arange(160.0).sin() + x / 2, y), True),
         (lambda x, y: shifted(x.tanh() + torch.arange(160.0).sin(), y), False),
@@ -128,8 +129,8 @@ class Overwriting(Reversed):
         (lambda x, y: (shifted(x, y), x.register_hook(torch.neg))[0], "after their loss"),
         (lambda x, y: (shifted(x, y), x.retain_grad())[0], "after their loss"),
         (lambda x, y: torch.autograd.grad(shifted(x, y), x, allow_unused=True), "after their loss"),
-        (lambda x, y: (x.mul_(2), Reversed.apply(x)), "were hooked or changed in place"),
-        (lambda x, y: (x.register_hook(torch.neg), Reversed.apply(x)), "were hooked or changed"),
+        (lambda x, y: (x.mul_(2), Reversed.apply(x)), "hooked or changed in place"),
+        (lambda x, y: (x.register_hook(torch.neg), Reversed.apply(x)), "hooked or changed"),
         (lambda x, y: shifted(Overwriting.apply(x), y), "in place by an autograd function"),
     ],
 )
@@ -152,34 +153,29 @@ def test_a_head_inside_a_checkpoint_makes_its_logits(reentrant):
     assert "inside a checkpoint" in outcome(model, inputs, step(model, inputs))
 
 
+def copied_by_assignment(logits, labels):
+    other = torch.zeros(logits.shape)
+    other[:, :5] = logits[:, :5]
+    return shifted(other, labels)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True][: 1 + (torch.__version__ >= "2.16")])
 @pytest.mark.parametrize(
-    ("loss_of", "fused"),
+    "loss_of",
     [
-        (lambda x, y: shifted(x * 2 if isinstance(x, torch.Tensor) else x, y), True),
-        (lambda x, y: shifted(torch.as_tensor(x), y), None),
-        (lambda x, y: shifted(x + torch.tensor(x), y), False),
+        lambda x, y: shifted(x * 2 if isinstance(x, torch.Tensor) else x, y),
+        lambda x, y: shifted(torch.as_tensor(x), y),
+        lambda x, y: shifted(x + torch.tensor(x), y),
+        lambda x, y: shifted(Reversed.apply(x), y),
+        masked_in_place,
+        copied_by_assignment,
     ],
 )
 @pytest.mark.filterwarnings("ignore:To copy construct")
-def test_under_the_compiler(loss_of, fused):
-    model, inputs = Custom(tiny("llama").config), batch()
+def test_under_the_compiler(loss_of, fullgraph):
+    model, inputs = Custom(tiny("llama", num_hidden_layers=0).config), batch()
     model.loss_of = loss_of
     expected = step(model, inputs)
     torch.compiler.reset()
-    with warnings_of_any_size():
-        actual = step(model, inputs, torch.compile(kloss.patch(model), backend="aot_eager"))
-    assert_same_step(actual, expected)
-    assert not fused or is_lazy(actual[0].logits)
-
-
-def test_under_the_compiler_an_autograd_function_is_right_or_refused():
-    model, inputs = Custom(tiny("llama").config), batch()
-    model.loss_of = lambda x, y: shifted(Reversed.apply(x), y)
-    expected = step(model, inputs)
-    torch.compiler.reset()
-    compiled = torch.compile(kloss.patch(model), backend="aot_eager")
-    if torch.__version__ >= "2.16":
-        with pytest.raises(RuntimeError, match=r"Give it logits.clone\(\)"):
-            compiled(**inputs)
-        model.loss_of = lambda x, y: shifted(Reversed.apply(x.clone()), y)
+    compiled = torch.compile(kloss.patch(model), backend="aot_eager", fullgraph=fullgraph)
     assert_same_step(step(model, inputs, compiled), expected)

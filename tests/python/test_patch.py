@@ -20,14 +20,13 @@ from families import (
     VOCABULARY,
     assert_same_step,
     batch,
-    filled_shapes,
     is_lazy,
     outcome,
     step,
     tiny,
     warnings_of_any_size,
+    widths_of_products,
 )
-from torch._dynamo.testing import CompileCounterWithBackend
 
 FUSED = "llama gpt2 qwen3 gemma2 granite cohere phi mixtral falcon_h1 recurrent_gemma bart mamba"
 
@@ -175,9 +174,10 @@ def test_smoothing_that_would_have_no_effect_is_refused():
         kloss.patch(model, label_smoothing=0.25)(**batch())
 
 
-def test_a_head_that_is_replaced_later_is_fused_too():
+@pytest.mark.parametrize("other", [copy.copy, lambda _: torch.nn.Linear(64, VOCABULARY)])
+def test_a_head_that_is_replaced_later_is_fused_too(other):
     model, inputs = kloss.patch(tiny("llama")), batch()
-    model.lm_head = torch.nn.Linear(64, VOCABULARY)
+    model.lm_head = other(model.lm_head)
     actual = step(model, inputs)
     assert is_lazy(actual[0].logits)
     assert_same_step(actual, step(kloss.unpatch(model), inputs))
@@ -213,6 +213,25 @@ def test_another_thread_has_a_call_of_its_own():
     outputs = model(**inputs)
     assert type(found[0]) is torch.Tensor and found[1].loss == outputs.loss
     assert is_lazy(found[1].logits) and is_lazy(outputs.logits)
+
+
+def test_another_patched_model_may_run_within_the_call():
+    model, inputs = kloss.patch(tiny("llama"), z_loss=0.5), batch()
+    expected, other = model(**inputs), kloss.patch(tiny("llama"))
+    model.model.register_forward_hook(lambda *_: other(**inputs) and None)
+    actual = model(**inputs)
+    assert actual.loss == expected.loss and is_lazy(actual.logits)
+
+
+def test_a_sixteen_bit_model_under_the_other_autocast():
+    model, inputs = tiny("phi").half(), batch()
+    with torch.autocast("cpu", torch.bfloat16):
+        hidden = torch.randn(2, 12, 64).half()
+        model.model.forward = lambda **_: transformers.modeling_outputs.BaseModelOutputWithPast(
+            hidden
+        )
+        found = [model(**inputs).loss, kloss.patch(model)(**inputs).loss]
+    torch.testing.assert_close(*found, rtol=0.004, atol=0)
 
 
 def test_an_interrupt_anywhere_leaves_the_model_whole():
@@ -380,17 +399,18 @@ def test_sixteen_bits(device, autocast):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_compile(device, family):
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="older versions refuse fullgraph=True")
+def test_one_graph(device, family):
     model, inputs = tiny(family).to(device), batch(device)
     expected = step(model, inputs)
     torch.compiler.reset()
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(model, fullgraph=torch.__version__ >= "2.16", backend=counter)
-    actual = step(model, inputs, kloss.patch(compiled))
+    compiled = kloss.patch(torch.compile(model, fullgraph=True, backend="aot_eager"))
+    step(model, inputs, compiled)
+    with widths_of_products() as widths:
+        actual = step(model, inputs, compiled)
     assert_same_step(actual, expected)
-    assert is_lazy(actual[0].logits)
-    assert counter.frame_count == 1 or torch.__version__ < "2.16"
-    torch.testing.assert_close(actual[0].logits, expected[0].logits)
+    assert actual[0].logits is None and 64 in widths and VOCABULARY not in widths
+    torch.testing.assert_close(compiled(inputs["input_ids"]).logits, expected[0].logits)
 
 
 @pytest.mark.parametrize("with_labels", [False, True])
@@ -408,14 +428,14 @@ def test_a_compiled_models_logits_take_a_loss_of_the_callers(device, with_labels
 
     expected = step(model, inputs, with_loss(model))
     torch.compiler.reset()
-    options = {"backend": "aot_eager", "fullgraph": torch.__version__ >= "2.16"}
+    options = {"backend": "aot_eager"}
     inner = with_loss(torch.compile(kloss.patch(model), **options))
     for call in (inner, torch.compile(with_loss(model), **options)):
         step(model, inputs, call)
-        with filled_shapes() as sizes:
+        with widths_of_products() as widths:
             actual = step(model, inputs, call)
         assert_same_step(actual, expected)
-        assert is_lazy(actual[0].logits) and (2, 12, VOCABULARY) not in sizes
+        assert is_lazy(actual[0].logits) and VOCABULARY not in widths
     outputs = inner(**inputs)
     torch.optim.SGD(model.parameters(), 1.0).step()
     with pytest.raises(RuntimeError, match="has changed since"):

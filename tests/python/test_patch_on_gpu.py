@@ -50,10 +50,13 @@ def test_labels_that_the_model_changes_are_not_taken_for_the_counted_ones():
 def test_the_host_does_not_wait_for_the_models_layers():
     model, inputs = kloss.patch(tiny("llama").cuda()), batch("cuda", rows=100)
     inputs["labels"][:, :8] = -100
-    step(model, inputs)
     model.model.register_forward_hook(lambda *_: torch.cuda._sleep(1 << 30))
-    logits = model(**inputs).logits
-    (logits.argmax(-1), kloss.cross_entropy(logits, inputs["labels"]).backward())
+    # CUDA waits as it loads each kernel, so only the second round shows it.
+    for _ in range(2):
+        torch.cuda.synchronize()
+        outputs = model(**inputs)
+        outputs.logits.argmax(-1)
+        (outputs.loss + kloss.cross_entropy(outputs.logits, inputs["labels"])).backward()
     assert not torch.cuda.current_stream().query()
     torch.cuda.synchronize()
 

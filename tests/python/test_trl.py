@@ -203,6 +203,8 @@ def test_trl_uses_kloss_only_while_a_patched_model_lives(first):
         return any("Kloss" in each.name for each in seen.events())
 
     gc.collect()
+    bystander = kloss.patch(tiny("llama"), z_loss=0.5)
+    bystander.generate(inputs["input_ids"], max_new_tokens=1)
     assert not uses_kloss(other)
     assert uses_kloss(model if first else kloss.patch(model)) and uses_kloss(other)
     assert is_lazy(model(inputs["input_ids"]).logits)

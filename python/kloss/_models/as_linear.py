@@ -23,6 +23,8 @@ def _is_a_linear(logits: Deferred, given: Arguments) -> bool:
     layer, form, transform = logits.layer, logits.form, given.get("teacher_transform")
     if logits.tape.values or form.is_normalized or form.has_columns_second:
         return False
+    if logits.tape.is_in_later_checkpoint():
+        return False
     if given.get("gradient") is not None or given.get("shard") is not None:
         return False
     added = [(given.get("scale", 1), given.get("softcap"))]

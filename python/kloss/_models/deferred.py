@@ -5,6 +5,7 @@ Each operation returns the logits that result, or NotImplemented if it needs the
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -42,12 +43,27 @@ def _copied(argument: Any) -> Any:
     """The caller may change an index or a bias before its step is replayed."""
     if isinstance(argument, tuple):
         return tuple([_copied(each) for each in argument])
+    if isinstance(argument, list):
+        return list(argument)
+    if isinstance(argument, slice):
+        return slice(*_copied((argument.start, argument.stop, argument.step)))
     return argument.clone() if isinstance(argument, Tensor) else argument
+
+
+def _is_list_of_rows(item: Any) -> bool:
+    return isinstance(item, list) and all(type(each) is int for each in item)
+
+
+def _sequence(given: tuple[Any, ...]) -> tuple[Any, ...]:
+    """PyTorch takes sizes one by one, or as one sequence."""
+    return tuple(given[0]) if isinstance(given[0], (tuple, list, torch.Size)) else given
 
 
 class Deferred:
     def __init__(self, tape: Tape, position: int, form: Form) -> None:
         self.tape, self.position, self.form = tape, position, form
+        if tape.users is not None:
+            tape.users[position] = self
 
     @property
     def layer(self) -> Linear:
@@ -63,7 +79,7 @@ class Deferred:
         return any(each.requires_grad for each in parts_of(self.layer))
 
     def is_last(self, dim: Any) -> bool:
-        return type(dim) is int and dim in (-1, self.layer.hidden.dim() - 1)
+        return dim is not None and dim in (-1, self.layer.hidden.dim() - 1)
 
     def taken(self) -> Linear:
         """The Linear, for a fused use."""
@@ -77,7 +93,7 @@ class Deferred:
         values = tape.values
         if not values:
             values = tape.replayed()
-            size = values[0].numel() * max([each.element_size() for each in values])
+            size = values[0].numel() * max([each.element_size() for each in values.values()])
             warn_if_large(tape.settings, size, use, self.form.is_normalized)
             if keep:
                 tape.values = values
@@ -126,9 +142,19 @@ class Deferred:
         ):
             return NotImplemented
         bias = other.flatten().to(layer.weight.device, torch.float32) / layer.scale
-        layer = replace(layer, bias=bias if layer.bias is None else bias + layer.bias)
+        bias = bias if layer.bias is None else bias + layer.bias
+        # Autocast would round the bias too, so the other parts are cast here.
+        hidden, weight = layer.hidden.to(self.tape.dtype), layer.weight.to(self.tape.dtype)
+        layer = replace(layer, hidden=hidden, weight=weight, bias=bias)
         return self._after(
             "add", (other,), layer, dtype=torch.promote_types(form.dtype, other.dtype)
+        )
+
+    def sub(self, other: Any) -> Any:
+        return (
+            self.add(-other)
+            if isinstance(other, Tensor) and other.is_floating_point()
+            else NotImplemented
         )
 
     def log_softmax(self, dim: Any = None, dtype: Any = None, _stacklevel: int = 0) -> Any:
@@ -176,7 +202,7 @@ class Deferred:
         return self._after(method, arguments, replace(self.layer, hidden=hidden))
 
     def _reshaped(self, method: str, given: tuple[Any, ...]) -> Any:
-        shape = tuple(given[0]) if isinstance(given[0], (tuple, list, torch.Size)) else given
+        shape = _sequence(given)
         *rows, columns = self.layer.shape
         if not shape or not (
             shape[-1] == columns or (shape[-1] == -1 and math.prod(shape[:-1]) == math.prod(rows))
@@ -197,10 +223,41 @@ class Deferred:
         dims = (start_dim, end_dim)
         return self._on_rows("flatten", dims, self.layer.hidden.flatten(*dims))
 
-    def squeeze(self, dim: Any = None) -> Any:
-        if type(dim) is not int or self.is_last(dim):
+    def along(self, method: str, dim: Any = None, *more: Any) -> Any:
+        """A method, such as `narrow`, whose first argument is the dimension that it acts on."""
+        if (
+            not isinstance(dim, int)
+            or self.is_last(dim)
+            or self.layer.hidden.device != self.form.device
+        ):
             return NotImplemented
-        return self._on_rows("squeeze", (dim,), self.layer.hidden.squeeze(dim))
+        return self._on_rows(method, (dim, *more), getattr(self.layer.hidden, method)(dim, *more))
+
+    def parts(self, method: str, sizes: Any, dim: int = 0) -> Any:
+        """`chunk` or `split`."""
+        if self.is_last(dim):
+            return NotImplemented
+        lengths = [each.shape[dim] for each in getattr(self.layer.hidden, method)(sizes, dim)]
+        firsts = itertools.accumulate(lengths, initial=0)
+        return tuple([self._narrowed(dim, *each) for each in zip(firsts, lengths, strict=False)])
+
+    def _narrowed(self, *arguments: int) -> Any:
+        return self._on_rows("narrow", arguments, self.layer.hidden.narrow(*arguments))
+
+    def unbind(self, dim: int = 0) -> Any:
+        if self.is_last(dim):
+            return NotImplemented
+        rows = enumerate(self.layer.hidden.unbind(dim))
+        return tuple([self._on_rows("select", (dim, index), each) for index, each in rows])
+
+    def permute(self, *given: Any) -> Any:
+        rank = self.layer.hidden.dim()
+        dims = tuple([each % rank for each in _sequence(given)])
+        if dims == (0, 2, 1):
+            return self.transpose(1, 2)
+        if dims[-1] != rank - 1:
+            return NotImplemented
+        return self._on_rows("permute", dims, self.layer.hidden.permute(dims))
 
     def unsqueeze(self, dim: int) -> Any:
         if dim in (-1, self.layer.hidden.dim()):
@@ -217,8 +274,11 @@ class Deferred:
 
     def index(self, index: Any) -> Any:
         """Any choice of rows, with the first columns."""
-        layer, items = self.layer, index if isinstance(index, tuple) else (index,)
-        if not all(x is ... or x is None or isinstance(x, (int, slice, Tensor)) for x in items):
+        layer, items = self.layer, _copied(index if isinstance(index, tuple) else (index,))
+        if not all(
+            x is ... or x is None or isinstance(x, (int, slice, Tensor)) or _is_list_of_rows(x)
+            for x in items
+        ):
             return NotImplemented
         moved = layer.hidden.device != self.form.device
         if moved and any(isinstance(each, Tensor) for each in items):

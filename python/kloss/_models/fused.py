@@ -46,7 +46,7 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Any:
-    """After the logits have been materialized, the model's own loss is still kloss's."""
+    """F.cross_entropy. If the logits are materialized, kloss still takes the model's own loss."""
     rank, tape = len(logits.shape), logits.tape
     if target.is_floating_point() or size_average is not None or reduce is not None:
         return NotImplemented
@@ -90,12 +90,15 @@ def gather(logits: Deferred, dim: Any, index: Tensor, *, sparse_grad: bool = Fal
 
 
 def argmax(logits: Deferred, dim: Any = None, keepdim: bool = False) -> Any:
-    """The logits are rounded as the head's own would be, so that ties fall the same way."""
+    """Unless a bias is added later, the logits are rounded as the head's own would be. Ties then
+    fall the same way, but for those that a later 16-bit scale or cap would make."""
     if not logits.is_last(dim):
         return NotImplemented
 
+    is_plain = not any(step.method == "add" for step in logits.tape.steps)
+
     def rounded(layer: Linear, labels: Tensor, **options: Any) -> Tensor:
-        return token_terms(replace(layer, round_logits=True), labels, **options).argmax
+        return token_terms(replace(layer, round_logits=is_plain), labels, **options).argmax
 
     with torch.no_grad():
         labels = logits.layer.hidden.new_zeros(logits.shape[:-1], dtype=torch.int64)

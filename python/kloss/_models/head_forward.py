@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,8 +11,7 @@ from torch import Tensor, nn
 
 from .._linear import Linear, with_parts
 from .._runtime.torch_private import (
-    eager_before_2_16,
-    eagerly,
+    eager_unless_one_graph,
     inside_autograd_function,
     is_under_fsdp,
     traces_or_transforms,
@@ -27,6 +27,8 @@ from .under_fsdp import outlive_fsdp
 
 
 class HeadForward(BoundForward):
+    only_passes_on = True  # outside its model's call
+
     def __reduce__(self) -> Any:
         from .patch import PatchedForward
 
@@ -40,7 +42,7 @@ class HeadForward(BoundForward):
             elif not runs_own_forward(head, self):
                 call.obstacle = "its head's forward has been replaced"
             else:
-                logits = (_eager_logits if is_under_fsdp(head) else _logits)(call, head, given[0])
+                logits = _logits(call, head, given[0])
                 if logits is not None:
                     return logits
         return self.original(*given, **named)
@@ -56,6 +58,8 @@ def install(head: nn.Module) -> None:
     former = head.__dict__.get(_slot(head))
     if not isinstance(former, HeadForward):
         HeadForward(head, former).install(_slot(head))
+    elif former.reference() is not head:  # a shallow copy of the head
+        former.bound_to(head).install(_slot(head))
 
 
 def uninstall(module: nn.Module) -> None:
@@ -63,6 +67,12 @@ def uninstall(module: nn.Module) -> None:
         forward.uninstall(_slot(module))
         if "_hf_hook" in module.__dict__:
             module.__dict__.setdefault("_old_forward", module.__class__.forward.__get__(module))
+
+
+def _as_it_is_now(part: Tensor) -> Tensor:
+    """An alias, which stays trained or frozen if the parameter is frozen or thawed later. FSDP's
+    hooks go on it too, and would pile up on the parameter itself."""
+    return part[...] if torch.is_grad_enabled() and part.requires_grad else part.detach()
 
 
 def _obstacle(call: ModelCall, hidden: Tensor) -> str | None:
@@ -79,7 +89,7 @@ def _obstacle(call: ModelCall, hidden: Tensor) -> str | None:
     return None
 
 
-@eager_before_2_16
+@eager_unless_one_graph
 def _logits(call: ModelCall, head: nn.Module, hidden: Tensor) -> Tensor | None:
     """None if the head must run, with the reason in `call`."""
     if (obstacle := _obstacle(call, hidden)) is not None:
@@ -95,16 +105,11 @@ def _logits(call: ModelCall, head: nn.Module, hidden: Tensor) -> Tensor | None:
         dtype = torch.get_autocast_dtype(device.type)
     elif layer.hidden.dtype != dtype:
         return None  # the head raises PyTorch's error
-    if not torch.is_grad_enabled():
-        layer = layer.detach()
-    elif is_under_fsdp(head):
-        # FSDP's hooks go on these, and would pile up on a parameter itself.
-        layer = with_parts(layer, lambda part: part.view_as(part))
-    tape = Tape(layer, dtype, call.settings, call.has_labels)
+    if not torch.compiler.is_compiling() and layer.hidden.is_inference():
+        # It has no version by which a later change would show.
+        layer = replace(layer, hidden=layer.hidden.clone())
+    tape = Tape(with_parts(layer, _as_it_is_now), dtype, call.settings)
     call.tapes.append(tape)
     if is_under_fsdp(head):
         outlive_fsdp(call.model, tape, is_end=False)
     return lazy(Deferred(tape, 0, Form(dtype, device)))
-
-
-_eager_logits = eagerly(_logits)

@@ -38,7 +38,7 @@ def _all_from(package: str, hooks: list[object]) -> bool:
 
 def runs_own_forward(module: nn.Module, forward: Any) -> bool:
     """Whether an instance's `forward`, or None for none, computes what its class's does."""
-    if type(forward).__name__ == "HeadForward":
+    if getattr(forward, "only_passes_on", False):  # as kloss.patch's does
         forward = forward.former
     return forward is None or (
         getattr(forward, "__self__", None) is module and forward.__func__ is type(module).forward

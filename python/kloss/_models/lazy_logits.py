@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -13,13 +12,12 @@ from torch import Tensor
 from .._linear import parts_of
 from .._ops.public_function import HoldsLinear
 from .._runtime.torch_private import (
-    compiler_is_inspecting,
-    eager_before_2_16,
     eagerly,
     has_gradient_hooks,
     inside_autograd_function,
     inside_ddps_sink,
-    traces_autograd_function,
+    refuse_storage,
+    traces_subgraph,
     version_of,
     without_storage,
     without_subclasses,
@@ -38,7 +36,11 @@ _LAYOUT = (
 
 
 class LazyLogits(HoldsLinear):
-    """It has the logits' shape, type and device, and none of their values."""
+    """Outside the compiler it has no values, and is a `_Linked`.
+
+    Under fullgraph=True it holds the logits, for the operations that the compiler does not show to
+    a subclass. The compiler drops their product if none of those reads it.
+    """
 
     deferred: Deferred
 
@@ -46,57 +48,26 @@ class LazyLogits(HoldsLinear):
         """`Tensor.as_subclass` does not consult `__torch_function__`."""
         return _values(self, "as_subclass").as_subclass(cls)
 
-    @eager_before_2_16
     def call_with_linears(
         self, function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]
     ) -> Any:
         given: Arguments = dict([*enumerate(arguments), *keywords.items()])
         for key, each in list(given.items()):
             if isinstance(each, LazyLogits):
-                is_fused = key in (0, 1, 2, "logits", "teacher") and not _inside_function()
+                is_fused = key in (0, 1, 2, "logits", "teacher") and not _needs_values(each)
                 given[key] = _deferred(each) if is_fused else _values(each, "a kloss function")
         return call_with_linears(function, given)
 
     @classmethod
-    @eager_before_2_16
     def __torch_function__(
         cls, function: Any, types: Any, given: Any = (), options: dict[str, Any] | None = None
     ) -> Any:
-        # The compiler would lose the gradient that an autograd function gives to these logits.
-        is_traced = torch.compiler.is_compiling() and not torch.is_grad_enabled()
-        use = _use_eagerly if is_traced and traces_autograd_function() else _use
-        return use(function, given, options or {})
-
-
-def _use(function: Any, given: Any, options: dict[str, Any]) -> Any:
-    name = function.__name__
-    if name in ("__get__", "__set__"):
-        name = function.__self__.__name__ + ("" if name == "__get__" else " =")
-    if name in ("add", "__add__") and len(given) == 2 and isinstance(given[1], LazyLogits):
-        given = given if isinstance(given[0], LazyLogits) else (given[1], given[0])
-    if given and isinstance(given[0], LazyLogits):
-        logits = given[0]
-        # Autograd resets the hooks after a change in place. After a graph break, the
-        # compiler's guards need this tensor's own strides and flags.
-        is_own = name == "_backward_hooks =" or compiler_is_inspecting()
-        if is_own or (name in _LAYOUT and not logits.deferred.tape.values):
-            with without_subclasses():
-                return function(*given, **options)
-        more, options = _plain(tuple(given[1:]), name), _plain(options, name)
-        result = _lazily(logits, function, name, more, options)
-        if result is not NotImplemented:
-            return result
-    elif function is torch.autograd.grad or function is torch.autograd.backward:
-        _replaced((given[1:], options.get("inputs")), _expect_whole_gradient)
-    return function(*_plain(given, name), **_plain(options, name))
-
-
-_use_eagerly = eagerly(_use)
+        return _use(function, given, options or {})
 
 
 class _Linked(LazyLogits):
-    """Outside the compiler, autograd knows how the logits follow from the head. So even what gets
-    past `__torch_function__` is right, such as an autograd function or `torch.tensor`."""
+    """Autograd knows how these follow from the head. So even what gets past `__torch_function__`
+    is right, such as an autograd function or `torch.tensor`."""
 
     has_passed_ddp = False
     # The compiler cannot trace a Tensor without storage, and must not try.
@@ -110,6 +81,7 @@ class _Linked(LazyLogits):
         return _use(function, given, options or {})
 
     @classmethod
+    @eagerly
     def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, types: Any, given: Any = (), options: dict[str, Any] | None = None
     ) -> Any:
@@ -119,101 +91,51 @@ class _Linked(LazyLogits):
             return logits.deferred.materialized(str(function), keep=False).detach()
 
         if function._schema.is_mutable and isinstance(given[0], LazyLogits):
-            raise RuntimeError(_changed_behind(f"by {function}"))
-        return function(*_replaced(given, values), **_replaced(options or {}, values))
+            raise RuntimeError(_cannot_follow(f"changed in place by {function}"))
+        return function(*replaced(given, values), **replaced(options or {}, values))
 
 
 def _linked(logits: Deferred) -> _Linked:
     form = logits.form
     result: _Linked = without_storage(_Linked, logits.shape, dtype=form.dtype, device=form.device)
+    refuse_storage(result, _cannot_follow("read from their memory, or as a tensor's .data"))
     result.deferred = logits
     return result
 
 
-def _anchored(logits: Deferred) -> Tensor:
-    """One NaN that requires a gradient if the logits do, so the compiler treats them as trained.
-
-    Without a loss among the outputs, DDP must find all of the head's parameters from it. The tape
-    holds it, so that a compiled backward takes one zero for the logits, and not one for each.
-    """
-    tape, form = logits.tape, logits.form
-    value = torch.full((), math.nan, dtype=form.dtype, device=form.device)
-    trained = [each for each in parts_of(logits.layer) if each.requires_grad]
-    for each in trained[:1] if tape.has_labels else trained:
-        value = value + each[..., :0].sum().to(form.device, form.dtype)
-    tape.anchors.append(value)
-    return value
-
-
 def lazy(logits: Deferred) -> LazyLogits:
+    layer, form, dtype = logits.layer, logits.form, logits.tape.dtype
     result: LazyLogits
     if torch.compiler.is_compiling():
-        result = _anchored(logits).expand(logits.shape).as_subclass(LazyLogits)
+        result = logits.tape.traced[logits.position].as_subclass(LazyLogits)
         result.deferred = logits
     elif torch.is_grad_enabled() and logits.requires_grad:
-        layer = logits.layer
-        described = (layer, logits.form, logits.tape.dtype)
-        result = LinkToHead.apply(lambda: _linked(logits), described, *parts_of(layer))
+        result = LinkToHead.apply(lambda: _linked(logits), (layer, form, dtype), *parts_of(layer))
     else:
         result = _linked(logits)
     return result
 
 
-def _inside_function() -> bool:
-    return not torch.compiler.is_compiling() and inside_autograd_function()
-
-
-def _changed_behind(how: str) -> str:
-    return (
-        f"kloss.patch: these logits are changed in place {how}, which kloss cannot follow. Use "
-        "logits.clone()"
-    )
-
-
-def _deferred(logits: LazyLogits) -> Deferred:
-    if isinstance(logits, _Linked) and not _inside_function():
-        with without_subclasses():
-            if version_of(logits) != 0:
-                raise RuntimeError(_changed_behind("by an autograd function"))
-            if logits.has_passed_ddp and logits.requires_grad:
-                logits.has_passed_ddp = False
-                logits.deferred.tape.change_layers(
-                    lambda layer: replace(layer, hidden=AlsoReaches.apply(layer.hidden, logits))
-                )
-    return logits.deferred
-
-
-def _expect_link_to_hold(logits: LazyLogits) -> None:
-    """The gradient of this use will take the link, and bypass the materialized logits."""
-    values = logits.deferred.tape.values
-    if not isinstance(logits, _Linked):
-        holds = not logits.deferred.requires_grad
-    else:
-        holds = not values or values[logits.deferred.position].requires_grad == (
-            logits.deferred.requires_grad
-        )
-    if not holds or any(version_of(each) != 0 or has_gradient_hooks(each) for each in values):
-        raise RuntimeError(
-            "kloss.patch: an autograd function would get a wrong gradient for these logits, since "
-            "they come from compiled code, or were hooked or changed in place. Give it "
-            "logits.clone()"
-        )
-
-
-def _values(logits: LazyLogits, use: str) -> Tensor:
-    deferred = _deferred(logits)
-    if _inside_function():
-        _expect_link_to_hold(logits)
-    return deferred.materialized(use)
-
-
-def _expect_whole_gradient(logits: LazyLogits) -> None:
-    if logits.deferred.tape.gave_gradient:
-        raise RuntimeError(
-            "kloss.patch: the gradient of these logits is hooked or asked for after their loss was "
-            "taken, and that loss's gradient never passes through them. Call logits.retain_grad() "
-            "before the loss, or kloss.unpatch(model)"
-        )
+def _use(function: Any, given: Any, options: dict[str, Any]) -> Any:
+    name = function.__name__
+    if name in ("__get__", "__set__"):
+        name = function.__self__.__name__ + ("" if name == "__get__" else " =")
+    is_sum = name in ("add", "__add__") and len(given) == 2 and not options
+    if is_sum and not isinstance(given[0], LazyLogits) and isinstance(given[0], Tensor):
+        given = given[::-1]
+    if given and isinstance(given[0], LazyLogits):
+        logits = given[0]
+        # Autograd itself sets `_backward_hooks`, after an autograd function has written in place.
+        if name == "_backward_hooks =" or (name in _LAYOUT and not logits.deferred.tape.values):
+            with without_subclasses():
+                return function(*given, **options)
+        more, options = _plain(tuple(given[1:]), name), _plain(options, name)
+        result = _lazily(logits, function, name, more, options)
+        if result is not NotImplemented:
+            return result
+    elif function is torch.autograd.grad or function is torch.autograd.backward:
+        replaced((given[1:], options.get("inputs")), _expect_whole_gradient)
+    return function(*_plain(given, name), **_plain(options, name))
 
 
 def _lazily(
@@ -228,8 +150,13 @@ def _lazily(
             return [x.register_hook(*given) for x in (tensor, *tape.sources) if x.requires_grad]
     if name in ("register_hook", "retain_grad"):
         _expect_whole_gradient(tensor)
-    if _inside_function():
-        if name == "clone" and not tape.values and inside_ddps_sink():
+    if _needs_values(tensor):
+        if (
+            name == "clone"
+            and isinstance(tensor, _Linked)
+            and not tape.values
+            and inside_ddps_sink()
+        ):
             copy = _linked(logits)
             copy.has_passed_ddp = True
             return copy
@@ -238,9 +165,68 @@ def _lazily(
         with without_subclasses():
             return tensor.grad_fn
     result = without_values(logits, function, name, given, options)
-    if result is logits:
-        return tensor
-    return lazy(result) if isinstance(result, Deferred) else result
+    if type(result) is tuple:
+        return tuple([lazy(each) for each in result])
+    if isinstance(result, Deferred):
+        return tensor if result is logits else lazy(result)
+    return result
+
+
+def _needs_values(logits: LazyLogits) -> bool:
+    """Whether this is in an autograd function, or outside the graph that made the logits."""
+    if isinstance(logits, _Linked):
+        return inside_autograd_function()
+    return not torch.compiler.is_compiling() or traces_subgraph()
+
+
+def _deferred(logits: LazyLogits) -> Deferred:
+    if not isinstance(logits, _Linked):
+        logits.deferred.tape.notice_assignments()
+    if isinstance(logits, _Linked) and not inside_autograd_function():
+        with without_subclasses():
+            if version_of(logits) != 0:
+                raise RuntimeError(_cannot_follow("changed in place by an autograd function"))
+            if logits.has_passed_ddp and logits.requires_grad:
+                logits.has_passed_ddp = False
+                logits.deferred.tape.change_layers(
+                    lambda layer: replace(layer, hidden=AlsoReaches.apply(layer.hidden, logits))
+                )
+    return logits.deferred
+
+
+def _values(logits: LazyLogits, use: str) -> Tensor:
+    deferred = _deferred(logits)
+    if _needs_values(logits):
+        if not isinstance(logits, _Linked):
+            with without_subclasses():
+                return logits.view_as(logits)
+        _expect_link_to_hold(logits)
+    return deferred.materialized(use)
+
+
+def _cannot_follow(what: str) -> str:
+    return f"kloss.patch: these logits are {what}, which kloss cannot follow. Use logits.clone()"
+
+
+def _expect_link_to_hold(logits: LazyLogits) -> None:
+    """The gradient of this use will take the link, and bypass the materialized logits."""
+    deferred, values = logits.deferred, logits.deferred.tape.values
+    if not values or not (deferred.requires_grad or values[deferred.position].requires_grad):
+        return
+    is_changed = any(version_of(x) != 0 or has_gradient_hooks(x) for x in values.values())
+    if is_changed or not deferred.requires_grad:
+        raise RuntimeError(
+            _cannot_follow("hooked or changed in place before an autograd function reads them")
+        )
+
+
+def _expect_whole_gradient(logits: LazyLogits) -> None:
+    if logits.deferred.tape.gave_gradient:
+        raise RuntimeError(
+            "kloss.patch: the gradient of these logits is hooked or asked for after their loss was "
+            "taken, and that loss's gradient never passes through them. Call logits.retain_grad() "
+            "before the loss, or kloss.unpatch(model)"
+        )
 
 
 def _is_from_fsdp(hook: Any) -> bool:
@@ -248,16 +234,18 @@ def _is_from_fsdp(hook: Any) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
 
 
-def _replaced(value: Any, change: Callable[[LazyLogits], Any]) -> Any:
+def replaced(value: Any, change: Callable[[LazyLogits], Any]) -> Any:
     """`value`, with the lazy logits in its tuples, lists and dicts replaced."""
     if isinstance(value, LazyLogits):
         return change(value)
     if type(value) in (tuple, list):
-        return type(value)([_replaced(each, change) for each in value])
+        return type(value)([replaced(each, change) for each in value])
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*replaced(tuple(value), change))
     if type(value) is dict:
-        return {key: _replaced(each, change) for key, each in value.items()}
+        return {key: replaced(each, change) for key, each in value.items()}
     return value
 
 
 def _plain(value: Any, use: str) -> Any:
-    return _replaced(value, lambda logits: _values(logits, use))
+    return replaced(value, lambda logits: _values(logits, use))

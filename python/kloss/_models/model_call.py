@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._linear import Linear
 from .._losses import cross_entropy
-from .._ops.pending import is_hooked
+from .._runtime.torch_private import current_checkpoint
 from .prompt_rows import LabelCount
 from .settings import loss_terms
 from .tape import Tape
@@ -33,14 +33,14 @@ class ModelCall:
         self.obstacle = "its forward does not call its head"  # if there is no tape
         self.took_loss = False
         self.is_handed_on = False  # to another call of the same model, within this one
-        self.was_hooked = torch.compiler.is_compiling() or is_hooked()
+        self.checkpoint = None if torch.compiler.is_compiling() else current_checkpoint()
         may_skip = settings.options["skip_dropped_rows"] is None
         self.count = LabelCount.start(labels[-1]) if labels and may_skip else None
         self.is_in_counted_loss = False  # transformers' loss function is running on those labels
 
     def is_in_checkpoint(self) -> bool:
         """One that began within this call. Its second run, in backward, would not see the call."""
-        return is_hooked() and not self.was_hooked
+        return current_checkpoint() not in (None, self.checkpoint)
 
     def own_loss(self, source: Tensor | Linear, labels: Tensor, **options: Any) -> Tensor:
         """The model's F.cross_entropy, with the patch's terms and without the prompts' rows."""

@@ -15,15 +15,17 @@ from torch import Tensor, nn
 from .._ops import checks
 from .._runtime.torch_private import (
     REPLICATE,
+    eager_unless_one_graph,
     is_replica,
     is_under_fsdp,
     pre_hooks_of,
+    traces_one_graph,
     traces_or_transforms,
 )
 from . import head_forward, under_trl
 from .bound_forward import BoundForward
 from .heads import saved_copy
-from .lazy_logits import LazyLogits
+from .lazy_logits import replaced
 from .model_call import ModelCall, running
 from .settings import SETTINGS, loss_terms, warn_once
 from .stock_loss import stock_loss
@@ -127,11 +129,12 @@ class PatchedForward(BoundForward):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.labels_place = self._find_labels()
-        # A pickle does not hold accelerate's wrapper, but looks up the model's `forward` for it.
+        # Pickle stores accelerate's wrapper as `getattr(model, "forward")`, and runs that after
+        # this. The model then has this forward, and not its class's.
         self.module.__dict__.setdefault("forward", self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> PatchedForward:
-        """It leaves the order of the model's attributes, on which `__setstate__` relies."""
+        """`__setstate__` would put `forward` first in the copy, and so too early in its pickle."""
         return PatchedForward(*copy.deepcopy((self.module, self.former), memo))
 
     def _find_labels(self) -> int:
@@ -205,33 +208,48 @@ class PatchedForward(BoundForward):
         labels = [each for each in (labels, named.get("shift_labels")) if isinstance(each, Tensor)]
         settings = model.__dict__.get(SETTINGS)
         trains = model.training and torch.is_grad_enabled() and bool(labels)
+        in_one_graph = traces_one_graph()
+        is_traced = in_one_graph or traces_or_transforms()
         if (
             settings is None
             or named.get("fused_lm_head")  # TRL's forward is inside this one
             or (not labels and _is_generating(named))
-            or (traces_or_transforms() and not trains and not (labels and loss_terms(settings)))
+            or (is_traced and not trains and not (labels and loss_terms(settings)))
         ):
             return self.original(*given, **named)
-        if running.call is not None and running.call.model is model:
-            running.call.is_handed_on = True  # the forward was wrapped and patched again
-        call = ModelCall(model, self.reach_head_and_loss(), settings, labels)
+        outer = running.call
+        if outer is not None and outer.model is model:
+            outer.is_handed_on, outer = True, None  # the forward was wrapped and patched again
+        call = _start(model, self.reach_head_and_loss(), settings, labels)
         try:
             running.call = call
             outputs = self.original(*given, **named)
         finally:
-            running.call = None
+            running.call = outer
         if not call.is_handed_on:
             _finish(call)
-        if trains and is_replica(model) and isinstance(outputs, dict):
-            # nn.DataParallel would materialize all replicas' logits, to gather them on one GPU.
-            for key in [key for key, each in outputs.items() if isinstance(each, LazyLogits)]:
-                outputs[key] = None
-        return outputs
+        # A graph's output would be real logits, and so would what nn.DataParallel gathers.
+        drops_logits = trains and (in_one_graph or is_replica(model))
+        return _without_logits(outputs) if drops_logits else outputs
 
 
 PatchedForward.before_trunk.__module__ = "kloss"  # so that a pickle names public paths only
 
 
+@eager_unless_one_graph
+def _start(*given: Any) -> ModelCall:
+    return ModelCall(*given)
+
+
+def _without_logits(outputs: Any) -> Any:
+    if not isinstance(outputs, dict):
+        return replaced(outputs, lambda _: None)
+    for key, value in list(outputs.items()):
+        outputs[key] = replaced(value, lambda _: None)
+    return outputs
+
+
+@eager_unless_one_graph
 def _finish(call: ModelCall) -> None:
     name, terms = type(call.model).__name__, loss_terms(call.settings)
     for tape in call.tapes:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._linear import Linear
-from .._runtime.torch_private import is_plain, version_of, view_base
+from .._runtime.torch_private import is_plain, version_of
 
 _IGNORED = -100
 # So that a few shapes recur, and each fills a GEMM's tiles.
@@ -38,8 +38,16 @@ class LabelCount:
         """Whether these are the counted labels or a part of them, with none repeated."""
         if not isinstance(labels, Tensor) or version_of(self.labels) != self.version:
             return False
-        return labels is self.labels or (
-            view_base(labels) is self.labels and labels.is_contiguous()
+        counted = self.labels
+        if labels is counted:
+            return True
+        first = labels.storage_offset() - counted.storage_offset()
+        return (
+            labels.untyped_storage().data_ptr() == counted.untyped_storage().data_ptr()
+            and labels.dtype == counted.dtype
+            and labels.is_contiguous()
+            and counted.is_contiguous()
+            and 0 <= first <= counted.numel() - labels.numel()
         )
 
     def without_ignored_rows(self, layer: Linear, labels: Tensor) -> tuple[Linear, Tensor]:

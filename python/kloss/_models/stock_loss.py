@@ -8,7 +8,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._runtime.torch_private import eager_before_2_16
+from .._runtime.torch_private import eager_unless_one_graph
 from .deferred import LOGIT_TYPES
 from .model_call import ModelCall, running
 from .operations import OWN_CROSS_ENTROPY
@@ -43,7 +43,7 @@ def stock_loss(model: Any, *given: Any, **named: Any) -> Any:
     return _within(call, function, *given, **named)
 
 
-@eager_before_2_16
+@eager_unless_one_graph
 def _within(
     call: ModelCall, function: Any, logits: Any, labels: Any, *more: Any, **named: Any
 ) -> Any:
@@ -51,6 +51,7 @@ def _within(
         logits = logits.as_subclass(_Stored)
     used = labels if named.get("shift_labels") is None else named["shift_labels"]
     call.is_in_counted_loss = call.count is not None and len(more) < 2 and call.count.covers(used)
-    loss = function(logits, labels, *more, **named)
-    call.is_in_counted_loss = False
-    return loss
+    try:
+        return function(logits, labels, *more, **named)
+    finally:
+        call.is_in_counted_loss = False

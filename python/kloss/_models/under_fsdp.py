@@ -17,8 +17,9 @@ from .tape import Tape
 def outlive_fsdp(model: nn.Module, tape: Tape, is_end: bool) -> None:
     """Takes over the gathered memory, just before FSDP frees it.
 
-    A unit inside the model frees it after the head's call, and one around the model at the `end`
-    of the model's call. The memory is shared until then, and any use before that would copy it.
+    If the head's FSDP unit is inside the model, FSDP frees the weight when the head returns. If the
+    unit is the model or holds it, that happens when the model returns, and `is_end` is then true.
+    The clone shares the memory until FSDP lets go of it. A use before that would copy it.
     """
 
     def is_due(part: Tensor) -> bool:

@@ -14,6 +14,7 @@ from .._runtime.call import (
     output_names,
     student_rows,
 )
+from .._runtime.torch_private import hooks_saved_tensors
 from . import pending
 
 _OTHER_TERMS = ("z_weight", "log_sum_exp_weight", "log_prob_weight", "entropy_weight", "divergence")
@@ -80,7 +81,7 @@ class ForwardPlan:
     def _may_choose(self, tensors: Tensors) -> bool:
         """Whether the caller has left it to kloss what a Linear holds for backward."""
         is_chosen = "keep" in self.options or "recompute" in self.options or "among" in tensors
-        return "hidden" in tensors and not is_chosen and not pending.is_hooked()
+        return "hidden" in tensors and not is_chosen and not hooks_saved_tensors()
 
     def _differentiated_by_row(self, tensors: Tensors) -> str | None:
         """A frozen head has only the hidden gradient, each of whose rows takes its own factor."""

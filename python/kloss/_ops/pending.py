@@ -1,4 +1,8 @@
-"""What a forward holds for its backward by default, and the budget that such calls share."""
+"""What a forward holds for its backward by default, and the budget that such calls share.
+
+Under a hook on saved tensors it holds nothing more than the operator would: the hook is there to
+save memory, and a checkpoint needs both of its runs to save the same.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,7 @@ from .. import _core
 from .._runtime.call import Options, Tensors
 from .._runtime.deferred_weight import DeferredWeight
 from .._runtime.results import kept_dtype, kept_width
+from .._runtime.torch_private import hooks_saved_tensors
 
 # The share of the budget that kept logits may take. The rest is their call's workspace, of which
 # exponentials need little, because backward works in their memory.
@@ -33,17 +38,6 @@ def hold(tensor: Tensor) -> None:
     storage = tensor.untyped_storage()
     _held[id(storage)] = tensor.device, storage.nbytes()
     weakref.finalize(storage, _held.pop, id(storage))
-
-
-def is_hooked() -> bool:
-    """Whether a checkpoint or an offloader takes the saved tensors. Forward then holds nothing more
-    than the operator would: the hook is there to save memory, and a checkpoint needs both of its
-    runs to save the same."""
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks(""):
-            return False
-    except RuntimeError:
-        return True
 
 
 def _room(device: torch.device, options: Options, share: float = 1) -> int:
@@ -89,6 +83,6 @@ def deferred_weight(options: Options, gradients: Tensors) -> DeferredWeight | No
     gradient = gradients.get("gradient.weight")
     if gradient is None or "recompute" in options or not _is_worth_deferring(gradient):
         return None
-    if is_hooked():
+    if hooks_saved_tensors():
         return None
     return DeferredWeight(gradient, max(gradient.nbytes, _room(gradient.device, options)))

@@ -5,11 +5,12 @@ Each has no public equivalent, or one that would add microseconds to every call.
 
 from __future__ import annotations
 
+import operator
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +26,7 @@ below_autograd = _C._AutoDispatchBelowAutograd
 without_subclasses = _C.DisableTorchFunctionSubclass
 without_storage: Callable[..., Any] = Tensor._make_wrapper_subclass
 shared_until_written: Callable[[Tensor], Tensor] = torch._lazy_clone
-assert_on_device: Callable[[Tensor, str], None] = torch._assert_async
+refuse_storage: Callable[[Tensor, str], None] = _C._set_storage_access_error_msg
 unwrap_if_dead: Callable[[Tensor], Tensor] = _C._functorch.unwrap_if_dead
 under_torch_func: Callable[[], bool] = _C._are_functorch_transforms_active
 
@@ -43,18 +44,6 @@ def eagerly(function: Function) -> Function:
     """torch.compiler.disable, without the second that its imports take."""
     disable: Callable[[Function], Function] = vars(torch)["_disable_dynamo"]
     return disable(function)
-
-
-def eager_before_2_16(function: Function) -> Function:
-    """For code that makes or reads a Tensor subclass. Older compilers fail to trace that, or let
-    operations such as torch.as_tensor bypass the subclass."""
-    return eagerly(function) if torch.__version__ < "2.16" else function
-
-
-def compiler_is_inspecting() -> bool:
-    """Whether the caller is the compiler's own code, and not code that it traces."""
-    is_traced = torch.compiler.is_dynamo_compiling()
-    return not is_traced and torch._guards.CompileContext.try_get() is not None
 
 
 def is_plain(tensors: Iterable[Tensor]) -> bool:
@@ -90,6 +79,27 @@ def has_tangents() -> bool:
 def inside_autograd_function() -> bool:
     """Unlike torch.no_grad(), a Function's forward also turns off forward-mode derivatives."""
     return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def current_checkpoint() -> object:
+    """What identifies the run of a non-reentrant checkpoint that this is in, or None.
+
+    PyTorch 2.7 shows only whether saved tensors are hooked, and not by what.
+    """
+    top = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
+    if top is None:
+        return hooks_saved_tensors() or None
+    pack, _ = top(False) or (None, None)
+    return pack if getattr(pack, "__module__", "") == "torch.utils.checkpoint" else None
+
+
+def hooks_saved_tensors() -> bool:
+    """Whether a checkpoint or an offloader takes the saved tensors."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
@@ -144,11 +154,41 @@ def traces_or_transforms() -> bool:
     return _is_exporting() or jit.is_tracing() or under_torch_func()
 
 
+def _tracer() -> Any:
+    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+
+
 @run_while_compiling
-def traces_autograd_function() -> bool:
-    """Whether the compiler, which has gradients off, is in an autograd function's forward."""
-    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
-    return inside_autograd_function() or not tracer.output.is_root_tracer()
+def traces_subgraph() -> bool:
+    """Whether the compiler is inside an autograd function, a checkpoint or the like."""
+    return not _tracer().output.is_root_tracer()
+
+
+@run_while_compiling
+def traced_assignments() -> int:
+    """How many statements like `values[index] = other`, on floats, the compiler has traced."""
+    nodes = _tracer().output.graph.find_nodes(op="call_function", target=operator.setitem)
+    return sum(node.args[0].meta["example_value"].is_floating_point() for node in nodes)
+
+
+@run_while_compiling
+def _must_make_one_graph() -> bool:
+    return bool(_tracer().one_graph)
+
+
+def traces_one_graph() -> bool:
+    """Whether the compiler traces this, with fullgraph=True."""
+    return torch.compiler.is_dynamo_compiling() and _must_make_one_graph()
+
+
+def eager_unless_one_graph(function: Function) -> Function:
+    """Breaks the compiler's graph at this function, where that is allowed."""
+    eager = eagerly(function)
+
+    def wrapper(*given: Any, **named: Any) -> Any:
+        return (function if traces_one_graph() else eager)(*given, **named)
+
+    return cast(Function, wrapper)
 
 
 def traced_places() -> list[tuple[str, int | None]]:
