@@ -1,5 +1,5 @@
 # Builds this checkout: spack -e . install
-# For an H100, first: spack -e . change kloss+cuda+nccl cuda_arch=90
+# For A100s and H100s, first: spack -e . change kloss+cuda+nccl cuda_arch=80,90
 spack:
   repos:
     kloss: $env/cmake/spack_repo/kloss

@@ -1,10 +1,10 @@
-# Sets KLOSS_HAS_CUTLASS. The epilogue GEMM needs CUTLASS's headers, and a Kokkos for Hopper.
+# Sets KLOSS_HAS_CUTLASS. The epilogue GEMM needs CUTLASS's headers, and 90 among the architectures.
 # AUTO uses them if they are found; ON requires them.
 
 set(KLOSS_ENABLE_CUTLASS AUTO CACHE STRING "Build the epilogue GEMM for Hopper: ON, OFF or AUTO")
 
 set(KLOSS_HAS_CUTLASS OFF)
-if(KLOSS_ENABLE_CUTLASS AND KLOSS_HAS_CUDA AND "HOPPER90" IN_LIST Kokkos_ARCH)
+if(KLOSS_ENABLE_CUTLASS AND KLOSS_HAS_CUDA AND 90 IN_LIST KLOSS_ARCHITECTURES)
   find_package(CUTLASS 4 QUIET MODULE) # 4.1 calls itself 4.0
   if(CUTLASS_FOUND)
     set(KLOSS_HAS_CUTLASS ON)
@@ -21,8 +21,8 @@ if(KLOSS_ENABLE_CUTLASS AND KLOSS_HAS_CUDA AND "HOPPER90" IN_LIST Kokkos_ARCH)
   endif()
 endif()
 if(KLOSS_ENABLE_CUTLASS AND NOT KLOSS_ENABLE_CUTLASS STREQUAL "AUTO" AND NOT KLOSS_HAS_CUTLASS)
-  message(FATAL_ERROR "KLOSS_ENABLE_CUTLASS needs a Kokkos with CUDA for HOPPER90, and CUTLASS 4.1 or later "
-                      "under CUTLASS_ROOT. This Kokkos has ${Kokkos_DEVICES} ${Kokkos_ARCH}.")
+  message(FATAL_ERROR "KLOSS_ENABLE_CUTLASS needs a Kokkos with CUDA, 90 in KLOSS_CUDA_ARCHITECTURES, and CUTLASS 4.1 "
+                      "or later under CUTLASS_ROOT. This build has ${Kokkos_DEVICES} ${KLOSS_ARCHITECTURES}.")
 endif()
 message(STATUS "kloss epilogue GEMM: CUTLASS ${KLOSS_HAS_CUTLASS}")
 

@@ -1,4 +1,4 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 set(package ${KLOSS_INSTALL_PYTHONDIR}/kloss)
 
@@ -6,7 +6,7 @@ set(package ${KLOSS_INSTALL_PYTHONDIR}/kloss)
 add_library(kloss_embedded STATIC)
 kloss_embed(kloss_embedded PRIVATE)
 
-nanobind_add_module(_core NOMINSIZE module.cpp request.cpp tensor.cpp)
+nanobind_add_module(_core NOMINSIZE STABLE_ABI module.cpp request.cpp tensor.cpp)
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(_core PRIVATE kloss_embedded)
 if(NOT APPLE)

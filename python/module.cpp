@@ -10,6 +10,7 @@
 #include "comm/disagreement.hpp"
 #include "error_reports.hpp"
 #include "group_communicator.hpp"
+#include "linear/gemm/blas_gemm.hpp"
 #include "request.hpp"
 #include "sweep/host/rows.hpp"
 #include "tensor.hpp"
@@ -135,6 +136,8 @@ class BoundContext {
     return true;
   }
 
+  std::string description() const { return context_->description(); }
+
   void start_blas() const { engine().gemm().start(); }
 
   void share_error(const nb::object& ranks, const std::string& error) const {
@@ -206,6 +209,9 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   module.def("capture_of", [](std::uintptr_t stream) {
     return kloss::detail::capture_of(kloss::python::pointer(stream));
   });
+  module.def("offer_sgemm", [](std::uintptr_t function) {
+    kloss::detail::offer_sgemm(kloss::python::pointer(function));
+  });
   module.def("secondary_context", kloss::detail::secondary_context);
   module.def("make_stream",
              [] { return reinterpret_cast<std::uintptr_t>(kloss::detail::make_stream()); });
@@ -223,6 +229,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
            nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg(),
            nb::arg().none())
       .def("finish_weight", &BoundContext::finish_weight)
+      .def("description", &BoundContext::description)
       .def("start_blas", &BoundContext::start_blas)
       .def("share_error", &BoundContext::share_error)
       .def("rescale", &BoundContext::rescale, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())

@@ -9,6 +9,10 @@ function(kloss_add_part name)
 endfunction()
 
 list(JOIN Kokkos_ARCH " " architecture)
+if(KLOSS_HAS_CUDA)
+  list(TRANSFORM KLOSS_ARCHITECTURES PREPEND sm_ OUTPUT_VARIABLE architecture)
+  list(JOIN architecture " " architecture)
+endif()
 list(JOIN Kokkos_DEVICES " " back_ends)
 configure_file(api/build_facts.cpp.in build_facts.cpp @ONLY)
 
@@ -18,8 +22,8 @@ kloss_add_part(kloss_plain ${CMAKE_CURRENT_BINARY_DIR}/build_facts.cpp
   linear/blocking.cpp linear/blocks.cpp linear/choice.cpp linear/head_loop.cpp linear/layer_gradient.cpp linear/row_loop.cpp
   linear/deferred_weight.cpp linear/skipping/idle_rows.cpp linear/sparse/long_rows.cpp linear/sparse/sparse_head.cpp
   linear/stored/distances.cpp linear/stored/exponentials.cpp linear/stored/logits.cpp linear/stored/source.cpp
-  linear/producer/portable.cpp linear/producer/tiles.cpp linear/gemm/staged_gemm.cpp
-  sweep/schedule.cpp sweep/sweeper.cpp sweep/host/dispatch.cpp chosen/chosen_steps.cpp rows/merger.cpp)
+  linear/producer/portable.cpp linear/producer/tiles.cpp linear/gemm/blas_gemm.cpp linear/gemm/staged_gemm.cpp
+  backend/gpu_code.cpp sweep/schedule.cpp sweep/single_read_plan.cpp sweep/sweeper.cpp sweep/host/dispatch.cpp chosen/chosen_steps.cpp rows/merger.cpp)
 if(KLOSS_HAS_CUDA)
   target_sources(kloss_plain PRIVATE linear/gemm/cublas_gemm.cpp)
   target_link_libraries(kloss_plain PRIVATE CUDA::cublasLt)
@@ -37,11 +41,18 @@ if(KLOSS_HAS_NCCL)
 endif()
 
 kloss_add_part(kloss_kernels launches.cpp linear/sparse/launches.cpp api/standalone.cpp
-  linear/gemm/kokkos_gemm.cpp backend/backend.cpp)
-target_link_libraries(kloss_kernels PRIVATE ${KLOSS_KOKKOS_KERNELS} Kokkos::kokkos)
+  backend/backend.cpp backend/bare_host.cpp)
+kloss_use_kokkos(kloss_kernels)
+if(KLOSS_HAS_CUDA)
+  target_sources(kloss_kernels PRIVATE backend/cuda/gpu.cpp)
+endif()
 set_property(SOURCE launches.cpp linear/sparse/launches.cpp PROPERTY COMPILE_OPTIONS ${KLOSS_KERNEL_FLAGS})
+
+kloss_add_part(kloss_kokkos_gemm linear/gemm/kokkos_gemm.cpp)
+target_link_libraries(kloss_kokkos_gemm PRIVATE ${KLOSS_KOKKOS_KERNELS})
+kloss_use_kokkos(kloss_kokkos_gemm)
 if(KLOSS_KOKKOS_KERNELS)
-  set_property(SOURCE linear/gemm/kokkos_gemm.cpp PROPERTY COMPILE_DEFINITIONS KLOSS_HAS_KOKKOS_KERNELS)
+  target_compile_definitions(kloss_kokkos_gemm PRIVATE KLOSS_HAS_KOKKOS_KERNELS)
 endif()
 
 if(KLOSS_HAS_CUTLASS)

@@ -16,7 +16,7 @@ add_library(kloss_test_support STATIC support/machine.cpp $<TARGET_OBJECTS:kloss
 target_include_directories(kloss_test_support PUBLIC .)
 target_link_libraries(kloss_test_support PUBLIC kloss::kloss kloss::reference GTest::gtest)
 
-kloss_add_test_objects(kloss_plain_tests support/main.cpp among_test.cpp chosen_test.cpp class_weights_test.cpp context_test.cpp
+kloss_add_test_objects(kloss_plain_tests support/main.cpp among_test.cpp any_gpu_test.cpp chosen_test.cpp class_weights_test.cpp context_test.cpp
   data_errors_test.cpp distances_test.cpp distillation_test.cpp exponentials_test.cpp half_test.cpp hard_rows_test.cpp hostile_test.cpp known_answers_test.cpp
   linear_test.cpp random_test.cpp reference_test.cpp refusal_test.cpp repeatability_test.cpp rescale_test.cpp
   skipping_test.cpp statistics_test.cpp sure_rows_test.cpp teams_test.cpp token_loss_test.cpp workspace_test.cpp)
@@ -57,7 +57,7 @@ if(KLOSS_QEMU AND TARGET kloss_host_plain_float AND NOT KLOSS_HAS_CUDA)
            COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/older_processors_test.sh ${KLOSS_QEMU} $<TARGET_FILE:kloss_tests>)
 endif()
 
-add_test(NAME Package.WarnsOfAGpuThatItCannotUse COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/unused_gpu_test.sh)
+add_test(NAME Package.IsBuiltForThisMachinesGpus COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/present_gpus_test.sh)
 
 add_test(NAME Package.HasEachOptionOfTheSpackRecipe
          COMMAND ${CMAKE_COMMAND} -DBUILD=${CMAKE_BINARY_DIR}
@@ -71,12 +71,12 @@ gtest_discover_tests(kloss_c_tests DISCOVERY_TIMEOUT 60)
 
 if(KLOSS_HAS_CUDA)
   # The second has the driver refuse all of the build's kernels, as it would for another GPU's.
-  add_test(NAME CApi.ReportsThatThereIsNoGpu COMMAND kloss_c_tests --gtest_filter=CApi.Rescales)
-  add_test(NAME CApi.ReportsAGpuThatDoesNotFit COMMAND kloss_c_tests --gtest_filter=CApi.Rescales)
-  set_tests_properties(CApi.ReportsThatThereIsNoGpu PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=-1
-                       PASS_REGULAR_EXPRESSION "needs a GPU even for host data.*1 FAILED TEST")
-  set_tests_properties(CApi.ReportsAGpuThatDoesNotFit PROPERTIES ENVIRONMENT "CUDA_FORCE_PTX_JIT=1;CUDA_DISABLE_PTX_JIT=1"
-                       PASS_REGULAR_EXPRESSION "cannot start on the.*1 FAILED TEST")
+  foreach(test WorksOnTheHostWithoutAGpu WorksOnTheHostBesideAGpuThatDoesNotFit)
+    add_test(NAME CApi.${test} COMMAND kloss_c_tests --gtest_filter=CApi.Rescales)
+  endforeach()
+  set_tests_properties(CApi.WorksOnTheHostWithoutAGpu PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=-1)
+  set_tests_properties(CApi.WorksOnTheHostBesideAGpuThatDoesNotFit PROPERTIES
+                       ENVIRONMENT "CUDA_FORCE_PTX_JIT=1;CUDA_DISABLE_PTX_JIT=1")
 endif()
 
 # Each public header compiles alone.

@@ -1,4 +1,4 @@
-"""`python -m kloss` says what this build has, and checks one loss on each device."""
+"""Says what this build has. On each device it checks a loss, and names the kernels."""
 
 import argparse
 import sys
@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from . import Linear, build_info, cross_entropy
+from ._runtime.contexts import kernels_for
 
 # Two roundings to bfloat16.
 _TOLERANCE = 2**-7
@@ -44,7 +45,10 @@ def main() -> int:
     faults = []
     for name in ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]:
         faults.append(_fault(torch.device(name)))
-        print(f"{name:<18} {f'FAILED: {faults[-1]}' if faults[-1] else 'ok'}")
+        outcome = (
+            f"FAILED: {faults[-1]}" if faults[-1] else f"ok: {kernels_for(torch.device(name))}"
+        )
+        print(f"{name:<18} {outcome}")
     return int(any(faults))
 
 

@@ -52,7 +52,7 @@ Plan Planner::plan(const Checker& checker, const Budget& given) const {
     return only;
   };
   if (!call_.linear) {
-    if (shape_.rows * resources_.kernels.slices(shape_) > most_rows) {
+    if (shape_.rows * resources_.kernels.finest_slices(shape_) > most_rows) {
       checker.refuse("`logits` has ", shape_.rows, " rows of ", shape_.width,
                      " columns, too many for one launch; split the batch");
     }

@@ -2,50 +2,52 @@
 
 #include <unistd.h>
 
+#include <bitset>
 #include <cstdlib>
 #include <mutex>
 #include <utility>
 
-#include "api/build_facts.hpp"
+#include "backend/bare_host.hpp"
 #include "backend/host_threads.hpp"
+#include "backend/kokkos_statics.hpp"
 
 #ifdef KOKKOS_ENABLE_CUDA
 #include "backend/cuda/driver.hpp"
+#include "backend/cuda/gpu.hpp"
 #endif
 
 namespace kloss::detail {
 namespace {
 
 #ifdef KOKKOS_ENABLE_CUDA
-/// This kernel is compiled for the same GPUs as every other, so a GPU that loads it runs them all.
-__global__ void architecture_probe() {}
-
-/// The current GPU. Throws if there is none, or if it cannot run this build, where Kokkos would
-/// abort.
+/// The current GPU. Throws if there is none, or if it cannot run this build.
 int usable_device() {
   int device = 0;
   if (const cudaError_t status = cudaGetDevice(&device); status != cudaSuccess) {
-    throw std::runtime_error(
-        std::string("kloss: this build's Kokkos has CUDA, so it needs a GPU even for host data: ") +
-        cudaGetErrorString(status));
+    cudaGetLastError();
+    throw std::runtime_error(std::string("kloss: this needs a GPU: ") + cudaGetErrorString(status));
   }
-  cudaFuncAttributes attributes{};
-  const cudaError_t status = cudaFuncGetAttributes(&attributes, architecture_probe);
-  if (status == cudaSuccess) return device;
-  cudaGetLastError();  // or the caller's next launch would seem to fail
-  cudaDeviceProp gpu{};
-  check_cuda(cudaGetDeviceProperties(&gpu, device), "cudaGetDeviceProperties");
-  throw std::runtime_error(std::string("kloss: this build is for ") + build_facts.architecture +
-                           ", and cannot start on the " + gpu.name + ", of compute capability " +
-                           std::to_string(gpu.major) + "." + std::to_string(gpu.minor) + ": " +
-                           cudaGetErrorString(status) + ". It needs a Kokkos built for that GPU");
+  const CUcontext callers = current_context();
+  usable_gpu(device);
+  restore_context(callers);
+  return device;
+}
+
+Kokkos::Cuda instance_on(cudaStream_t stream) {
+  static std::bitset<256> has_instance;
+  const int device = usable_device();
+  // Kokkos asks the driver for the stream's device, and the driver needs a current context for
+  // that.
+  check_cuda(cudaSetDevice(device), "cudaSetDevice");
+  if (const std::shared_lock lock(kokkos_statics()); has_instance.test(device))
+    return Kokkos::Cuda(stream);
+  const std::lock_guard lock(kokkos_statics());
+  has_instance.set(device);
+  return Kokkos::Cuda(stream);
 }
 
 Context on_stream(void* stream, const ContextOptions& options) {
-  // Kokkos asks the driver for the stream's device, and the driver needs a current context for
-  // that.
-  check_cuda(cudaSetDevice(usable_device()), "cudaSetDevice");
-  return Context(Kokkos::Cuda(static_cast<cudaStream_t>(stream)), options);
+  return Context(instance_on(static_cast<cudaStream_t>(stream)), options);
 }
 #else
 struct ContextStackGuard {};
@@ -83,8 +85,13 @@ void start_kokkos() {
 
 std::shared_ptr<Context> make_standalone_context(Memory memory, void* stream,
                                                  const ContextOptions& options) {
-  // Refuses a machine without a driver, before the guard would call the driver.
-  if (!Kokkos::is_initialized()) usable_device();
+  // Kokkos cannot start without its GPU, and the guard below would call the driver.
+  try {
+    if (!Kokkos::is_initialized()) usable_device();
+  } catch (const std::runtime_error&) {
+    if (memory != Memory::host || options.schedule != Schedule::automatic) throw;
+    return std::make_shared<Context>(BareHost{}, options);
+  }
   [[maybe_unused]] const ContextStackGuard callers_contexts;
   start_kokkos();
   auto* context = new Context(memory == Memory::host ? Context(HostSpace(), options)

@@ -9,7 +9,8 @@
 namespace kloss::detail {
 
 /// Starts Kokkos unless it is running, and then also stops it at exit. A context for `device`
-/// memory queues its calls on the CUDA `stream`. The context may outlive Kokkos.
+/// memory queues its calls on the CUDA `stream`. The context may outlive Kokkos. If Kokkos has
+/// CUDA and there is no GPU for it, a context for the host runs without it.
 std::shared_ptr<Context> make_standalone_context(Memory memory, void* stream,
                                                  const ContextOptions& options);
 

@@ -3,11 +3,14 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "backend/bare_host.hpp"
 #include "backend/call_guard.hpp"
 #include "backend/host_threads.hpp"
+#include "backend/kokkos_statics.hpp"
 #include "backend/side_space.hpp"
 
 #ifdef KOKKOS_ENABLE_CUDA
+#include "backend/cuda/gpu.hpp"
 #include "backend/cuda/partition.hpp"
 #endif
 
@@ -18,28 +21,53 @@ template <class MemorySpace, class... Instance>
 std::shared_ptr<void> allocate_in(const std::string& label, std::size_t bytes,
                                   const Instance&... space) {
   try {
-    const auto owner = std::make_shared<Kokkos::View<char*, MemorySpace>>(
-        Kokkos::view_alloc(space..., Kokkos::WithoutInitializing, label), bytes);
-    return {owner, owner->data()};
+    using View = Kokkos::View<char*, MemorySpace>;
+    const std::shared_lock lock(kokkos_statics());
+    auto* const owner =
+        new View(Kokkos::view_alloc(space..., Kokkos::WithoutInitializing, label), bytes);
+    return {owner->data(), [owner](void* /*memory*/) {
+              const std::shared_lock freeing(kokkos_statics());
+              delete owner;
+            }};
   } catch (const std::exception& error) {
-    throw std::runtime_error("kloss: could not allocate " + std::to_string(bytes) + " bytes for " +
-                             label + ": " + error.what());
+    throw allocation_failure(label, bytes, error.what());
   }
 }
 
 template <class Space>
 class KokkosBackend final : public Backend {
  public:
-  explicit KokkosBackend(const Space& space) : space_(space), any_space_(space), guard_(space) {}
+  explicit KokkosBackend(const Space& space) : any_space_(space), guard_(space) {
+#ifdef KOKKOS_ENABLE_CUDA
+    if constexpr (is_cuda<Space>) {
+      const CUcontext callers = current_context();
+      const int usable = usable_multiprocessors(space);
+      const Gpu gpu = usable_gpu(space.cuda_device());
+      restore_context(callers);
+      hardware_ = gpu.description;
+      can_overlap_launches = gpu.overlaps_launches;
+      limits_ = gpu.limits;
+      limits_.multiprocessors = usable;
+      return;
+    }
+#endif
+    hardware_ = count_of_threads(space.concurrency());
+  }
+
+  /// An instance frees its own memory as its last copy goes.
+  ~KokkosBackend() override {
+    side_queue_.reset();
+    const std::shared_lock lock(kokkos_statics());
+    side_.reset();
+    any_space_.reset();
+  }
 
   const std::any& space() const override { return any_space_; }
   Memory memory() const override { return is_host<Space> ? Memory::host : Memory::device; }
   void* stream() const override { return native_stream(space_); }
   bool capturing() const override { return is_capturing(space_); }
 
-  std::string description() const override {
-    return std::string(Space::name()) + ", " + hardware(space_);
-  }
+  std::string description() const override { return std::string(Space::name()) + ", " + hardware_; }
 
   int threads() const override { return host_threads(space_); }
 
@@ -48,10 +76,7 @@ class KokkosBackend final : public Backend {
     return 0;
   }
 
-  int multiprocessors() const override {
-    if constexpr (is_cuda<Space>) return usable_multiprocessors(space_);
-    return 0;
-  }
+  GpuLimits limits() const override { return limits_; }
 
   std::shared_ptr<void> allocate(const std::string& label, std::size_t bytes) const override {
     return allocate_in<typename Space::memory_space>(label, bytes, space_);
@@ -67,6 +92,7 @@ class KokkosBackend final : public Backend {
   }
 
   void start_side_queue() override {
+    const std::shared_lock lock(kokkos_statics());
     side_queue_ = std::make_unique<KokkosBackend>(side_.emplace(space_).space());
   }
 
@@ -120,8 +146,10 @@ class KokkosBackend final : public Backend {
     if (is_host<Space> && bytes > 0) std::memcpy(target, source, bytes);
   }
 
-  Space space_;
   std::any any_space_;
+  const Space& space_ = std::any_cast<const Space&>(any_space_);
+  std::string hardware_;
+  GpuLimits limits_;
   CallGuard<Space> guard_;
   std::optional<SideSpace<Space>> side_;
   std::unique_ptr<Backend> side_queue_;
@@ -130,6 +158,7 @@ class KokkosBackend final : public Backend {
 }  // namespace
 
 std::unique_ptr<Backend> make_backend(const std::any& space, const char* name) {
+  if (space.type() == typeid(BareHost)) return make_bare_host_backend();
   if (!Kokkos::is_initialized()) refuse("Context", "Kokkos is not initialized");
   if (const auto* host = std::any_cast<HostSpace>(&space))
     return std::make_unique<KokkosBackend<HostSpace>>(*host);

@@ -5,8 +5,10 @@
 #include <any>
 #include <cstddef>
 #include <memory>
+#include <stdexcept>
 #include <string>
 
+#include "backend/gpu_limits.hpp"
 #include "backend/refusal.hpp"
 #include "backend/team_grid.hpp"
 #include "kloss/communicator.hpp"
@@ -16,13 +18,14 @@ namespace kloss::detail {
 class Backend : public Queue {
  public:
   /// The Kokkos instance: the default host space if `memory()` is the host, else the default space.
+  /// It may also be a BareHost.
   virtual const std::any& space() const = 0;
   virtual std::string description() const = 0;
   /// On the host, the number of threads that a launch uses.
   virtual int threads() const = 0;
-  /// On CUDA, the GPU's number and how many of its multiprocessors the stream may use. Otherwise 0.
+  /// On CUDA, the GPU's number. Otherwise 0.
   virtual int device() const = 0;
-  virtual int multiprocessors() const = 0;
+  virtual GpuLimits limits() const = 0;
   /// Whether calls are being recorded in a CUDA graph instead of being run.
   virtual bool capturing() const = 0;
 
@@ -44,10 +47,17 @@ class Backend : public Queue {
   virtual void begin_call(const std::string& region, bool uses_state) = 0;
   virtual void end_call() noexcept = 0;
 
-  /// While set, each job that is `chainable` overlaps its launch with the kernel before it, where
-  /// the GPU can do that (cuda/chain.hpp). `end_call` clears it.
+  /// While set, each job that is `chainable` overlaps its launch with the kernel before it, if
+  /// the GPU `can_overlap_launches` (cuda/chain.hpp). `end_call` clears it.
   bool chains_launches = false;
+  bool can_overlap_launches = false;
 };
+
+inline std::runtime_error allocation_failure(const std::string& label, std::size_t bytes,
+                                             const std::string& cause) {
+  return std::runtime_error("kloss: could not allocate " + std::to_string(bytes) + " bytes for " +
+                            label + ": " + cause);
+}
 
 /// Throws if Kokkos is not running, or if the library has no kernels for `space`.
 std::unique_ptr<Backend> make_backend(const std::any& space, const char* name);

@@ -16,21 +16,27 @@ int host_threads(const Space& space) {
   return wanted_host_threads > 0 ? wanted_host_threads : space.concurrency();
 }
 
-/// If Kokkos has the wanted number of threads, returns false. Otherwise runs `kernel(index)` for
-/// each index below `count`, `chunk` at a time, and returns true.
-template <class Kernel>
-bool run_on_wanted_threads([[maybe_unused]] const HostSpace& space,
-                           [[maybe_unused]] std::int64_t count, [[maybe_unused]] std::int64_t chunk,
-                           [[maybe_unused]] const Kernel& kernel) {
+inline std::string count_of_threads(int count) {
+  return std::to_string(count) + (count == 1 ? " thread" : " threads");
+}
+
+/// Whether Kokkos can run a loop on that many threads. `space` is null if it is not running.
+inline bool kokkos_has_threads(const HostSpace* space, [[maybe_unused]] int threads) {
 #ifdef KOKKOS_ENABLE_OPENMP
-  const int threads = host_threads(space);
-  if (threads != space.concurrency()) {
-#pragma omp parallel for num_threads(threads) schedule(dynamic, chunk)
-    for (std::int64_t index = 0; index < count; ++index) kernel(index);
-    return true;
-  }
+  return space != nullptr && threads == space->concurrency();
+#else
+  return space != nullptr;
 #endif
-  return false;
+}
+
+/// Runs `kernel(index)` for each index below `count`, `chunk` at a time.
+template <class Kernel>
+void plain_loop([[maybe_unused]] int threads, std::int64_t count,
+                [[maybe_unused]] std::int64_t chunk, const Kernel& kernel) {
+#ifdef KOKKOS_ENABLE_OPENMP
+#pragma omp parallel for num_threads(threads) schedule(dynamic, chunk)
+#endif
+  for (std::int64_t index = 0; index < count; ++index) kernel(index);
 }
 
 }  // namespace kloss::detail

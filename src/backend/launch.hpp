@@ -60,16 +60,24 @@ void launch_teams(const char* label, const Space& space, TeamGrid grid, const Ke
 /// Runs `kernel(index)` for each index below `count`.
 template <class Schedule = Kokkos::Static, class Space, class Kernel>
 void launch_range(const char* label, const Space& space, std::int64_t count, const Kernel& kernel) {
-  constexpr bool dynamic = std::is_same_v<Schedule, Kokkos::Dynamic>;
   if (count == 0) return;
-  if constexpr (is_host<Space>) {
-    const std::int64_t chunk = dynamic ? 1 : 1 + count / host_threads(space);
-    if (run_on_wanted_threads(space, count, chunk, kernel)) return;
-  }
   Kokkos::RangePolicy<Space, Kokkos::Schedule<Schedule>, Kokkos::IndexType<std::int64_t>> policy(
       space, 0, count);
-  if (dynamic) policy.set_chunk_size(1);
+  if (std::is_same_v<Schedule, Kokkos::Dynamic>) policy.set_chunk_size(1);
   parallel_for(label, policy, kernel);
+}
+
+/// The same on the host, with the backend's number of threads.
+template <class Schedule = Kokkos::Static, class Kernel>
+void launch_on_host(const char* label, const Backend& backend, std::int64_t count,
+                    const Kernel& kernel) {
+  const auto* const space = std::any_cast<HostSpace>(&backend.space());
+  const int threads = backend.threads();
+  if (count == 0) return;
+  if (kokkos_has_threads(space, threads))
+    return launch_range<Schedule>(label, *space, count, kernel);
+  plain_loop(threads, count, std::is_same_v<Schedule, Kokkos::Dynamic> ? 1 : 1 + count / threads,
+             kernel);
 }
 
 /// Runs a team job as one host iteration for each team.
@@ -102,30 +110,37 @@ constexpr int teams_per_multiprocessor_of() {
 }
 
 template <class Space, class Job>
-void launch_on(const Space& space, const Job& job, [[maybe_unused]] bool chained) {
+void launch_on_device(const Space& space, const Job& job, [[maybe_unused]] bool overlaps) {
   constexpr int teams_together = teams_per_multiprocessor_of<Job>();
 #ifdef KOKKOS_ENABLE_CUDA
-  if constexpr (is_cuda<Space> && can_chain && requires { Job::chainable; }) {
-    if (chained) return launch_chained<teams_together>(space, job);
+  if constexpr (can_launch_directly && requires { Job::chainable; }) {
+    if (overlaps) return launch_directly<teams_together>(space, job, true);
   }
 #endif
-  if constexpr (!requires { job.teams(); }) {
-    launch_range(Job::label, space, job.count(), job);
-  } else if constexpr (is_host<Space>) {
-    const auto count = static_cast<int>(job.teams().count);
-    launch_range(Job::label, space, count, SoloTeams<Job>{job, count});
-  } else {
+  if constexpr (requires { job.teams(); }) {
     launch_teams<teams_together>(Job::label, space, job.teams(), KokkosTeams<Job>{job});
+  } else {
+    launch_range(Job::label, space, job.count(), job);
   }
 }
 
 template <class Job>
 void launch(const Backend& backend, const Job& job) {
   if constexpr (requires { Job::host_only; }) {
-    const auto& space = std::any_cast<const HostSpace&>(backend.space());
-    launch_range<Kokkos::Dynamic>(Job::label, space, job.count(), job);
+    launch_on_host<Kokkos::Dynamic>(Job::label, backend, job.count(), job);
   } else {
-    with_space(backend, [&](const auto& space) { launch_on(space, job, backend.chains_launches); });
+#ifdef KLOSS_HAS_DEVICE
+    if (backend.memory() == Memory::device) {
+      return launch_on_device(std::any_cast<const DefaultSpace&>(backend.space()), job,
+                              backend.chains_launches && backend.can_overlap_launches);
+    }
+#endif
+    if constexpr (requires { job.teams(); }) {
+      const auto count = static_cast<int>(job.teams().count);
+      launch_on_host(Job::label, backend, count, SoloTeams<Job>{job, count});
+    } else {
+      launch_on_host(Job::label, backend, job.count(), job);
+    }
   }
 }
 

@@ -75,11 +75,6 @@ void fence(const Space& space, [[maybe_unused]] const std::string& reason) {
 }
 
 template <class Space>
-std::string hardware(const Space& space) {
-  return std::to_string(space.concurrency()) + (space.concurrency() == 1 ? " thread" : " threads");
-}
-
-template <class Space>
 void* native_stream(const Space& /*space*/) {
   return nullptr;
 }
@@ -112,8 +107,6 @@ void checked_launch(const Kokkos::Cuda& /*space*/, const char* label, const Poli
   Kokkos::parallel_for(label, policy, kernel);
   if (cudaPeekAtLastError() != earlier) throw_failed_launch(cudaGetLastError(), label);
 }
-
-inline std::string hardware(const Kokkos::Cuda& space) { return space.cuda_device_prop().name; }
 
 inline void* native_stream(const Kokkos::Cuda& space) { return space.cuda_stream(); }
 

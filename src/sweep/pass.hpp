@@ -1,6 +1,7 @@
 #pragma once
 
 #include "rows/block.hpp"
+#include "sweep/single_read_plan.hpp"
 
 namespace kloss::detail {
 
@@ -16,6 +17,7 @@ struct Pass {
   Kind kind;
   PackedStatistics* rows;
   std::uint32_t* words;
+  SingleReadPlan plan{};  ///< set by SweepKernels
 
   KLOSS_INLINE Fields round() const {
     return kind == second_round ? Fields::second_round : Fields::first_round;

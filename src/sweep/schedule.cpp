@@ -7,31 +7,40 @@ namespace kloss::detail {
 
 SweepKernels::SweepKernels(const Backend& backend, Schedule schedule)
     : backend_(backend),
-      on_host_vectors_(schedule == Schedule::automatic && backend.memory() == Memory::host),
-      most_slices_(schedule == Schedule::automatic ? backend.multiprocessors() : 0) {}
+      on_host_vectors_(schedule == Schedule::automatic && backend.memory() == Memory::host) {
+  if (schedule != Schedule::automatic) return;
+  plans_[0] = SingleReadPlan::of(backend.limits(), false);
+  plans_[1] = SingleReadPlan::of(backend.limits(), true);
+}
 
 std::string SweepKernels::description() const {
   if (on_host_vectors_) return best_host_rows(Type::float32).instructions;
-  return most_slices_ > 0 ? "single-read schedule" : "portable schedule";
+  return plans_[0].most_slices > 0 ? "single-read schedule" : "portable schedule";
 }
 
 int SweepKernels::slices(const Block& block) const {
   return on_host_vectors_ ? 1 : Slicing(block).slices;
 }
 
+int SweepKernels::finest_slices(const Block& block) const {
+  const SingleReadPlan& plan = plan_for(block);
+  return plan.most_slices > 0 ? Slicing(block, plan.slice_bytes).slices : slices(block);
+}
+
 bool SweepKernels::can_read_once(const Block& block) const {
-  return on_host_vectors_ || slices(block) <= most_slices_;
+  return on_host_vectors_ || finest_slices(block) <= plan_for(block).most_slices;
 }
 
 std::int64_t SweepKernels::word_capacity(const Block& block) const {
-  return 1 + block.rows * slices(block) * word_count(block.spec, Fields::all);
+  return 1 + block.rows * finest_slices(block) * word_count(block.spec, Fields::all);
 }
 
 std::int64_t SweepKernels::mailbox_words(const Block& block) const {
-  return slices(block) > 1 ? word_capacity(block) : 0;
+  return finest_slices(block) > 1 ? word_capacity(block) : 0;
 }
 
-void SweepKernels::run(const Block& block, const Pass& pass) const {
+void SweepKernels::run(const Block& block, Pass pass) const {
+  pass.plan = plan_for(block);
   if (on_host_vectors_) {
     const HostRows kernels = best_host_rows(block.student.type);
     return launch(backend_, HostRowsJob{block, pass, kernels, backend_.threads()});

@@ -36,12 +36,12 @@ void launch_portable(const Space& space, const Block& block, const Pass& pass, i
 }
 
 #ifdef KOKKOS_ENABLE_CUDA
-/// On Hopper, chain.hpp always launches the single read. To compile each variant for Kokkos's
-/// launch too would double the build's longest step.
+/// chain.hpp launches the single read on every GPU. To compile each variant for Kokkos's launch too
+/// would double the build's longest step.
 template <class Job>
-void launch_single_read(const Kokkos::Cuda& space, const Job& job) {
-  if constexpr (can_chain) {
-    launch_chained<Job::teams_per_multiprocessor>(space, job);
+void launch_single_read(const Kokkos::Cuda& space, const Job& job, bool overlaps) {
+  if constexpr (can_launch_directly) {
+    launch_directly<Job::teams_per_multiprocessor>(space, job, overlaps);
   } else {
     launch_teams<Job::teams_per_multiprocessor>(Job::label, space, job.teams(), job);
   }
@@ -56,10 +56,10 @@ void run_team_pass(const Backend& backend, const Block& block, const Pass& pass,
 #ifdef KOKKOS_ENABLE_CUDA
   if (pass.kind == Pass::single_read) {
     const auto& space = std::any_cast<const Kokkos::Cuda&>(backend.space());
-    return choose_variant<Student, SingleReadVariants, SingleReadDistanceVariants>(
-        block, [&]<class Variant>(Variant) {
-          launch_single_read(space, SingleReadJob<Variant>{block, pass});
-        });
+    return choose_variant<Student, SingleReadVariants,
+                          SingleReadDistanceVariants>(block, [&]<class Variant>(Variant) {
+      launch_single_read(space, SingleReadJob<Variant>{block, pass}, backend.can_overlap_launches);
+    });
   }
 #endif
   with_space(backend, [&](const auto& space) {

@@ -6,7 +6,6 @@ import sys
 from importlib.metadata import version
 
 import kloss
-import pytest
 import torch
 from oracle import DEVICES
 
@@ -32,9 +31,9 @@ def test_the_command_reports_the_build_and_checks_each_device():
     assert lines["host instructions"] in ("AVX-512", "AVX2", "NEON", "128-bit vectors")
     assert ("CUDA" in lines["back ends"]) == HAS_CUDA == (lines["cuda"] != "none")
     assert {"architecture", "blas", "cutlass"} <= set(lines)
-    assert lines["cpu"] == "ok"
+    assert lines["cpu"].startswith("ok: ") and lines["host instructions"] in lines["cpu"]
     if torch.cuda.is_available():
-        assert ("ok" if HAS_CUDA else "CMAKE_PREFIX_PATH=PREFIX pip install") in lines["cuda:0"]
+        assert (", sm_" if HAS_CUDA else "CMAKE_PREFIX_PATH=PREFIX pip install") in lines["cuda:0"]
     assert status == (torch.cuda.is_available() and "cuda" not in DEVICES)
 
 
@@ -47,16 +46,7 @@ def test_the_command_fails_on_a_wrong_loss(monkeypatch, capsys):
     assert "FAILED: the result is off by 1.0e-01" in capsys.readouterr().out
 
 
-def test_without_a_gpu_a_cuda_build_imports_and_says_what_it_needs():
+def test_without_a_gpu_a_linear_runs_on_the_cpu():
     status, lines = report(CUDA_VISIBLE_DEVICES="")
-    assert status == HAS_CUDA
-    assert ("needs a GPU even for host data" if HAS_CUDA else "ok") in lines["cpu"]
-
-
-def test_a_linear_on_the_host_is_refused_only_without_kokkos_kernels():
-    layer, labels = kloss.Linear(torch.zeros(1, 2), torch.zeros(4, 2)), torch.tensor([0])
-    if kloss.build_info()["blas"] is None:
-        with pytest.raises(ValueError, match="a Linear on the host needs Kokkos Kernels"):
-            kloss.cross_entropy(layer, labels)
-        layer = torch.zeros(1, 4)
-    assert kloss.cross_entropy(layer, labels).exp().item() == pytest.approx(4)
+    assert status == 0 and lines["blas"] != "none"
+    assert lines["cpu"].startswith("ok: Host" if HAS_CUDA else "ok: ")

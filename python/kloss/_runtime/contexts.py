@@ -159,6 +159,13 @@ def pool_for(device: torch.device, options: Options, width: int) -> ContextPool:
     return pool
 
 
+def kernels_for(device: torch.device) -> str:
+    """The code and the schedules that calls on this device get."""
+    found: list[str] = []
+    pool_for(device, {}, 0).use(lambda context: found.append(context.description()))
+    return found[0]
+
+
 def check() -> None:
     """Waits for the GPU, and raises ValueError if a call there met data that it cannot use.
 

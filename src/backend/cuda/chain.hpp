@@ -5,7 +5,6 @@
 // cannot ask for such a launch, so this file calls CUDA, and constructs Kokkos's team member.
 #pragma once
 
-#include <algorithm>
 #include <string>
 
 #include "backend/team.hpp"
@@ -16,21 +15,17 @@ namespace kloss::detail {
 
 using CudaMember = Kokkos::TeamPolicy<Kokkos::Cuda>::member_type;
 
-/// Code for an older GPU has no instruction to wait, and before 12.3 CUDA cannot capture the
-/// launch.
-#if defined(__CUDA_ARCH_LIST__) && CUDART_VERSION >= 12030
-inline constexpr bool can_chain =
-    std::min({__CUDA_ARCH_LIST__}) >= 900 &&
+inline constexpr bool can_launch_directly =
     std::is_constructible_v<CudaMember, void*, std::size_t, std::size_t, void*, std::size_t, int,
                             int>;
-#else
-inline constexpr bool can_chain = false;
-#endif
 
-/// Waits until the previous kernel has ended, and lets the next kernel start.
+/// Waits until the previous kernel has ended, and lets the next kernel start. Code for an older GPU
+/// has no such instruction, and its launches do not overlap.
 __device__ inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
+#endif
 }
 
 /// The shared memory that Kokkos's team reductions and broadcasts use.
@@ -62,9 +57,10 @@ __global__ void __launch_bounds__(most_team_size)
   if (index < count) job(index);
 }
 
-/// Kokkos Tools see a parallel_for, after the event "kloss::chained_launch".
+/// Kokkos Tools see a parallel_for, which if it `overlaps` follows the event
+/// "kloss::chained_launch".
 template <int kTeams, class Job>
-void launch_chained(const Kokkos::Cuda& space, const Job& job) {
+void launch_directly(const Kokkos::Cuda& space, const Job& job, bool overlaps) {
   const auto start = [&](auto* kernel, TeamGrid grid, auto argument) {
     if (grid.count == 0) return;
     cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
@@ -74,9 +70,10 @@ void launch_chained(const Kokkos::Cuda& space, const Job& job) {
                                    static_cast<std::size_t>(grid.scratch_bytes),
                                    space.cuda_stream(),
                                    &early,
-                                   1};
+                                   overlaps ? 1U : 0U};
     std::uint64_t event = 0;
-    if (Kokkos::Tools::profileLibraryLoaded()) Kokkos::Tools::markEvent("kloss::chained_launch");
+    if (overlaps && Kokkos::Tools::profileLibraryLoaded())
+      Kokkos::Tools::markEvent("kloss::chained_launch");
     Kokkos::Tools::beginParallelFor(Job::label, Kokkos::Tools::Experimental::device_id(space),
                                     &event);
     check_cuda(cudaSetDevice(space.cuda_device()), "cudaSetDevice");

@@ -4,6 +4,13 @@
 #include "backend/cuda/team.hpp"
 #include "simd/wide.hpp"
 
+// On sm_120, a copy to a cluster's memory becomes a call into the driver. CUDA 12.8 has the other.
+#if CUDART_VERSION >= 12080
+#define KLOSS_OWN_SHARED_MEMORY "shared::cta"
+#else
+#define KLOSS_OWN_SHARED_MEMORY "shared::cluster"
+#endif
+
 namespace kloss::detail {
 
 /// One batch of a team's copies to its scratch. Ranges are whole, aligned units of 16 bytes. On
@@ -23,8 +30,8 @@ class TeamCopies {
     if (CudaTeam::rank() != 0 || bytes == 0) return;
     asm volatile(
         "mbarrier.expect_tx.shared.b64 [%3], %2;"
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-            "r"(address_of(scratch)),
+        "cp.async.bulk." KLOSS_OWN_SHARED_MEMORY
+        ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(address_of(scratch)),
         "l"(source), "r"(bytes), "r"(arrival())
         : "memory");
 #else

@@ -105,6 +105,7 @@ class Gemm {
 };
 
 std::unique_ptr<Gemm> make_gemm(const Backend& backend);
+/// By Kokkos Kernels, if the build has that and Kokkos is running. Otherwise by a BLAS.
 std::unique_ptr<Gemm> make_kokkos_gemm(const Backend& backend);
 /// Defined if Kokkos has CUDA.
 std::unique_ptr<Gemm> make_cublas_gemm(const Backend& backend);
@@ -112,7 +113,7 @@ std::unique_ptr<Gemm> make_cublas_gemm(const Backend& backend);
 /// layer, if all matrices have rows on 16-byte boundaries.
 std::unique_ptr<Gemm> make_hopper_gemm(const Backend& backend);
 
-/// The name of the host's BLAS, such as its file's. It is empty if the build has none.
+/// The name of the host's BLAS, such as its file's. It is empty if there is none.
 std::string host_blas();
 
 }  // namespace kloss::detail

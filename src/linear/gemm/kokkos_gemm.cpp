@@ -1,18 +1,10 @@
 // Products by Kokkos Kernels.
-#include <dlfcn.h>
-
-#include <filesystem>
-
 #include "backend/space.hpp"
+#include "linear/gemm/blas_gemm.hpp"
 #include "linear/gemm/staged_gemm.hpp"
 
 #ifdef KLOSS_HAS_KOKKOS_KERNELS
 #include <KokkosBlas3_gemm.hpp>
-#endif
-
-#ifdef KOKKOSKERNELS_ENABLE_TPL_BLAS
-// Only its address is used.
-extern "C" [[gnu::weak]] void sgemm_();  // NOLINT(readability-identifier-naming)
 #endif
 
 namespace kloss::detail {
@@ -51,45 +43,28 @@ class KokkosGemm final : public StagedGemm {
 
   [[maybe_unused]] Space space_;
 };
-#else
-template <class Space>
-class KokkosGemm final : public StagedGemm {
- public:
-  using StagedGemm::StagedGemm;
-
-  void start() override { refuse(); }
-
- private:
-  void multiply_floats(const Product& /*product*/) const override { refuse(); }
-
-  [[noreturn]] static void refuse() {
-    throw std::invalid_argument(
-        "kloss: a Linear on the host needs Kokkos Kernels, and this build has none. Put it on the "
-        "GPU, pass its logits, or build kloss again with KokkosKernels_ROOT set");
-  }
-};
 #endif
 
 }  // namespace
 
 std::string host_blas() {
-#ifdef KOKKOSKERNELS_ENABLE_TPL_BLAS
-  Dl_info library{};
-  if (dladdr(reinterpret_cast<void*>(&sgemm_), &library) == 0) return "that of Kokkos Kernels";
-  return std::filesystem::weakly_canonical(library.dli_fname).filename();
-#elif defined(KLOSS_HAS_KOKKOS_KERNELS)
+#if defined(KLOSS_HAS_KOKKOS_KERNELS) && !defined(KOKKOSKERNELS_ENABLE_TPL_BLAS)
   return "Kokkos Kernels' own loops";
 #else
-  return "";
+  return sgemm_library();
 #endif
 }
 
 std::unique_ptr<Gemm> make_kokkos_gemm(const Backend& backend) {
+#ifdef KLOSS_HAS_KOKKOS_KERNELS
 #if defined(KLOSS_HAS_DEVICE) && !defined(KOKKOS_ENABLE_CUDA)
   if (backend.memory() == Memory::device)
     return std::make_unique<KokkosGemm<DefaultSpace>>(backend);
 #endif
-  return std::make_unique<KokkosGemm<HostSpace>>(backend);
+  if (backend.space().type() == typeid(HostSpace))
+    return std::make_unique<KokkosGemm<HostSpace>>(backend);
+#endif
+  return make_blas_gemm(backend);
 }
 
 }  // namespace kloss::detail

@@ -172,7 +172,7 @@ class HopperGemm final : public Gemm {
  public:
   explicit HopperGemm(const Backend& backend)
       : Gemm(backend),
-        stream_{static_cast<cudaStream_t>(backend.stream()), backend.multiprocessors()} {}
+        stream_{static_cast<cudaStream_t>(backend.stream()), backend.limits().multiprocessors} {}
 
   std::size_t scratch_bytes(std::size_t block_bytes) const override {
     return std::min<std::size_t>(block_bytes / 8 / spare_bytes, stream_.clusters()) * spare_bytes;

@@ -107,7 +107,7 @@ __global__ __launch_bounds__(Cutlass::MaxThreadsPerBlock,
 class HopperProducer final : public Producer {
  public:
   explicit HopperProducer(const Backend& backend)
-      : stream_{static_cast<cudaStream_t>(backend.stream()), backend.multiprocessors()},
+      : stream_{static_cast<cudaStream_t>(backend.stream()), backend.limits().multiprocessors},
         gemm_(make_hopper_gemm(backend)) {}
 
   const char* name() const override { return "epilogue GEMM by CUTLASS"; }
@@ -176,7 +176,7 @@ std::unique_ptr<Producer> make_hopper_producer(const Backend& backend) {
   int major = 0;
   check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, backend.device()),
              "cudaDeviceGetAttribute");
-  if (major != 9 || backend.multiprocessors() < cluster_size) return nullptr;
+  if (major != 9 || backend.limits().multiprocessors < cluster_size) return nullptr;
   return std::make_unique<HopperProducer>(backend);
 }
 

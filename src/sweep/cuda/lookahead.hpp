@@ -8,13 +8,9 @@
 namespace kloss::detail {
 
 struct Lookahead {
-  /// A nearer slice would not have arrived when its team starts, and a much farther one would have
-  /// been evicted.
-  static constexpr int bytes_ahead = 6 << 20;
-
   int rows;
 
-  explicit Lookahead(const Slicing& slicing)
+  Lookahead(const Slicing& slicing, int bytes_ahead)
       : rows(std::max(1, bytes_ahead / slicing.bytes() / slicing.slices)) {}
 
   static KLOSS_DEVICE_INLINE void prefetch_slice(const Block& block, const Slicing& slicing,

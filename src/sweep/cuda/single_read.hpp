@@ -12,13 +12,13 @@ namespace kloss::detail {
 template <class Variant>
 struct SingleReadJob {
   static constexpr const char* label = "kloss::single_read";
-  static constexpr int teams_per_multiprocessor = 6;  ///< see `slice_bytes`
+  static constexpr int teams_per_multiprocessor = single_read_teams;
   using Columns = StagedSlice<Variant>;
 
   Block general;
   Pass pass;
-  Slicing slicing{general};
-  Lookahead lookahead{slicing};
+  Slicing slicing{general, pass.plan.slice_bytes};
+  Lookahead lookahead{slicing, pass.plan.bytes_ahead};
 
   TeamGrid teams() const {
     return {general.rows * slicing.slices, slicing.team_size(), slicing.bytes()};

@@ -6,6 +6,7 @@ from spack.package import (
     conflicts,
     depends_on,
     extends,
+    requires,
     run_after,
     variant,
     version,
@@ -14,6 +15,14 @@ from spack.package import (
 )
 from spack_repo.builtin.build_systems.cmake import CMakePackage
 from spack_repo.builtin.build_systems.cuda import CudaPackage
+
+# The architectures that Kokkos 4.7 can be built for, and that kloss can use.
+KOKKOS_ARCHITECTURES = (70, 72, 75, 80, 86, 87, 89, 90, 100, 120)
+
+
+def kokkos_for(gpu: int) -> list[str]:
+    """The nearest first. Kokkos takes one architecture, and starts on that GPU and later ones."""
+    return [f"^kokkos cuda_arch={each}" for each in reversed(KOKKOS_ARCHITECTURES) if each <= gpu]
 
 
 class Kloss(CMakePackage, CudaPackage):
@@ -45,25 +54,38 @@ class Kloss(CMakePackage, CudaPackage):
     depends_on("kokkos@4.7.01,5.0.2 +pic cxxstd=20")
     depends_on("kokkos-kernels +blas +shared", when="+kernels")
     depends_on("kokkos-kernels +openmp", when="+kernels +openmp")
+    depends_on("kokkos-kernels +cuda", when="+kernels +cuda")
+    depends_on("blas", when="+kernels")
+    # By default these have one thread.
+    for blas in ("openblas", "blis", "amdblis", "intel-oneapi-mkl"):
+        depends_on(f"{blas} threads=openmp", when=f"+kernels +openmp %[virtuals=blas] {blas}")
     depends_on("kokkos +openmp", when="+openmp")
     depends_on("kokkos ~openmp +serial", when="~openmp")
     depends_on("kokkos ~cuda", when="~cuda")
 
     depends_on("cuda@12.2:", when="+cuda")
-    depends_on("kokkos +cuda +wrapper", when="+cuda")
+    depends_on("kokkos +cuda +wrapper ~cmake_lang", when="+cuda")
     depends_on("cutlass-headers@4", when="+cutlass", type="build")
     depends_on("nccl@2.14:", when="+nccl")
-    conflicts("cuda_arch=none", when="+cuda", msg="Kokkos needs one cuda_arch, such as 90")
+    conflicts("cuda_arch=none", when="+cuda", msg="give your GPUs, as in cuda_arch=80,90")
     for arch in CudaPackage.cuda_arch_values:
         gpu = f"+cuda cuda_arch={arch}"
-        depends_on(f"kokkos {gpu}", when=gpu)
-        depends_on(f"kokkos-kernels {gpu}", when=f"+kernels {gpu}")
-        depends_on(f"nccl {gpu}", when=f"+nccl {gpu}")
-        depends_on(f"py-torch {gpu}", when=f"+python {gpu}", type="run")
+        if not arch.isdigit():
+            conflicts(gpu, msg=f"use cuda_arch={arch[:-1]}; kloss chooses such features itself")
+        elif int(arch) < KOKKOS_ARCHITECTURES[0]:
+            conflicts(gpu, msg=f"kloss needs cuda_arch={KOKKOS_ARCHITECTURES[0]} or later")
+        else:
+            requires(*kokkos_for(int(arch)), when=gpu)
+            depends_on(f"nccl {gpu}", when=f"+nccl {gpu}")
+            depends_on(f"py-torch {gpu}", when=f"+python {gpu}", type="run")
+            # py-torch does not pass its architectures on, and so would go without NCCL.
+            depends_on(f"gloo {gpu}", when=f"+python {gpu}", type="run")
+            depends_on(f"nccl {gpu}", when=f"+python {gpu}", type="run")
 
     extends("python@3.10:", when="+python")
     depends_on("py-nanobind@2.4:", when="+python", type="build")
-    depends_on("py-torch@2.7:", when="+python", type="run")
+    depends_on("py-torch@2.7: +distributed +gloo", when="+python", type="run")
+    depends_on("py-torch +nccl", when="+python +cuda platform=linux", type="run")
     depends_on("py-torch ~cuda", when="+python ~cuda", type="run")
 
     depends_on("mpi", when="+mpi")
@@ -76,6 +98,7 @@ class Kloss(CMakePackage, CudaPackage):
         arguments = [
             self.define("Kokkos_ROOT", spec["kokkos"].prefix),
             self.define("CMAKE_DISABLE_FIND_PACKAGE_KokkosKernels", spec.satisfies("~kernels")),
+            self.define("KLOSS_ALLOW_CPU_ONLY", spec.satisfies("~cuda")),
             self.define("KLOSS_BUILD_TESTS", self.run_tests),
             self.define("KLOSS_ENABLE_NCCL", spec.satisfies("+nccl")),
             self.define("KLOSS_ENABLE_CUTLASS", spec.satisfies("+cutlass")),
@@ -84,6 +107,9 @@ class Kloss(CMakePackage, CudaPackage):
             self.define_from_variant("KLOSS_BUILD_PYTHON", "python"),
             self.define_from_variant("BUILD_SHARED_LIBS", "shared"),
         ]
+        if spec.satisfies("+cuda"):
+            architectures = list(spec.variants["cuda_arch"].value)
+            arguments.append(self.define("KLOSS_CUDA_ARCHITECTURES", architectures))
         if spec.satisfies("+python"):
             arguments.append(self.define("KLOSS_INSTALL_PYTHONDIR", spec["python"].package.platlib))
         return arguments
