@@ -9,7 +9,8 @@ from . import compat as compat
 from . import frameworks as frameworks
 from ._linear import Linear
 from ._losses import Result, cross_entropy, divergence, objective
-from ._models.patch import PatchedForward, patch, unpatch
+from ._models.patch import patch, unpatch
+from ._models.patched_forward import PatchedForward
 from ._runtime.call import MOST_AMONG, MOST_IDS
 from ._runtime.contexts import check
 from ._runtime.errors import ArgumentError

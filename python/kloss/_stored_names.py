@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ._models.patch import PatchedForward
+from ._models.patched_forward import PatchedForward
 from ._shards import Shard
 from ._teachers import TopK
 

@@ -30,7 +30,7 @@ class HeadForward(BoundForward):
     only_passes_on = True  # outside its model's call
 
     def __reduce__(self) -> Any:
-        from .patch import PatchedForward
+        from .patched_forward import PatchedForward
 
         return PatchedForward.of_head, (), self.__getstate__()
 

@@ -42,7 +42,7 @@ class LabelCount:
         if labels is counted:
             return True
         first = labels.storage_offset() - counted.storage_offset()
-        return (
+        return bool(
             labels.untyped_storage().data_ptr() == counted.untyped_storage().data_ptr()
             and labels.dtype == counted.dtype
             and labels.is_contiguous()
