@@ -3,10 +3,10 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
-#include "api/build_facts.hpp"
 #include "api/compact_form.hpp"
 #include "api/engine.hpp"
 #include "api/standalone.hpp"
+#include "backend/build_facts.hpp"
 #include "comm/disagreement.hpp"
 #include "error_reports.hpp"
 #include "group_communicator.hpp"

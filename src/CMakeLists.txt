@@ -14,7 +14,7 @@ if(KLOSS_HAS_CUDA)
   list(JOIN architecture " " architecture)
 endif()
 list(JOIN Kokkos_DEVICES " " back_ends)
-configure_file(api/build_facts.cpp.in build_facts.cpp @ONLY)
+configure_file(backend/build_facts.cpp.in build_facts.cpp @ONLY)
 
 kloss_add_part(kloss_plain ${CMAKE_CURRENT_BINARY_DIR}/build_facts.cpp
   api/call.cpp api/compact_form.cpp api/engine.cpp api/kloss.cpp api/plan.cpp api/skipping.cpp

@@ -1,5 +1,5 @@
-// Instantiates `launch` for every job. Of the small kernels, only this file is compiled with
-// Kokkos.
+// Instantiates `launch` for every job but the sparse head's, so that the code which queues them
+// needs no Kokkos.
 #include "backend/launch.hpp"
 #include "chosen/among.hpp"
 #include "chosen/chosen_terms.hpp"
@@ -9,7 +9,7 @@
 #include "chosen/top_k.hpp"
 #include "linear/deferred_weight.hpp"
 #include "linear/producer/portable_kernels.hpp"
-#include "linear/skipping/partition.hpp"
+#include "linear/skipping/idle_row_jobs.hpp"
 #include "linear/stored/divergence_job.hpp"
 #include "linear/stored/exponential_jobs.hpp"
 #include "linear/stored/gradient_scale.hpp"
@@ -22,6 +22,8 @@
 #include "sweep/host/rows.hpp"
 
 namespace kloss::detail {
+
+static_assert(top_scratch_bytes(most_ids) <= SoloMember::most_scratch_bytes);
 
 template void launch(const Backend&, const PrepareJob&);
 template void launch(const Backend&, const PeersJob&);

@@ -163,8 +163,7 @@ TEST_P(Cuda, AGraphDecidesAtEachReplayWhetherToMakeABlockAgain) {
     expect_results(*problem, reference::evaluate(rounded(*problem, layout)), stored.observe(),
                    layout);
   }
-  EXPECT_EQ(recomputed_blocks(context),
-            context.description().find("epilogue") != std::string::npos ? 2 : 0);
+  EXPECT_EQ(recomputed_blocks(context), has_fused_producer(context) ? 2 : 0);
 }
 
 // 1 + 2^-12 is 1 in TF32.

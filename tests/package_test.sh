@@ -28,7 +28,7 @@ for request in 0.2:0 0.1:0 0.0.1:0 0.99:1 1.0:1; do
     >/dev/null 2>&1 || status=1
   [ $status = "${request#*:}" ] || { echo "find_package(kloss ${request%:*}) gave $status" >&2 && exit 1; }
 done
-[ -n "$(find "$work/moved" -name libkloss_c.so.0.2)" ]
+[ -n "$(find "$work/moved" -name libkloss_c.so.0.3)" ]
 
 # From a copy, so that nothing can be found beside the sources.
 cp -r "$source/examples" "$work"

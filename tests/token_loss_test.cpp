@@ -137,6 +137,10 @@ TEST(TokenLoss, RefusesMistakesByName) {
       stored.call(context);
       return valid(rows);
     });
+    expect_refused("cannot use the same context", [&](const RowRange& rows) {
+      context.use_workspace(nullptr, 0);
+      return valid(rows);
+    });
     stored.outputs.rows.entropy = {};
     expect_refused("gradient.entropy needs that term in outputs.rows",
                    [&](const RowRange& /*rows*/) {

@@ -56,8 +56,8 @@ struct Targets {
   Input class_weights{};             ///< [vocab_size] of float32, adjacent
   std::int64_t ignore_index = -100;  ///< a row with this label is ignored
   /// Whether a Linear's GEMMs leave out ignored rows, and the gradient's GEMMs those whose gradient
-  /// is 0. If unset, they do wherever that needs no wait: on the host, and for bfloat16 on Hopper.
-  /// If true, other calls wait for the device to count the rows.
+  /// is 0. If unset, they do wherever that needs no wait: on the host, and on Hopper for an aligned
+  /// bfloat16 layer with over 256 rows. If true, other calls wait for the device to count the rows.
   std::optional<bool> skip_dropped_rows{};
   /// [rows, K] of int32 or int64: chosen columns, or -1 as padding. It excludes `teacher`.
   Input ids{};

@@ -249,6 +249,7 @@ kloss_status kloss_backward(kloss_context* context, const kloss_source* logits,
                             const float* saved, const kloss_upstream* upstream,
                             const kloss_gradient* gradient);
 
+/* `factor` is a number or one float32. Unlike kloss::rescale, this has no factor for each row. */
 kloss_status kloss_rescale(kloss_context* context, kloss_output gradient, int64_t rows,
                            int64_t columns, kloss_factor factor);
 

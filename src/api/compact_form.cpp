@@ -24,7 +24,7 @@ bool suits_distances(const Request& request, const Call& call, const Resources& 
   const LossSpec& spec = call.block.spec;
   const std::optional<LinearSource>& teacher = call.linear.teacher;
   return request.verb == Verb::forward_backward && resources.communicator == nullptr &&
-         (call.block.rows > most_exact_rows || resources.forces_compact_form) &&
+         (call.block.rows > most_exact_rows || resources.forces_fast_paths) &&
          request.objective.reduction != Reduction::none && !request.outputs.rows.divergence &&
          spec.weights.divergence != 0 && tolerates_rounding(spec.divergence) &&
          !spec.row_temperatures && call.block.columns > 0 &&

@@ -8,11 +8,6 @@ namespace kloss::detail {
 
 namespace {
 
-ProducerKind kind_of(const Producer* producer) {
-  if (producer == nullptr) return ProducerKind::none;
-  return producer->is_fused() ? ProducerKind::fused : ProducerKind::portable;
-}
-
 /// Whether one GEMM writes the weight's whole gradient, with no factor of its own.
 bool can_defer_weight(const Call& call, const Blocking& blocking) {
   const std::optional<Sink>& sink = call.linear.weight_gradient;
@@ -57,9 +52,9 @@ Engine::Engine(const std::any& space, const char* name, const ContextOptions& op
   if (!producer_ && kernels_.run_in_teams()) producer_ = portable();
   if (!options.shard) return;
   const Agreement agreement(*backend_, options.shard->communicator);
-  ranks_.emplace(agreement.set_up(options, kind_of(producer_.get())));
+  ranks_.emplace(agreement.set_up(options, producer_kind()));
   // All ranks must plan alike, so they take the kind of producer that all of them have.
-  if (ranks_->producer != kind_of(producer_.get()))
+  if (ranks_->producer != producer_kind())
     producer_ = ranks_->producer == ProducerKind::portable ? portable() : nullptr;
   backend_->start_side_queue();
   if (options.shard->check_calls) agreement_.emplace(agreement);
@@ -136,7 +131,7 @@ Resources Engine::resources() {
           *gemm_,
           producer_.get(),
           ranks_ ? &ranks_->communicator : nullptr,
-          forces_compact_form_};
+          forces_fast_paths_};
 }
 
 std::optional<std::size_t> Engine::budget() const {
@@ -184,7 +179,7 @@ void Engine::queue(std::string_view verb, Call& call, const Planner::Parts& part
   if (sweeper != nullptr && function == nullptr && call.work.both() &&
       sweeper->reads_once(call.block)) {
     backend_->chains_launches = was_chained_ = true;
-    call.prepare.mailbox = sweeper->mailbox(call.block, call.work);
+    call.prepare.mailbox = sweeper->mailbox(call.block);
     call.finish.polls_statistics = rows.rows > 0;
   }
 
@@ -262,8 +257,23 @@ void Engine::finish_weight(const DeferredWeight& deferred, void* workspace, cons
                gradient.extent[0], value_of(factor));
 }
 
-void Engine::force_compact_form() {
-  forces_compact_form_ = true;
+void Engine::use_workspace(void* memory, std::size_t bytes) {
+  const Scope scope(*this, "use_workspace", false);
+  workspace_.borrow(memory, bytes);
+}
+
+std::size_t Engine::allocated_bytes() {
+  const std::lock_guard lock(mutex_);
+  return workspace_.allocated_bytes();
+}
+
+ProducerKind Engine::producer_kind() const {
+  if (!producer_) return ProducerKind::none;
+  return producer_->is_fused() ? ProducerKind::fused : ProducerKind::portable;
+}
+
+void Engine::force_fast_paths() {
+  forces_fast_paths_ = true;
   for (Plan& stale : plans_) stale = {};
 }
 

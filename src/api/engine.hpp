@@ -48,19 +48,25 @@ class Engine {
   std::size_t dry_run(const std::function<void()>& calls);
 
   void set_budget(std::optional<std::size_t> budget) { budget_ = budget; }
+  void use_workspace(void* memory, std::size_t bytes);
 
-  /// For tests: takes a 16-bit form wherever one serves. All ranks must do the same.
-  void force_compact_form();
-  /// Waits, and returns how many blocks had a row whose exponentials were out of range.
-  std::int64_t recomputed_blocks() const;
+  std::size_t allocated_bytes();
   std::string description() const;
-
-  const Plan& latest_plan(Verb verb) const { return plans_[static_cast<int>(verb)]; }
+  ProducerKind producer_kind() const;
   const ErrorReport& report() const { return report_; }
   Backend& backend() { return *backend_; }
-  SweepKernels& kernels() { return kernels_; }
   Gemm& gemm() { return *gemm_; }
-  Workspace& workspace() { return workspace_; }
+
+  // For tests.
+
+  /// Small calls then take the paths of large ones. They store a 16-bit form wherever one serves,
+  /// skip rows however few there are, and treat no row of a sparse head as long. All ranks must do
+  /// the same.
+  void force_fast_paths();
+  /// Waits, and returns how many blocks had a row whose exponentials were out of range.
+  std::int64_t recomputed_blocks() const;
+  const Plan& latest_plan(Verb verb) const { return plans_[static_cast<int>(verb)]; }
+  SweepKernels& kernels() { return kernels_; }
 
  private:
   class Scope;
@@ -86,7 +92,7 @@ class Engine {
   SweepKernels kernels_;
   std::unique_ptr<Gemm> gemm_;
   std::unique_ptr<Producer> producer_;
-  bool forces_compact_form_ = false;
+  bool forces_fast_paths_ = false;
   std::shared_ptr<void> state_;
   ErrorReport report_;
   Workspace workspace_;

@@ -63,9 +63,7 @@ void Context::check() { Engine::of(*this).check(); }
 
 std::string Context::description() const { return Engine::of(*this).description(); }
 
-std::size_t Context::allocated_bytes() const {
-  return Engine::of(*this).workspace().allocated_bytes();
-}
+std::size_t Context::allocated_bytes() const { return Engine::of(*this).allocated_bytes(); }
 
 std::size_t Context::workspace_bytes(const std::function<void()>& calls) const {
   return Engine::of(*this).dry_run(calls);
@@ -73,7 +71,7 @@ std::size_t Context::workspace_bytes(const std::function<void()>& calls) const {
 
 // NOLINTNEXTLINE(readability-make-member-function-const): it changes later calls
 void Context::use_workspace(void* memory, std::size_t bytes) {
-  Engine::of(*this).workspace().borrow(memory, bytes);
+  Engine::of(*this).use_workspace(memory, bytes);
 }
 
 void forward_backward(Context& context, const Logits& logits, const Targets& targets,

@@ -87,7 +87,7 @@ std::vector<BlockPlanner> Planner::block_planners() const {
       linear.compact_form && (linear.student->is_aligned() || resources_.communicator != nullptr);
   std::vector<BlockPlanner> planners;
   if (is_compact) planners.push_back(block_planner(*linear.compact_form));
-  if (!is_compact || !(linear.student->kept || resources_.forces_compact_form))
+  if (!is_compact || !(linear.student->kept || resources_.forces_fast_paths))
     planners.push_back(block_planner(Form::logits));
   return planners;
 }

@@ -24,7 +24,7 @@ Skipping skipping_of(const Request& request, const Call& call, const Resources& 
       resources.counted_gemm() != nullptr && both_layers([](const LinearSource& layer) {
         return producer_serves(layer.weight.type, layer.features);
       });
-  const bool gains = call.block.rows > LiveRows::granule || resources.forces_compact_form;
+  const bool gains = call.block.rows > LiveRows::granule || resources.forces_fast_paths;
   const Targets& targets = request.targets;
   if (!targets.skip_dropped_rows.value_or(on_host ? linear.student.has_value()
                                                   : suits_counted_gemm && gains)) {
@@ -36,7 +36,7 @@ Skipping skipping_of(const Request& request, const Call& call, const Resources& 
                   .suits_counted_gemm = suits_counted_gemm};
   if (suits_counted_gemm && both_layers([](const auto& layer) { return layer.is_aligned(); })) {
     result.reader = Skipping::device;
-  } else if (on_host || targets.skip_dropped_rows) {
+  } else if (on_host || targets.skip_dropped_rows.value_or(false)) {
     result.reader = Skipping::host;
   }
   return result;

@@ -70,7 +70,7 @@ std::unique_ptr<Backend> make_backend(const std::any& space, const char* name);
 /// Optional constants: `chainable`; `teams_per_multiprocessor`, which limits the kernel's
 /// registers; and `host_only`, whose indices are handed out as threads become free.
 ///
-/// src/launches.cpp instantiates this for every job.
+/// src/launches.cpp and src/linear/sparse/launches.cpp instantiate this.
 template <class Job>
 void launch(const Backend& backend, const Job& job);
 

@@ -48,15 +48,11 @@ struct ListAmongJob {
 
   TeamGrid teams() const { return teams_for_ids(rows, slots, scratch_bytes); }
 
-  KLOSS_INLINE int column_of(std::int64_t id) const {
-    return id >= 0 && id < call.vocab_size ? static_cast<int>(id) : no_column;
-  }
-
   template <class Team>
   KLOSS_INLINE void operator()(const Team& team) const {
     const std::int64_t row = team.league_rank();
     const Vector ids = call.ids.row(row);
-    const int own_label = column_of(labels.integer(row));
+    const int own_label = call.column_of(labels.integer(row));
     auto* const counter = static_cast<int*>(team.take_scratch(scratch_bytes));
     int* const keys = counter + 1;
     if (team.team_rank() == 0) *counter = 0;
@@ -64,7 +60,7 @@ struct ListAmongJob {
     // The keys are sorted next, so it does not matter in which order they arrive.
     const Given given = team.reduce(slots, Given{}, [&](int slot, Given& part) {
       const std::int64_t id = ids.integer(slot);
-      const int column = column_of(id);
+      const int column = call.column_of(id);
       const bool is_other = column != no_column && column != own_label;
       if (is_other) keys[team.increment(counter)] = column;
       Given::join(part,

@@ -24,6 +24,11 @@ struct ChosenCall {
   /// Whether the softmax runs over the chosen columns alone. That is so with `among`, and if
   /// nothing is asked for but a divergence whose tail is `renormalize`.
   bool restricts = false;
+
+  /// `no_column` for padding, and for a bad id.
+  KLOSS_INLINE int column_of(std::int64_t id) const {
+    return id >= 0 && id < vocab_size ? static_cast<int>(id) : no_column;
+  }
 };
 
 /// Each row's ids in rising order, indexed by the caller's rows. An *entry* is an index into the

@@ -51,13 +51,12 @@ void ChosenSteps::gather(const Block& block) const {
 
 Parts ChosenSteps::restricted_round(const Block& block, std::uint32_t* words) const {
   launch(backend_, RestrictedRoundJob{block, words});
-  return {block.spec, Fields::first_round, words, 1,
-          block.rows * word_count(block.spec, Fields::first_round)};
+  return Parts::of(block, Fields::first_round, words, 1);
 }
 
 void ChosenSteps::after_first_round(const Block& block, const RowMemory& rows, BlockPlace place,
                                     const Tiles& tiles) const {
-  if (has_top_k()) {
+  if (finds_top_k()) {
     const int rank = communicator_ != nullptr ? communicator_->rank() : 0;
     Block student = block;
     remove_teacher(student.spec);
@@ -77,14 +76,14 @@ void ChosenSteps::exchange(const Block& block) const {
     communicator_->all_reduce(backend_.fork(), block.chosen.logits, block.rows * call_.count);
     backend_.join();
   }
-  if (has_top_k())
+  if (finds_top_k())
     communicator_->all_gather(backend_, best_, block.rows * call_.top_count * sizeof(SortKey));
 }
 
 void ChosenSteps::compute_terms(const Block& block, const RowMemory& rows) const {
   if (has_ids() && !call_.is_among)
     launch(backend_, ChosenTermsJob{call_, memory_, block, rows, gradients_});
-  if (has_top_k()) launch(backend_, WriteTopJob{call_, block, rows.statistics, best_, ranks()});
+  if (finds_top_k()) launch(backend_, WriteTopJob{call_, block, rows.statistics, best_, ranks()});
 }
 
 void ChosenSteps::differentiate(const Block& block, const RowMemory& rows) const {

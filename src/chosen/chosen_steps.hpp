@@ -31,7 +31,7 @@ class ChosenSteps {
   const float* gradients() const { return gradients_; }
   const Matrix& ids() const { return call_.ids; }
   /// A top-k needs the logits to be stored.
-  bool has_top_k() const { return call_.top_count > 0; }
+  bool finds_top_k() const { return call_.top_count > 0; }
   /// Whether the block's gradient must wait for `compute_terms`, which rules out a single read.
   bool delays_gradient(const Block& block) const;
 

@@ -47,8 +47,7 @@ struct SortIdsJob {
     auto* const keys = static_cast<SortKey*>(team.take_scratch(scratch_bytes));
     for (int slot = team.team_rank(); slot < key_count; slot += team.team_size()) {
       const std::int64_t id = slot < call.count ? ids.integer(slot) : padding_id;
-      const bool inside = id >= 0 && id < call.vocab_size;
-      keys[slot] = sort_key(inside ? static_cast<int>(id) : no_column, slot);
+      keys[slot] = sort_key(call.column_of(id), slot);
     }
     sort_in_team(team, keys, key_count);
 

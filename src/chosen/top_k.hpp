@@ -11,12 +11,12 @@
 namespace kloss::detail {
 
 /// The keys that a team holds between sorts. With fewer than 512, a small k would sort too often.
-inline int top_capacity(int count) {
+constexpr int top_capacity(int count) {
   return std::max(512, 2 * static_cast<int>(std::bit_ceil(static_cast<unsigned>(count))));
 }
 
 /// Room for a LeastKeys, followed by a list of `count` tiles.
-inline int top_scratch_bytes(int count) {
+constexpr int top_scratch_bytes(int count) {
   return (top_capacity(count) + 1 + divide_up(count, 2)) * static_cast<int>(sizeof(SortKey));
 }
 

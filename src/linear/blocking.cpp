@@ -21,13 +21,13 @@ constexpr double per_byte_of_sums = 100;
 constexpr double collective = 200;
 /// Moving one byte for each logit adds this, divided by the hidden size.
 constexpr double per_byte_of_logits = 100;
-/// The portable producer writes and reads 4 bytes for each logit. The further 0.1 breaks the tie
-/// with a block of float32 logits, in favour of that block.
-constexpr double tile_bytes = 8.1;
-/// In whole rows, the fused producer's tiles are merged in an order that no batch changes. A row's
-/// bits are worth this much.
+/// For each logit, the portable producer writes 4 bytes to a float32 tile, and reads them back. Its
+/// exponentials then cost as much as a block of float32 logits, so 0.1 more lets that block win.
+constexpr double portable_tile_traffic = 8.1;
+/// With whole rows in a block, the fused producer gives a row the same bits in any batch. Several
+/// blocks of columns lose that, so they must save this much to be chosen.
 constexpr double same_bits = 0.2;
-/// A CPU does about a tenth of the arithmetic in the time that it moves a byte.
+/// Compared with its GEMMs, memory traffic costs a CPU about a tenth of what it costs a GPU.
 constexpr double host_share = 0.1;
 
 }  // namespace
@@ -127,7 +127,7 @@ Blocking BlockPlanner::widened(Blocking blocking, std::size_t budget) const {
 }
 
 double BlockPlanner::bytes_per_logit() const {
-  const auto tile = [&] { return resources_.producer->is_fused() ? 0 : tile_bytes; };
+  const auto tile = [&] { return resources_.producer->is_fused() ? 0 : portable_tile_traffic; };
   switch (form_) {
     case Form::logits:
       return 2 + 2 * size_of(call_.student ? call_.student->logit_type : Type::float32);

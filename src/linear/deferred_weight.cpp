@@ -22,7 +22,7 @@ void DeferredWeight::run(const Resources& resources, SharedState* state, char* m
       .run(now, {static_cast<char*>(moved(scratch.data())), scratch.size()});
   launch(backend,
          CopyJob{{gradient}, {gradient}, now.rows, now.columns, {{&state->unusable_factor}}});
-  launch(backend, CopyJob::fill({gradient.from(now.rows)}, rows - now.rows, now.columns, 0));
+  launch(backend, CopyJob::zeros({gradient.from(now.rows)}, rows - now.rows, now.columns));
 }
 
 }  // namespace kloss::detail

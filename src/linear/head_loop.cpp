@@ -38,8 +38,8 @@ void HeadLoop::run(const Block& whole, const RowMemory& memory) const {
     layer_->finish(whole, all);
   } else if (work.gradient && !whole.accumulate) {
     // The student's logits are stored, and their padding columns need zeros.
-    launch(setup_.resources.backend, CopyJob::fill({whole.gradient.from(0, whole.columns)},
-                                                   whole.rows, whole.width - whole.columns, 0));
+    launch(setup_.resources.backend, CopyJob::zeros({whole.gradient.from(0, whole.columns)},
+                                                    whole.rows, whole.width - whole.columns));
   }
 }
 

@@ -133,7 +133,7 @@ void LayerGradient::finish(const Block& whole, const RowGroup& all) const {
   const std::int64_t padding = whole.width - whole.columns;
   const auto clear = [&](const Sink& sink, const Rows& part, std::int64_t rows,
                          std::int64_t columns) {
-    if (!sink.accumulate) launch(backend_, CopyJob::fill(part, rows, columns, 0));
+    if (!sink.accumulate) launch(backend_, CopyJob::zeros(part, rows, columns));
   };
   hidden_.finish(all);
   if (const auto& sink = call_.weight_gradient) {

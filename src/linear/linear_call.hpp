@@ -94,7 +94,7 @@ struct Resources {
   const Gemm& gemm;
   const Producer* producer;    ///< null for the host's vector kernels, which need none
   Communicator* communicator;  ///< null unless the vocabulary is sharded
-  bool forces_compact_form;    ///< for tests, whose calls are too small to gain from a fast path
+  bool forces_fast_paths;      ///< for tests, whose calls are too small to gain from a fast path
 
   const Gemm* counted_gemm() const {
     return producer != nullptr ? producer->counted_gemm() : nullptr;

@@ -40,8 +40,8 @@ struct CopyJob {
   const int* places = nullptr;
   LiveRows live{};
 
-  static CopyJob fill(const Rows& target, std::int64_t rows, std::int64_t columns, double value) {
-    return {{}, target, rows, columns, {.constant = value}};
+  static CopyJob zeros(const Rows& target, std::int64_t rows, std::int64_t columns) {
+    return {{}, target, rows, columns, {.constant = 0}};
   }
 
   KLOSS_INLINE std::int64_t pieces_per_row() const { return divide_up(columns, piece); }

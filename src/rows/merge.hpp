@@ -1,6 +1,7 @@
 // The kernels that merge the parts of each row: its slices or tiles, its blocks, and its shards.
 #pragma once
 
+#include "rows/block.hpp"
 #include "rows/row_memory.hpp"
 
 namespace kloss::detail {
@@ -12,6 +13,11 @@ struct Parts {
   const std::uint32_t* words;
   int count;
   std::int64_t stride;
+
+  /// `count` parts for each of the block's rows, packed one part after another.
+  static Parts of(const Block& block, Fields round, const std::uint32_t* words, int count) {
+    return {block.spec, round, words, count, block.rows * word_count(block.spec, round)};
+  }
 
   KLOSS_INLINE Statistics<float> at(int index, std::int64_t row) const {
     Statistics<float> part;

@@ -1,4 +1,5 @@
-# The team kernels. The host runs them only in tests, and would take minutes to optimise them fully.
+# The team kernels, and the portable producer's. The host runs them only in tests, and would take
+# minutes to optimise them fully.
 # nvcc applies this level to host code alone; other compilers for devices would not.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" OR NOT Kokkos_DEVICES MATCHES "CUDA|HIP|SYCL")
   string(REPLACE -O3 -O1 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")

@@ -15,8 +15,8 @@ bool Sweeper::reads_once(const Block& block) const {
   return !merger_.is_sharded() && kernels_.can_read_once(block) && !chosen_.delays_gradient(block);
 }
 
-Mailbox Sweeper::mailbox(const Block& block, Work work) const {
-  if (!work.both() || !reads_once(block)) return {};
+Mailbox Sweeper::mailbox(const Block& block) const {
+  if (!reads_once(block)) return {};
   return {words_, kernels_.mailbox_words(block), word_count(block.spec, Fields::all)};
 }
 
@@ -34,10 +34,9 @@ void Sweeper::run(const Block& block, const RowMemory& rows, Work work) const {
 }
 
 void Sweeper::run_alone(const Block& block, const RowMemory& rows) const {
-  constexpr Work both{true, true};
-  const Mailbox words = mailbox(block, both);
+  const Mailbox words = mailbox(block);
   kernels_.backend().fill(words.words, words.count * sizeof blank_word, blank_word & 0xff);
-  run(block, rows, both);
+  run(block, rows, {.statistics = true, .gradient = true});
 }
 
 void Sweeper::round(const Block& block, Pass::Kind kind, const RowMemory& rows,
@@ -51,8 +50,7 @@ void Sweeper::round(const Block& block, Pass::Kind kind, const RowMemory& rows,
 
 Parts Sweeper::sweep(const Block& block, const Pass& pass) const {
   kernels_.run(block, pass);
-  return {block.spec, pass.round(), words_, kernels_.slices(block),
-          block.rows * word_count(block.spec, pass.round())};
+  return Parts::of(block, pass.round(), words_, kernels_.slices(block));
 }
 
 void Sweeper::before_gradient(const Block& block, const RowMemory& rows, Work work) const {
@@ -65,7 +63,7 @@ void Sweeper::gradient(const Block& block, const RowMemory& rows) const {
   if (!chosen_.restricts()) {
     kernels_.run(block, {Pass::gradient, rows.statistics, words_});
   } else if (!block.accumulate) {
-    launch(kernels_.backend(), CopyJob::fill({block.gradient}, block.rows, block.width, 0));
+    launch(kernels_.backend(), CopyJob::zeros({block.gradient}, block.rows, block.width));
   }
   chosen_.scatter(block);
 }

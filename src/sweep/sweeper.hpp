@@ -18,7 +18,7 @@ class Sweeper {
   /// logits before it writes any of that row's gradient.
   bool reads_once(const Block& block) const;
   /// The words that must be blank before `run`.
-  Mailbox mailbox(const Block& block, Work work) const;
+  Mailbox mailbox(const Block& block) const;
   void run(const Block& block, const RowMemory& rows, Work work) const;
   /// Both kinds of work, where no `prepare` has blanked the mailbox.
   void run_alone(const Block& block, const RowMemory& rows) const;

@@ -164,7 +164,7 @@ struct Variants {
   template <class Student, class Use>
   static void choose(const Block& block, Use use) {
     const unsigned needed = features_of(block);
-    (attempt<Student, kServed>(block, needed, use) || ...);
+    if (!(attempt<Student, kServed>(block, needed, use) || ...)) unreachable();
   }
 
  private:

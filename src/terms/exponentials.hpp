@@ -10,8 +10,8 @@
 
 namespace kloss::detail {
 
-/// r is at most one of the row's logits, so the maximum is never below it. Dividing by 2^17 leaves
-/// more of float32's range for maxima above r.
+/// r does not exceed the logit that it was computed from, so a row's maximum is at least r.
+/// Dividing by 2^17 leaves more of float32's range for maxima above r.
 inline constexpr float headroom_bits = 17;
 
 /// (u(x) - u(other)) / ln 2.

@@ -7,7 +7,11 @@ namespace kloss::test {
 void fit_out(Context& context, const Place& place) {
   detail::Engine& engine = detail::Engine::of(context);
   engine.kernels().host_team_size = place.host_team_size;
-  if (place.forces_compact_form) engine.force_compact_form();
+  if (place.forces_fast_paths) engine.force_fast_paths();
+}
+
+bool has_fused_producer(const Context& context) {
+  return detail::Engine::of(context).producer_kind() == detail::ProducerKind::fused;
 }
 
 std::pair<std::int64_t, std::int64_t> block_shape(const Context& context) {

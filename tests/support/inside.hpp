@@ -8,6 +8,9 @@ namespace kloss::test {
 /// Gives the context the place's team size, and its choice of form.
 void fit_out(Context& context, const Place& place);
 
+/// Whether the context has Hopper's epilogue GEMM.
+bool has_fused_producer(const Context& context);
+
 /// The rows and columns of a block in the latest `forward_backward`.
 std::pair<std::int64_t, std::int64_t> block_shape(const Context& context);
 

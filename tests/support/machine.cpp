@@ -51,9 +51,8 @@ const std::vector<Place>& producer_places() {
   static const std::vector<Place> all = [] {
     std::vector<Place> list;
     for (Place place : places()) {
-      place.forces_compact_form = true;
-      place.has_fused_producer =
-          make_context(place).description().find("epilogue") != std::string::npos;
+      place.forces_fast_paths = true;
+      place.has_fused_producer = has_fused_producer(make_context(place));
       if (place.has_fused_producer || place.schedule == Schedule::portable) list.push_back(place);
     }
     return list;

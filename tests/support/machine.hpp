@@ -16,7 +16,7 @@ struct Place {
   Memory memory;
   Schedule schedule;
   int host_team_size = 1;
-  bool forces_compact_form = false;  ///< even where float32 logits would be faster
+  bool forces_fast_paths = false;  ///< even where float32 logits would be faster
   bool has_fused_producer = false;
 };
 

@@ -7,7 +7,7 @@
 #include <mutex>
 #include <utility>
 
-#include "api/build_facts.hpp"
+#include "backend/build_facts.hpp"
 #include "backend/cuda/status.hpp"
 #include "backend/gpu_code.hpp"
 

@@ -21,6 +21,8 @@ class BlasGemm final : public StagedGemm {
   using StagedGemm::StagedGemm;
 
   void start() override {
+    if (backend_.memory() != Memory::host)
+      throw std::invalid_argument("kloss: a Linear on this device needs Kokkos Kernels");
     if (sgemm != nullptr) return;
     throw std::invalid_argument(
         "kloss: a Linear on the host needs Kokkos Kernels or a BLAS, and has neither. Put it on "

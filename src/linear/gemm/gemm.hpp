@@ -64,7 +64,7 @@ class Gemm {
     if (observer) observer(product);
     if (product.inner > 0) return multiply(product, scratch);
     if (product.accumulate) return;
-    launch(backend_, CopyJob::fill({product.result}, product.rows, product.columns, 0));
+    launch(backend_, CopyJob::zeros({product.result}, product.rows, product.columns));
   }
 
   /// Writes a block of the layer's logits to `target`, by way of `unrounded`. That is `target`
@@ -94,7 +94,7 @@ class Gemm {
   /// Does any set-up that allocates or may fail. It runs before a call writes anything.
   virtual void start() {}
 
-  /// For tests: sees each product.
+  /// For tests: sees each product of this Gemm. Hopper's counted Gemm is another object.
   std::function<void(const Product&)> observer;
 
  protected:

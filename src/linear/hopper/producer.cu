@@ -50,6 +50,8 @@ using Chosen = Variant<float, feature::common_chosen>;
 using Uncapped = Variant<float, feature::common_labels | feature::argmax | feature::rare>;
 using General = Variant<float, (feature::any_labels & ~feature::softening) | feature::storing>;
 
+static_assert(cluster_size * hopper_tile_rows <= LiveRows::granule);
+
 template <class Variant, Leaves kLeaves, class Store>
 class Epilogue : public Store {
  public:
@@ -73,8 +75,8 @@ class Epilogue : public Store {
                                         auto shape, Tile tile, auto place, auto accumulators,
                                         auto mma, int thread, auto& shared) {
     Block block = Variant::narrow(production_.block);
-    // Each of these constants removes a branch from every chunk. The minimal variants come in an
-    // order in which each gets only the blocks that need all that it serves.
+    // Fix these options, so that the compiler drops their branches. Setting `entropy` or `argmax`
+    // to true is safe only because `run` lists the variants without them first.
     block.spec.student.shares_reciprocals = false;
     if constexpr (Variant::is_minimal) {
       block.spec.entropy = Variant::serves(feature::entropy);
@@ -140,8 +142,10 @@ class HopperProducer final : public Producer {
   void launch_first(const Production& production) const {
     const unsigned needed =
         features_of(production.block) | (production.logits.data != nullptr ? feature::storing : 0);
-    ((Variants::serves(needed) && (launch<Kernel<Variants, kLeaves, Stored>>(production), true)) ||
-     ...);
+    const bool launched = ((Variants::serves(needed) &&
+                            (launch<Kernel<Variants, kLeaves, Stored>>(production), true)) ||
+                           ...);
+    if (!launched) unreachable();
   }
 
   template <class Cutlass>

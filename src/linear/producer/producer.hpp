@@ -57,7 +57,7 @@ class Producer {
   virtual const char* name() const = 0;
   /// Whether the terms run inside the GEMM. Only such a GEMM can be told by the device not to run.
   virtual bool is_fused() const = 0;
-  /// Its companion, which also reads its rows' count on the device, or null.
+  /// A Gemm that reads the count of live rows on the device, or null if this producer has none.
   virtual const Gemm* counted_gemm() const { return nullptr; }
   virtual Tiling tiling(const LayerBlock& layer, std::int64_t rows, std::int64_t columns) const = 0;
   /// The block is not empty.

@@ -43,8 +43,7 @@ void TileRunner::run(Production production) const {
 }
 
 Parts TileRunner::parts(const Block& block) const {
-  return {block.spec, Fields::first_round, words_, divide_up(block.columns, tiling_.columns),
-          block.rows * word_count(block.spec, Fields::first_round)};
+  return Parts::of(block, Fields::first_round, words_, divide_up(block.columns, tiling_.columns));
 }
 
 void TileRunner::merge(const Block& block, const RowMemory& rows, BlockPlace place) const {

@@ -1,5 +1,7 @@
 #include "linear/skipping/idle_rows.hpp"
 
+#include "linear/skipping/idle_row_jobs.hpp"
+
 namespace kloss::detail {
 
 IdleRows::IdleRows(const Backend& backend, const Skipping& skipping, const LossSpec& spec,

@@ -40,7 +40,8 @@ LongRows::LongRows(const HeadSetup& setup, int most_entries, const Matrix& hidde
 
 RowGroup LongRows::for_each_step(const Block& whole, const RowMemory& memory, bool for_gradient,
                                  const std::function<void(const Step&)>& use) const {
-  // Sums in the workspace must be written even if no row is long.
+  // The float32 weight sums and the bias sums are read later, so one GEMM must write them even if
+  // no row is long.
   const bool writes = for_gradient && (setup_.blocking.wide_weight_gradient || call_.bias_gradient);
   rows_.put_first(IsLongRow{whole, memory, most_entries_, for_gradient, tasks_}, writes);
   RowMemory ordered = memory;

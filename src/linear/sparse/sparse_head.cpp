@@ -16,7 +16,8 @@ std::int64_t column_cost(const Resources& resources) {
   return resources.backend.memory() == Memory::host ? host_column_cost : device_column_cost;
 }
 
-/// Unless the GEMMs skip rows, they compute all of them anyway.
+/// The most entries in a row that is not long. Without blocks, no row is long. If the GEMMs cannot
+/// skip rows, they cover all rows anyway, so every row is long.
 int most_entries(const HeadSetup& setup) {
   if (setup.blocking.rows == 0) return setup.chosen.count();
   if (!setup.call.skipping.ignored_rows) return 0;
@@ -33,9 +34,9 @@ bool SparseHead::can_number(const Block& shape, const LinearCall& call, const Ch
 
 bool SparseHead::has_long_rows(const Resources& resources, const LinearCall& call,
                                const ChosenCall& chosen) {
-  // If all rows must go the same way, their lists are taken to be half padding.
+  // Without skipping, all rows are long or none is. Assume then that half of each list is padding.
   const std::int64_t entries = call.skipping.ignored_rows ? chosen.count : chosen.count / 2;
-  return !resources.forces_compact_form && entries * column_cost(resources) > chosen.vocab_size;
+  return !resources.forces_fast_paths && entries * column_cost(resources) > chosen.vocab_size;
 }
 
 SparseHead::SparseHead(const HeadSetup& setup, Arena& arena)

@@ -12,14 +12,16 @@ namespace kloss::detail {
 
 inline constexpr int halves_per_access = wide_bytes / sizeof(bfloat16);
 
-/// Computes each row's reference logit by a dot product, and clears `out_of_range`. The reference
-/// only sets the scale of what is stored, so it may be inexact. It is lowered by a margin, so that
-/// it never exceeds the logit that the GEMM computes for the same column.
+/// Computes each row's reference logit r (terms/exponentials.hpp) as the dot product of its hidden
+/// state with one row of the weight, and clears `out_of_range`. r only sets the scale of the stored
+/// exponentials, so it may be inexact. But it must not exceed the logit that the GEMM computes for
+/// that column, so two margins are subtracted.
 struct ReferenceJob {
   static constexpr const char* label = "kloss::references";
 
-  /// These shares of the magnitudes cover the errors of the two sums, and the rounding of logits.
+  /// Times each product's magnitude, this covers the float32 errors of this sum and the GEMM's.
   static constexpr float sum_margin = 0x1p-12F;
+  /// Times the logit's magnitude, this covers `round_logits`.
   static constexpr float rounding_margin = 0x1p-7F;
 
   Block block;
@@ -89,8 +91,9 @@ struct Exponentials {
   }
 };
 
-/// The portable producer may have stored each tile of a row at a scale of its own. This multiplies
-/// each tile by a power of two, so that the whole row has one scale.
+/// The portable producer stores a tile before it knows the row's maximum. So it may have scaled the
+/// tile into range by a power of two of the tile's own. This multiplies each tile of such a row by
+/// another power of two, so that the whole row has one scale. Other rows return at once.
 struct RebaseJob {
   static constexpr const char* label = "kloss::rebase";
 

@@ -21,13 +21,14 @@ class ExponentialForm final : public StoredForm {
                                             setup.call.can_store_exponentials(setup.shape.spec))) {
     const std::int64_t rows = setup.blocking.rows;
     const bool whole_rows = setup.has_whole_rows();
-    if (setup.chosen.has_top_k()) logits_ = take_block(arena, setup.blocking, Type::float32);
+    if (setup.chosen.finds_top_k()) logits_ = take_block(arena, setup.blocking, Type::float32);
     references_ = arena.take<float>(has_exponentials_ ? rows : 0);
     if (setup.work.gradient) {
       factors_ = arena.take<float>(has_exponentials_ ? rows : 0);
       if (!student_.kept) exponentials_ = take_block(arena, setup.blocking, Type::bfloat16);
     }
-    // A later block's production needs the hidden states again, and the portable one its tiles.
+    // With several blocks of columns, the next block needs the copy of the hidden states again. So
+    // it comes before the memory that the gradient's GEMMs reuse.
     if (!whole_rows) hidden_.emplace(setup, setup.call.student, arena);
     const Arena before_tiles = arena;
     // The portable producer needs its tiles' statistics whenever it stores exponentials.

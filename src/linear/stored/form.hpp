@@ -35,9 +35,9 @@ class StoredForm {
  protected:
   const Backend& backend() const { return setup_.resources.backend; }
 
-  /// Takes the GradientMemory from `later`. That is a copy of `arena` from before it gave out the
-  /// memory that is free while the gradient's GEMMs run.
-  /// Unless it `shares_rows`, only the scratch is taken from there.
+  /// Takes the GradientMemory so that it overlaps memory that is unused while the gradient's GEMMs
+  /// run. `later` is a copy of `arena` from before that memory was taken. If `shares_rows` is
+  /// false, only the scratch overlaps it.
   void take_gradient_memory(Arena& arena, Arena later, Type block_type, bool shares_rows = true) {
     memory_.scratch = setup_.take_scratch(later, block_type);
     if (!shares_rows) later.cover(arena);

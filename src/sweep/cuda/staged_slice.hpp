@@ -75,7 +75,8 @@ class StagedSlice : Slice<typename Variant::Student> {
         if (column != label) logit(column) = Student(-infinity);
       });
     }
-    // The search for the maximum of a teacher of another size gives that chunk to another thread.
+    // If the teacher's elements have another size, `maximum` gives the label's chunk to another
+    // thread, which must see the -inf.
     const bool shares_label =
         spec_.has_teacher() && size_of(block_.teacher.type) != sizeof(Student);
     if (spec_.sums_tail || (has_label && shares_label)) CudaTeam::barrier();
@@ -171,7 +172,7 @@ class StagedSlice : Slice<typename Variant::Student> {
       Chunk<Lanes> chunk = load(offset);
       if (round == Fields::first_round) chunk.holes = set_aside.lanes_in(chunk);
       const Lanes for_gradient = accumulator.add(chunk, sums).teacher;
-      // Such a variant's teacher is stored in the student's type.
+      // A variant that overwrites the teacher serves only a teacher of the student's type.
       if (Variant::overwrites_teacher && round == Fields::second_round)
         keep_wide(teacher_ + offset * sizeof(Student), pack<Student>(for_gradient));
     });
@@ -250,8 +251,9 @@ class StagedSlice : Slice<typename Variant::Student> {
   KLOSS_DEVICE_INLINE float maximum(const char* scratch, const RunOrigins& runs,
                                     const LogitMap& map) const {
     if (runs.values != nullptr) {
-      // A run's maximum may be the label's logit, or lie in the next slice. The divergence needs no
-      // better, and the student's own terms do not come from distances.
+      // The runs' origins bound the maximum without reading the slice. That bound may come from the
+      // label or from the next slice. Any nearby bound serves the divergence, and the student's own
+      // terms come from the producer.
       float highest = map.floor;
       for (int run = runs.run_of(begin_) + CudaTeam::rank();
            run <= runs.run_of(begin_ + length_ - 1); run += CudaTeam::size())
