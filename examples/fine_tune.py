@@ -104,7 +104,7 @@ def logits_of(model: Any, batch: Tensor) -> Tensor:
 def save_top_k(batches: Tensor, device: str, file: Path) -> None:
     teacher = kloss.patch(load(TEACHER, device))
     found = [kloss.top_k(logits_of(teacher, each.to(device)), TOP) for each in batches]
-    torch.save([(each.ids.int().cpu(), each.log_probs.cpu()) for each in found], file)
+    torch.save([each.to("cpu") for each in found], file)
 
 
 def train(with_kloss: bool, task: str, batches: Tensor, device: str, file: Path) -> Run:
@@ -122,7 +122,7 @@ def train(with_kloss: bool, task: str, batches: Tensor, device: str, file: Path)
             inputs = batch[:, :-1].contiguous()
             loss = student(input_ids=inputs, labels=inputs).loss
         else:
-            taught = kloss.TopK(*saved[step]) if saved else logits_of(teacher, batch)
+            taught = saved[step] if saved else logits_of(teacher, batch)
             loss = distil(logits_of(student, batch), taught, batch[:, 1:])
         loss.backward()
         optimiser.step()

@@ -73,11 +73,9 @@ def train(loss_of: Loss, student: Any, other: Any, batches: Tensor) -> list[floa
 def evaluate(model: Any, batches: Tensor) -> list[float]:
     losses, hits = [], []
     for ids in batches:
-        # docs: begin
         outputs = model(ids, labels=ids)
         losses.append(outputs.loss)
         hits.append(outputs.logits[:, :-1].argmax(-1) == ids[:, 1:])
-        # docs: end
     return [torch.stack(losses).mean().exp().item(), torch.cat(hits).float().mean().item()]
 
 

@@ -208,6 +208,8 @@ def objective(
         raise ValueError("kloss: kind, teacher_transform and teacher_gradient need a teacher")
     else:
         _warn_if_set("divergence_weight", divergence_weight, (1, 0), "teacher")
+    rows = [rows] if isinstance(rows, str) else rows
+    reduced = [reduced] if isinstance(reduced, str) else reduced
     if "log_probs" in rows and ids is None and not isinstance(teacher, TopK):
         raise ValueError("kloss: the rows' log_probs need ids")
     if ids is not None:

@@ -1,4 +1,4 @@
-"""Lets pickles of kloss 0.2 open, which name private modules that no longer exist."""
+"""Lets pickles of kloss 0.2 open, which name the private modules that its classes were in."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ from typing import Any
 
 import torch
 
+from . import _losses
+from ._linear import Linear
 from ._models.patched_forward import PatchedForward
+from ._scores import Scores, TokenTerms
 from ._shards import Shard
-from ._teachers import TopK
+from ._teachers import Probabilities, TopK, Transform
 
 
 def _shard_from(*state: Any) -> Shard:
@@ -20,12 +23,14 @@ def _shard_from(*state: Any) -> Shard:
 
 
 _OLD_MODULES: dict[str, dict[str, Any]] = {
-    "kloss._arguments": {"TopK": TopK},
+    "kloss._arguments": {each.__name__: each for each in (Linear, Probabilities, TopK, Transform)},
+    "kloss._chosen": {"Scores": Scores},
     "kloss._patch": {"_Forward": PatchedForward, "_State": types.SimpleNamespace},
     "kloss._shard": {"_find_again": _shard_from},
 }
 for _name, _members in _OLD_MODULES.items():
     sys.modules[_name] = types.ModuleType(_name)
     vars(sys.modules[_name]).update(_members)
+vars(_losses)["TokenTerms"] = TokenTerms
 
 torch.serialization.add_safe_globals([(TopK, "kloss._arguments.TopK")])

@@ -77,6 +77,8 @@ def test_score_gives_only_what_is_asked_for_and_zeros_for_dropped_rows(device):
     found.log_probs.sum().backward()
     assert not found.log_probs[1].any() and not x.grad[1].any() and x.grad[0].all()
     assert kloss.score(x, ids % 7, extras="entropy").entropy.shape == (3,)
+    named = kloss.objective(x, rows="entropy", reduced="z_loss")
+    assert (list(named.rows), list(named.reduced)) == (["entropy"], ["z_loss"])
     with pytest.raises(dataclasses.FrozenInstanceError):
         found.entropy = found.log_sum_exp
 

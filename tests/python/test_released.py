@@ -52,6 +52,17 @@ def test_a_top_k_that_0_2_saved_opens_whole(weights_only):
     assert top.log_probs.tolist() == [[-0.5, -2.0], [-0.25, 0.0]]
 
 
+def test_the_other_values_that_0_2_saved_open_whole():
+    saved = torch.load(RELEASED / "values.pt", weights_only=False)
+    head, teacher, transform, scores, result = saved
+    kinds = [kloss.Linear, kloss.Probabilities, kloss.Transform, kloss.Scores, kloss.TokenLoss]
+    assert [type(each) for each in saved] == kinds
+    assert (transform.scale, transform.softcap, transform.temperature) == (2, 30, 0.5)
+    assert (scores.log_probs.tolist(), result.terms.entropy.tolist()) == ([[-1]], [3])
+    expected = F.cross_entropy(head.hidden @ head.weight.T, teacher.values)
+    assert_close(kloss.divergence(head, teacher, "cross_entropy"), expected)
+
+
 def test_a_model_that_0_2_patched_is_still_patched():
     model = torch.load(RELEASED / "patched_model.pt", weights_only=False)
     hidden, labels = torch.randn(1, 5, 4), torch.randint(9, (1, 5))

@@ -90,15 +90,15 @@ def gather(logits: Deferred, dim: Any, index: Tensor, *, sparse_grad: bool = Fal
 
 
 def argmax(logits: Deferred, dim: Any = None, keepdim: bool = False) -> Any:
-    """Unless a bias is added later, the logits are rounded as the head's own would be. Ties then
-    fall the same way, but for those that a later 16-bit scale or cap would make."""
+    """Rounds the logits as the head would, so that ties break as in the unpatched model. It cannot
+    imitate the rounding of a bias, scale or cap that the model applies after the head."""
     if not logits.is_last(dim):
         return NotImplemented
 
-    is_plain = not any(step.method == "add" for step in logits.tape.steps)
+    rounds = not any(step.method == "add" for step in logits.tape.steps)
 
     def rounded(layer: Linear, labels: Tensor, **options: Any) -> Tensor:
-        return token_terms(replace(layer, round_logits=is_plain), labels, **options).argmax
+        return token_terms(replace(layer, round_logits=rounds), labels, **options).argmax
 
     with torch.no_grad():
         labels = logits.layer.hidden.new_zeros(logits.shape[:-1], dtype=torch.int64)

@@ -209,7 +209,8 @@ def _cannot_follow(what: str) -> str:
 
 
 def _expect_link_to_hold(logits: LazyLogits) -> None:
-    """The gradient of this use will take the link, and bypass the materialized logits."""
+    """Refuses logits that were hooked or changed after they were materialized. This use's gradient
+    goes straight to the head, and would miss that."""
     deferred, values = logits.deferred, logits.deferred.tape.values
     if not values or not (deferred.requires_grad or values[deferred.position].requires_grad):
         return

@@ -28,7 +28,7 @@ def _is_called_by_trl() -> bool:
 
 
 def _is_wanted(terms_of_models: list[Collection[str]]) -> bool:
-    """Whether there is any such model. One whose terms TRL would leave out is refused."""
+    """Whether TRL has run any patched model. Raises if one has terms that TRL would leave out."""
     for terms in filter(None, terms_of_models):
         raise ValueError(
             f"kloss.patch cannot add {' or '.join(terms)} under TRL, whose trainers compute the "

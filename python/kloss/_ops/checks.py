@@ -41,7 +41,7 @@ def tensor(name: str, value: object, rank: int | None = None) -> Tensor:
 
 def index(name: str, value: object, choices: Sequence[object]) -> int:
     if value not in choices:
-        allowed = ", ".join([repr(choice) for choice in choices if choice is not None])
+        allowed = ", ".join([repr(choice) for choice in choices])
         raise ArgumentError(f"kloss: `{name}` is {value!r}; it must be one of {allowed}")
     return choices.index(value)
 

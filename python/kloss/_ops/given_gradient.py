@@ -16,7 +16,7 @@ from .forward_plan import ForwardPlan
 from .request import Request
 
 _ARGUMENT, _KEY = "given_gradient", "gradient.logits"
-# The key of the option that adds to the given gradient. For a Linear, "weight" or the like follows.
+# "add_to." and a gradient's part make the key that accumulates it. Stored logits' part is "".
 _ACCUMULATE = "add_to."
 
 

@@ -6,7 +6,12 @@ import torch
 from torch import Tensor
 
 from .._runtime.arrays import matrix_view
-from .._runtime.torch_private import storage_references, tensor_references, view_base
+from .._runtime.torch_private import (
+    hooks_saved_tensors,
+    storage_references,
+    tensor_references,
+    view_base,
+)
 
 _SOLE_REFERENCE = storage_references(torch.empty(1, device="cpu"))
 
@@ -14,14 +19,6 @@ _SOLE_REFERENCE = storage_references(torch.empty(1, device="cpu"))
 def _other_holders(tensor: Tensor) -> int:
     """Its references other than Python's and, for a leaf, that of the node that sums `.grad`."""
     return tensor_references(tensor) - 1 - tensor.is_leaf
-
-
-def _has_saved_tensor_hooks() -> bool:
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks(""):
-            return False
-    except RuntimeError:
-        return True
 
 
 def may_overwrite(logits: Tensor) -> bool:
@@ -34,7 +31,7 @@ def may_overwrite(logits: Tensor) -> bool:
     if _other_holders(logits) > 0 or (base is not None and _other_holders(base) > 1):
         return False
     shares_storage = storage_references(logits) > _SOLE_REFERENCE + (base is not None)
-    if shares_storage or _has_saved_tensor_hooks():
+    if shares_storage or hooks_saved_tensors():
         return False
     if logits.is_neg() or logits.is_inference() or logits.data_ptr() % logits.element_size():
         return False

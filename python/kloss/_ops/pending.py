@@ -1,7 +1,7 @@
 """What a forward holds for its backward by default, and the budget that such calls share.
 
-Under a hook on saved tensors it holds nothing more than the operator would: the hook is there to
-save memory, and a checkpoint needs both of its runs to save the same.
+Inside a checkpoint or an offloader, forward saves nothing extra. Those exist to save memory, and a
+checkpoint's two runs must save the same tensors.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import _core
+from .._runtime.arrays import has_aligned_rows
 from .._runtime.call import Options, Tensors
 from .._runtime.deferred_weight import DeferredWeight
 from .._runtime.results import kept_dtype, kept_width
@@ -23,8 +24,8 @@ from .._runtime.torch_private import hooks_saved_tensors
 _SHARES = {torch.bfloat16: 11 / 12, torch.float32: 1 / 2}
 # A GPU's GEMMs take rows in multiples of this.
 _ROW_MULTIPLE = 256
-# Backward then takes its rows in groups as tall as the kept ones. Each group costs about as much as
-# recomputing this many rows.
+# If only k rows are kept, backward works in groups of k rows. Each group costs about as much as
+# recomputing this many rows, so keeping pays only if k * k > _GROUP_COST * rows.
 _GROUP_COST = 400
 # A smaller weight gradient is rescaled in less time than deferring it costs the CPU.
 _LEAST_DEFERRED_BYTES = 16 << 20
@@ -55,7 +56,7 @@ def add_kept_rows(tensors: Tensors, options: Options) -> None:
         return
     hidden, dtype = tensors["hidden"], kept_dtype(tensors, options)
     # Otherwise exponentials would need a copy of the layer.
-    if dtype == torch.bfloat16 and not all(map(_is_aligned, (hidden, tensors["weight"]))):
+    if dtype == torch.bfloat16 and not all(map(has_aligned_rows, (hidden, tensors["weight"]))):
         return
     rows, row_bytes = math.prod(hidden.shape[:-1]), kept_width(tensors) * dtype.itemsize
     kept = min(rows, _room(hidden.device, options, _SHARES[dtype]) // max(row_bytes, 1))
@@ -68,18 +69,14 @@ def add_kept_rows(tensors: Tensors, options: Options) -> None:
             options["held_bytes"] = kept * row_bytes
 
 
-def _is_aligned(tensor: Tensor) -> bool:
-    return tensor.data_ptr() % 16 == 0 and all(step % 8 == 0 for step in tensor.stride()[:-1])
-
-
 def _is_worth_deferring(gradient: Tensor) -> bool:
     """On the CPU, rescaling costs next to nothing beside the GEMMs."""
     return gradient.is_cuda and gradient.nbytes >= _LEAST_DEFERRED_BYTES
 
 
 def deferred_weight(options: Options, gradients: Tensors) -> DeferredWeight | None:
-    """For a forward that computes `gradients`. It may hold its workspace in place of the weight's,
-    if that is no larger or the budget has room."""
+    """Lets the weight's GEMM wait for backward. Forward then holds its workspace in place of that
+    gradient, if the workspace is no larger or fits the budget."""
     gradient = gradients.get("gradient.weight")
     if gradient is None or "recompute" in options or not _is_worth_deferring(gradient):
         return None

@@ -15,8 +15,10 @@ from .._runtime.arrays import broadcast, has_separate_rows
 from .._runtime.call import (
     DIVERGENCES,
     DTYPES,
+    NO_REDUCTION,
     REAL_OPTIONS,
     REDUCTIONS,
+    ROW_SUMMARIES,
     TAILS,
     TENSOR_OPTION,
     TERMS,
@@ -36,7 +38,7 @@ from .autograd import evaluate
 _DEFAULTS = {**_core.DEFAULTS, "softcap": math.inf, "teacher_softcap": math.inf}
 _DEFAULT_TYPES = {key: float if key in REAL_OPTIONS else int for key in _DEFAULTS}
 # The per-row outputs other than the terms, and the flag that asks for each.
-EXTRAS = {"log_probs": "scores"} | {n: n for n in ("argmax", "mean_logit", "log_sum_squares")}
+EXTRAS = {"log_probs": "scores"} | {name: name for name in ROW_SUMMARIES}
 TEACHER_TENSORS = (
     "teacher",
     "teacher_hidden",
@@ -72,7 +74,7 @@ class Request:
     ) -> None:
         self.tensors: Tensors = {}
         # The options as the caller gave them, which may be NumPy's numbers or tensors.
-        self.given: Options = {"reduction": REDUCTIONS.index("none")}
+        self.given: Options = {"reduction": NO_REDUCTION}
         self.leading_shape: torch.Size | None = None
         # A Linear's own scale and cap, by its model's prefix.
         self.own_transforms: dict[str, tuple[float, float | None]] = {}
@@ -147,7 +149,8 @@ class Request:
             self.given["autocast"] = DTYPES.index(torch.get_autocast_dtype(device))
 
     def add_layer_options(self, layer: Linear) -> None:
-        self.set_flags(wide_weight_gradient=layer.float32_sums)
+        if layer.float32_sums:
+            self.given["wide_weight_gradient"] = 1
         if layer.keep is not None:
             self.given["keep" if layer.keep else "recompute"] = 1
         if layer.weight_grad is None or not torch.is_grad_enabled():

@@ -98,7 +98,7 @@ def _swapped(request: Request, student: Tensor | Linear, teacher: Teacher) -> Re
     swapped.given.update({key: given[key] for key in _SHARED_OPTIONS if key in given})
     own = _softened(request, "teacher_")
     swapped.add_transform(own.scale, own.softcap, own.temperature)
-    kind = str(DIVERGENCES[given["divergence"]])
+    kind = DIVERGENCES[given["divergence"]]
     fixed = _untransformed(student).detach()
     swapped.add_teacher(fixed, _SWAPPED.get(kind, kind), _softened(request, ""))
     weight = given.get("divergence_weight", 1.0)

@@ -24,6 +24,11 @@ def has_separate_rows(matrix: Tensor) -> bool:
     )
 
 
+def has_aligned_rows(tensor: Tensor) -> bool:
+    """Whether each row of a 16-bit tensor starts on a 16-byte boundary."""
+    return tensor.data_ptr() % 16 == 0 and all(step % 8 == 0 for step in tensor.stride()[:-1])
+
+
 def broadcast(tensor: Tensor, rows: torch.Size) -> Tensor:
     """Expands leading dimensions of 1 to `rows`. A tensor that cannot fit is returned as it is."""
     given = tensor.shape[: len(rows)]
@@ -107,6 +112,6 @@ def readable(name: str, tensor: Tensor, options: Options, aligned: bool = False)
     tensor = flattened(name, tensor)
     if name in _PACKED or (len(AXES.get(name, ())) == 2 and not has_separate_rows(tensor)):
         tensor = tensor.contiguous()
-    if aligned and (tensor.data_ptr() % 16 or (tensor.dim() == 2 and tensor.stride(0) % 8)):
+    if aligned and not has_aligned_rows(tensor):
         return tensor.clone(memory_format=torch.contiguous_format)
     return tensor

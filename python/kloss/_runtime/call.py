@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import _core
 
 TERMS = _core.TERMS
-DIVERGENCES = (None, *_core.DIVERGENCES[1:])
+DIVERGENCES = _core.DIVERGENCES
 REDUCTIONS = _core.REDUCTIONS
 TAILS = _core.TAILS
 MOST_IDS = _core.MOST_IDS
@@ -30,6 +30,8 @@ AXES = {key: [axis for axis, _, _ in shape] for key, (_, shape, _) in _core.ARRA
 VECTORS = frozenset(key for key, axes in AXES.items() if axes == ["rows"])
 MATRICES = frozenset(key for key, axes in AXES.items() if len(axes) == 2 and axes[0] == "rows")
 
+# The per-row outputs that have no gradient. Each is asked for by a flag of the same name.
+ROW_SUMMARIES = ("argmax", "mean_logit", "log_sum_squares")
 DIFFERENTIABLE = ("logits", "hidden", "weight", "bias")
 # The prefix of an option's key among the tensors, where it goes if the compiler traces its value.
 TENSOR_OPTION = "option."
@@ -102,7 +104,7 @@ def output_names(options: Options) -> list[str]:
         names.append("log_probs")
     if "reduced_terms" in options:
         names += ["reduced." + term for term in names_in(options["reduced_terms"], TERMS)]
-    for name in ("argmax", "mean_logit", "log_sum_squares"):
+    for name in ROW_SUMMARIES:
         if name in options:
             names.append(name)
     if "top_count" in options:

@@ -1,4 +1,4 @@
-"""Every private name of PyTorch that kloss uses. If one moves, it raises AttributeError.
+"""The private names of PyTorch that kloss's calls use. If one moves, it raises AttributeError.
 
 Each has no public equivalent, or one that would add microseconds to every call.
 """
