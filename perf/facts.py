@@ -9,13 +9,18 @@ from pathlib import Path
 
 import torch
 
-PEERS = ["liger_kernel", "quack", "fast_llm", "transformer_engine", "cut_cross_entropy"]
+# Each package, and its distribution if that has another name.
+PACKAGES = {
+    **dict.fromkeys(["torch", "triton", "transformers", "liger_kernel", "unsloth_zoo"]),
+    **{"quack": "quack-kernels", "fla": "fla-core", "coda": "coda-kernels"},
+    **dict.fromkeys(["orda_kernel", "fast_llm", "transformer_engine", "cut_cross_entropy"]),
+}
 
 
 def facts(device: str, commit: str | None) -> dict[str, str]:
     versions = []
-    for package in filter(sys.modules.__contains__, ["torch", "triton", "transformers", *PEERS]):
-        found = metadata.distributions(name="quack-kernels" if package == "quack" else package)
+    for package in filter(sys.modules.__contains__, PACKAGES):
+        found = metadata.distributions(name=PACKAGES[package] or package)
         versions += [f"{package} {each.version}" for each in found][:1]
     if commit is None:
         arguments = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]

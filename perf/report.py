@@ -50,19 +50,29 @@ class Run:
         names = dict.fromkeys(name for case in self.cases.values() for name in case)
         return sorted(names, key=lambda name: not name.startswith("kloss"))
 
-    def headline(self) -> Run:
-        """The cases that are marked so, each with kloss and the fastest whole call of a peer."""
+    def with_fastest_peer(self) -> Run:
+        """Each case with kloss and the fastest whole call of a peer."""
         cases = {}
         for name, case in self.cases.items():
-            if not any(entry.get("headline") for entry in case.values()):
-                continue
             cases[name] = {who: entry for who, entry in case.items() if who.startswith("kloss")}
-            peers = [e for who, e in case.items() if who not in cases[name] and not e["partial"]]
+            peers = [
+                e for who, e in case.items() if who not in cases[name] and not e.get("partial")
+            ]
             if peers:
                 best = min(peers, key=lambda entry: entry["ratio"])
                 setting = f"{best['implementation']}, {best['setting']}"
                 cases[name]["fastest peer"] = best | {"setting": setting}
-        return Run(self.facts, cases) if cases else self
+        return Run(self.facts, cases)
+
+    def headline(self) -> Run:
+        """That for the cases that are marked so, under their titles."""
+        cases = {
+            entry.get("title", name): case
+            for name, case in self.cases.items()
+            for entry in case.values()
+            if entry.get("headline")
+        }
+        return Run(self.facts, cases).with_fastest_peer() if cases else self
 
     def caption(self) -> str:
         keys = ["backend", "processor", "kokkos", "compiler", "versions"]
@@ -146,6 +156,26 @@ def summary(run: Run) -> str:
     return table(run.headline())
 
 
+def fastest(run: Run) -> str:
+    return table(run.with_fastest_peer())
+
+
+def detail(run: Run) -> str:
+    """The first case, with a row for each implementation."""
+    name, case = next(iter(run.cases.items()))
+    if not all("gradient_errors" in entry for entry in case.values()):
+        sys.exit("this file has no error for each gradient, which peers.py records")
+    rows = []
+    for who, entry in sorted(case.items(), key=lambda item: item[1]["ratio"]):
+        memory = f"{max(0, entry['extra_MiB']):.0f}" if "extra_MiB" in entry else ""
+        errors = [f"{error:.1e}" for error in (entry["loss_error"], *entry["gradient_errors"])]
+        label = ", ".join(filter(None, [who, entry["setting"]]))
+        rows.append([label, f"{entry['time_ms']:.2f}", f"{entry['ratio']:.2f}", memory, *errors])
+    errors = ["loss's error", "input gradient's error", "weight gradient's error"]
+    header = [name, "ms", "over the floor", "extra MiB", *errors][: len(rows[0])]
+    return f"{markdown(header, rows)}\n\n{run.caption()}"
+
+
 def chart(run: Run) -> str:
     run = run.headline()
     longest = max(entry["ratio"] for case in run.cases.values() for entry in case.values())
@@ -197,8 +227,10 @@ def main() -> None:
     commands = parser.add_subparsers(required=True, metavar="command")
     for function, files, purpose in [
         (table, 1, "print a Markdown table"),
-        (summary, 1, "the same for the headline cases, with kloss and the fastest peer alone"),
-        (chart, 1, "print that as an SVG chart"),
+        (fastest, 1, "the same with kloss and the fastest peer alone"),
+        (summary, 1, "that for the headline cases"),
+        (chart, 1, "print the summary as an SVG chart"),
+        (detail, 1, "print each library's time, memory and errors in the first case"),
         (compare, 2, "print an old and a new run side by side"),
     ]:
         command = commands.add_parser(function.__name__, help=purpose)

@@ -52,9 +52,11 @@ def test_a_comparison_keeps_the_cases_of_either_run(tmp_path):
 
 @pytest.fixture
 def comparison(tmp_path):
+    measured = {"time_ms": 2, "loss_error": 1e-6, "gradient_errors": [0.002, 0.03]}
+
     def entry(name, who, setting, ratio, **more):
         keys = {"name": name, "implementation": who, "setting": setting, "ratio": ratio}
-        return {"headline": name == "a", "partial": False, **keys, **more}
+        return {"headline": name == "a", "partial": False, **keys, **measured, **more}
 
     entries = [
         entry("a", "kloss", "", 1.2, extra_MiB=1024),
@@ -64,6 +66,7 @@ def comparison(tmp_path):
         entry("a", "bare", "", 1.0, partial=True),
         {"name": "a", "implementation": "two", "setting": "", "failure": "no"},
         entry("b", "kloss", "", 1.3),
+        entry("c", "kloss", "", 1.4, headline=True, title="a title"),
     ]
     (tmp_path / "run").write_text(json.dumps({"context": {}, "benchmarks": entries}))
     return tmp_path / "run"
@@ -75,8 +78,16 @@ def test_a_peer_is_shown_at_its_best_setting(comparison):
 
 
 def test_a_summary_says_so_where_a_whole_call_of_a_peer_wins(comparison):
-    assert "| a | 1.20 (1.0 GiB) | **1.10** one, fast |\n\n" in report("summary", comparison).stdout
+    first = "| a | 1.20 (1.0 GiB) | **1.10** one, fast |\n"
+    assert first + "| a title | **1.40** |  |\n\n" in report("summary", comparison).stdout
+    assert first + "| b | **1.30** |  |\n| c |" in report("fastest", comparison).stdout
     assert "1.10 one, fast" in report("chart", comparison).stdout
+
+
+def test_the_detail_ranks_the_libraries_and_gives_their_errors(comparison):
+    errors = "| 1.0e-06 | 2.0e-03 | 3.0e-02 |\n"
+    rows = f"| one, fast | 2.00 | 1.10 |  {errors}| kloss | 2.00 | 1.20 | 1024 {errors}"
+    assert rows in report("detail", comparison).stdout
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"context": {}, "benchmarks": []}'])
@@ -90,9 +101,9 @@ def test_a_bad_file_is_named(tmp_path, text):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_docs_quote_their_sources_and_link_to_files(page):
     text = page.read_text()
-    for form, name in re.findall(r"<!-- (from|summary of) (\S+) -->", text):
+    for form, name in re.findall(r"<!-- (from|\w+ of) (\S+) -->", text):
         if name.endswith(".json"):
-            expected = report("table" if form == "from" else "summary", name).stdout
+            expected = report("table" if form == "from" else form.split()[0], name).stdout
         else:
             marked = re.search(
                 r"docs: begin.*?\n(.*?) *(//|/\*|#) docs: end", (ROOT / name).read_text(), re.S
