@@ -81,7 +81,7 @@ def _with_adapter(weight: Tensor) -> Any:
     """PEFT's LoRA layer around this frozen weight."""
     import peft
 
-    base = nn.Linear(*reversed(weight.shape), bias=False, device="meta")
+    base = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
     base.weight = nn.Parameter(weight, requires_grad=False)
     config = peft.LoraConfig(
         r=ADAPTER_RANK, lora_alpha=ADAPTER_RANK, target_modules=["head"], init_lora_weights=False
