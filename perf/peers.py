@@ -137,8 +137,10 @@ def enlist(inputs: Inputs, without: list[str]) -> list[tuple[dict[str, Any], Ste
     for library, settings_for in libraries_for(inputs.problem).items():
         try:
             settings = {} if library in without else settings_for(inputs.problem)
-        except ImportError as error:
-            print(f"{library} is left out: {error}", flush=True)
+        except Exception as error:  # a peer may fail in any way as it is imported
+            if library.startswith("kloss"):
+                raise
+            print(f"{library} is left out: {error!r:.200}", flush=True)
             continue
         for setting, step in settings.items():
             entry = {"implementation": library, "setting": setting}

@@ -67,19 +67,23 @@ TEST(GpuCode, IsTheNearestMachineCodeOrElsePtx) {
   EXPECT_EQ(code(90, "sm_89"), "PTX of sm_80, compiled just in time");
 }
 
-TEST(BareHost, MatchesKokkos) {
+// A linear layer's bits depend on the BLAS, which the two may reach in different ways.
+TEST(BareHost, MatchesTheReferenceAndKokkos) {
   Context context{detail::BareHost{}};
   for (int seed = 0; seed < 40; ++seed) {
     Random random(seed);
     const std::size_t rows = random.pick({1, 7, 150});
     const std::size_t width = 1 + random.below(700);
     const bool is_linear = seed % 2 == 0;
-    const Problem problem =
+    const Problem drawn =
         is_linear ? random.linear_problem(rows, width) : random.problem(rows, width, seed % 4 == 1);
     const Layout layout = is_linear ? random.linear_layout() : random.layout();
+    const Problem problem = rounded(drawn, layout);
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
     const StoredProblem stored(Memory::host, problem, layout);
     stored.call(context);
-    EXPECT_TRUE(stored.observe() == run(places()[0], problem, layout)) << "seed " << seed;
+    expect_results(problem, reference::evaluate(problem), stored.observe(), layout);
+    EXPECT_TRUE(is_linear || stored.observe() == run(places()[0], problem, layout));
   }
 }
 

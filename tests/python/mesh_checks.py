@@ -287,7 +287,8 @@ def check_patched_model(line):
         if not isinstance(patched, ddp):
             note_addresses(patched, gathered)
         for model, given in ((plain, inputs), (patched, own)):
-            optimiser, tokens = torch.optim.SGD(model.parameters(), lr=0.5), given["input_ids"]
+            # Larger steps magnify rounding, until plain float32 is 1e-5 away from float64.
+            optimiser, tokens = torch.optim.SGD(model.parameters(), lr=0.1), given["input_ids"]
             for _ in range(2):
                 optimiser.zero_grad()
                 outputs = model(**given) if takes_labels else model(tokens)

@@ -72,4 +72,7 @@ atexit.register(id, _AfterExitHandlers())
 
 
 def host_threads() -> int:
-    return 1 if process.lacks_threads else torch.get_num_threads()
+    # PyTorch's BLAS, which a Linear may use, follows only PyTorch's own setting.
+    if process.lacks_threads and torch.get_num_threads() > 1:
+        torch.set_num_threads(1)
+    return torch.get_num_threads()
