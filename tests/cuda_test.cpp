@@ -303,7 +303,7 @@ TEST(CudaPartition, TakesThePortableScheduleForARowThatMightNotFit) {
     Context context{Kokkos::Cuda(native)};
     for (const std::size_t slices : {part.sm.smCount, part.sm.smCount + 1}) {
       Random random(1);
-      const std::size_t width = slices * slice_width(sizeof(float));
+      const std::size_t width = slices * single_read_width(context);
       const Problem problem = rounded({random.matrix(3, width), random.labels(3, width)}, {});
       const StoredProblem stored(Memory::device, problem);
       const ToolEvents events = record_events([&] { stored.call(context); });

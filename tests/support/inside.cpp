@@ -1,6 +1,8 @@
 #include "support/inside.hpp"
 
 #include "api/engine.hpp"
+#include "rows/slicing.hpp"
+#include "sweep/single_read_plan.hpp"
 
 namespace kloss::test {
 
@@ -12,6 +14,12 @@ void fit_out(Context& context, const Place& place) {
 
 bool has_fused_producer(const Context& context) {
   return detail::Engine::of(context).producer_kind() == detail::ProducerKind::fused;
+}
+
+std::size_t single_read_width(const Context& context) {
+  const detail::GpuLimits gpu = detail::Engine::of(context).backend().limits();
+  return detail::most_slice_columns(sizeof(float),
+                                    detail::SingleReadPlan::of(gpu, false).slice_bytes);
 }
 
 std::pair<std::int64_t, std::int64_t> block_shape(const Context& context) {

@@ -11,6 +11,9 @@ void fit_out(Context& context, const Place& place);
 /// Whether the context has Hopper's epilogue GEMM.
 bool has_fused_producer(const Context& context);
 
+/// The most float32 columns in one slice of a single read without a teacher, on the context's GPU.
+std::size_t single_read_width(const Context& context);
+
 /// The rows and columns of a block in the latest `forward_backward`.
 std::pair<std::int64_t, std::int64_t> block_shape(const Context& context);
 
