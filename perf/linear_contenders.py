@@ -80,7 +80,9 @@ def _unsloth(problem: Problem) -> Losses:
     def loss(p: Problem, **chunks: Any) -> Any:
         if p.kind == "labels":
             function, count = fused("fused_linear_cross_entropy"), (p.labels >= 0).sum()
-            return function(*p.head, None, p.labels, divisor=count, **chunks)
+            # It adds straight into a leaf's `.grad`, and must undo that for `autograd.grad`.
+            weight = p.weight if p.accumulates else p.weight.view_as(p.weight)
+            return function(p.student, weight, None, p.labels, divisor=count, **chunks)
         if p.needs_log_probs:
             log_prob = fused("fused_linear_logprobs")(*p.head, p.labels, **chunks)
             return clipped(log_prob, *p.policy).mean()

@@ -179,10 +179,11 @@ def detail(run: Run) -> str:
 def chart(run: Run) -> str:
     run = run.headline()
     longest = max(entry["ratio"] for case in run.cases.values() for entry in case.values())
-    left, bar, unit = 340, 13, CHART_WIDTH // min(math.ceil(longest), LONGEST_BAR)
-    title = "Time over its floor, which is the dashed line; shorter is faster"
+    bar, unit = 13, CHART_WIDTH // min(math.ceil(longest), LONGEST_BAR)
+    left = 20 + 6 * max(map(len, run.cases))
+    title = "Time divided by the floor (the dashed line). Shorter is faster."
     parts = [f'<text x="10" y="20" font-weight="bold">{title}</text>']
-    y = 36
+    labels, y = [], 36
     for name, case in run.cases.items():
         parts.append(f'<text x="{left - 8}" y="{y + 10}" text-anchor="end">{escape(name)}</text>')
         for implementation in filter(case.__contains__, run.implementations):
@@ -192,13 +193,15 @@ def chart(run: Run) -> str:
             width = unit * min(entry["ratio"], LONGEST_BAR)
             who = entry["setting"] if implementation == "fastest peer" else implementation
             label = f"{entry['ratio']:.2f} {escape(who)}"
-            parts += [
-                f'<rect x="{left}" y="{y}" width="{width:.0f}" height="11" fill="{colour}"/>',
-                f'<text x="{left + width + 4:.0f}" y="{y + 10}">{label}</text>',
-            ]
+            parts.append(
+                f'<rect x="{left}" y="{y}" width="{width:.0f}" height="11" fill="{colour}"/>'
+            )
+            labels.append(f'<text x="{left + width + 4:.0f}" y="{y + 10}">{label}</text>')
             y += bar
         y += 8
     parts.append(f'<path d="M{left + unit} 30V{y}" stroke="black" stroke-dasharray="3"/>')
+    # The labels come last, on white, so that the line does not run through them.
+    parts += ["<g>", *labels, "</g>"]
     size = f'width="{left + CHART_WIDTH + 170}" height="{y + 6}"'
     start = (
         f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="11">'
