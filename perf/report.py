@@ -193,10 +193,10 @@ def chart(run: Run) -> str:
             width = unit * min(entry["ratio"], LONGEST_BAR)
             who = entry["setting"] if implementation == "fastest peer" else implementation
             label = f"{entry['ratio']:.2f} {escape(who)}"
-            parts.append(
-                f'<rect x="{left}" y="{y}" width="{width:.0f}" height="11" fill="{colour}"/>'
-            )
-            labels.append(f'<text x="{left + width + 4:.0f}" y="{y + 10}">{label}</text>')
+            end, row = f"{left + width + 4:.0f}", f'y="{y}" height="11"'
+            parts.append(f'<rect x="{left}" {row} width="{width:.0f}" fill="{colour}"/>')
+            labels.append(f'<rect x="{end}" {row} width="{6 * len(label)}" fill="white"/>')
+            labels.append(f'<text x="{end}" y="{y + 10}">{label}</text>')
             y += bar
         y += 8
     parts.append(f'<path d="M{left + unit} 30V{y}" stroke="black" stroke-dasharray="3"/>')
