@@ -42,7 +42,11 @@ inline void add_layer_gradients(const Linear& layer, std::size_t row,
                             epsilon(layer.weight_gradient_format) / 2 * std::abs(gradient.exact);
     result.bias_gradient[j] += gradient;
     const auto times = [&](double operand, const Value& factor) {
-      return needed[j] || std::isfinite(operand) ? operand * factor : Value{.may_be_nan = true};
+      if (std::isfinite(operand)) return operand * factor;
+      if (!needed[j]) return Value{.may_be_nan = true};
+      Value product = operand * factor;
+      product.may_be_nan = std::abs(factor.exact) <= least_error;  // it may be rounded to 0
+      return product;
     };
     for (std::size_t k = 0; k < layer.hidden.columns; ++k) {
       result.hidden_gradient(row, k) += times(layer.weight(j, k), gradient);

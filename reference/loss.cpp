@@ -272,7 +272,6 @@ class Evaluation {
   void add_gradient(std::size_t row, const Transform& transform, double factor,
                     const RowTerm& part) {
     note_size(transform, factor, part.value);
-    is_idle_[row] = false;
     const std::vector<bool> is_read = read_columns(row);
     for (std::size_t i = 0; i < part.gradient.size(); ++i) {
       const std::size_t j = classes_[i];
@@ -303,8 +302,10 @@ class Evaluation {
                                 !problem_.row_upstream[entropy].empty());
     for (std::size_t row = 0; row < rows_; ++row) {
       if (!kept(row) || no_gradient()) continue;
-      add_layer_gradients(layer, row,
-                          is_idle_[row] ? std::vector<bool>(vocab_size_) : read_columns(row),
+      const Value* const gradient = &result_.gradient(row, 0);
+      const bool is_idle = std::all_of(gradient, gradient + vocab_size_,
+                                       [](const Value& each) { return each.exact == 0; });
+      add_layer_gradients(layer, row, is_idle ? std::vector<bool>(vocab_size_) : read_columns(row),
                           least_error, rounded_apart, result_);
     }
   }
@@ -312,8 +313,7 @@ class Evaluation {
   const Problem& problem_;
   std::size_t rows_;
   std::size_t vocab_size_;
-  std::vector<std::size_t> classes_;                            ///< of the row at hand
-  std::vector<bool> is_idle_ = std::vector<bool>(rows_, true);  ///< no term gives it a gradient
+  std::vector<std::size_t> classes_;  ///< of the row at hand
   Terms<double> denominators_{};
   double gradient_size_ = 0;  ///< about the largest that any element of the gradient could be
   Result result_;

@@ -285,5 +285,10 @@ TEST(HostileValues, SpoilNoMoreThanTheyMust) { expect_hostile_cases(Columns::all
 TEST(HostileValues, SpoilNoMoreOfChosenColumns) { expect_hostile_cases(Columns::chosen); }
 TEST(HostileValues, SpoilNoMoreAmongCandidates) { expect_hostile_cases(Columns::among); }
 
+TEST(HostileValues, MayMultiplyAnInfiniteWeightByZero) {
+  expect_hostile_case(228340, Columns::chosen);  // an element that float16 rounds to 0
+  expect_hostile_case(241027, Columns::among);   // a row whose label has all the probability
+}
+
 }  // namespace
 }  // namespace kloss::test
