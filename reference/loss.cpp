@@ -223,8 +223,12 @@ class Evaluation {
       if (!problem_.has(static_cast<Term>(term))) continue;
       const RowTerm part = row_term(term, row, u, q);
       Value value = loss(part.value, part.magnitude);
-      if (part.of_label)
-        value.tolerance = std::min(value.tolerance, label_relative * std::abs(value.exact));
+      if (part.of_label) {
+        // Below the normal floats it may be 0, which a huge row weight would show.
+        const double size = std::abs(value.exact);
+        const bool is_normal = size >= std::numeric_limits<float>::min();
+        value.tolerance = std::min(value.tolerance, is_normal ? label_relative * size : size);
+      }
       result_.rows[term][row] = value;
       if (weight(term) != 0) result_.row_loss[row] += row_weight * (weight(term) * value);
 

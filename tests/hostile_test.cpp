@@ -290,5 +290,9 @@ TEST(HostileValues, MayMultiplyAnInfiniteWeightByZero) {
   expect_hostile_case(241027, Columns::among);   // a row whose label has all the probability
 }
 
+TEST(HostileValues, MayWeighALossThatIsBelowTheFloats) {
+  expect_hostile_case(290091, Columns::chosen);
+}
+
 }  // namespace
 }  // namespace kloss::test
