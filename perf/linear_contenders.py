@@ -80,7 +80,8 @@ def _unsloth(problem: Problem) -> Losses:
     def loss(p: Problem, **chunks: Any) -> Any:
         if p.kind == "labels":
             function, count = fused("fused_linear_cross_entropy"), (p.labels >= 0).sum()
-            # It adds straight into a leaf's `.grad`, and must undo that for `autograd.grad`.
+            # unsloth-zoo adds into a leaf's `.grad`, and recomputes that sum to undo it under
+            # `autograd.grad`. A view is no leaf, and so spares it that work.
             weight = p.weight if p.accumulates else p.weight.view_as(p.weight)
             return function(p.student, weight, None, p.labels, divisor=count, **chunks)
         if p.needs_log_probs:

@@ -125,7 +125,7 @@ def libraries_for(problem: Problem) -> dict[str, Library]:
         return WITHOUT_AUTOGRAD
     if problem.weight is None:
         return FOR_EVERY_CASE | IN_PLACE | (FOR_STORED_LOGITS if on_gpu else {})
-    # No other library takes candidates or an adapter.
+    # Only PyTorch is set up for candidates and for an adapter.
     has_peers = on_gpu and problem.among is None and not problem.adapter
     return FOR_EVERY_CASE | (FOR_A_LINEAR_HEAD if has_peers else {})
 

@@ -65,7 +65,7 @@ class Run:
         return Run(self.facts, cases)
 
     def headline(self) -> Run:
-        """That for the cases that are marked so, under their titles."""
+        """The headline cases under their titles, each with kloss and the fastest peer."""
         cases = {
             entry.get("title", name): case
             for name, case in self.cases.items()
@@ -230,8 +230,8 @@ def main() -> None:
     commands = parser.add_subparsers(required=True, metavar="command")
     for function, files, purpose in [
         (table, 1, "print a Markdown table"),
-        (fastest, 1, "the same with kloss and the fastest peer alone"),
-        (summary, 1, "that for the headline cases"),
+        (fastest, 1, "print a table of kloss and the fastest peer alone"),
+        (summary, 1, "print kloss and the fastest peer for the headline cases"),
         (chart, 1, "print the summary as an SVG chart"),
         (detail, 1, "print each library's time, memory and errors in the first case"),
         (compare, 2, "print an old and a new run side by side"),

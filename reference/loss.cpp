@@ -224,7 +224,7 @@ class Evaluation {
       const RowTerm part = row_term(term, row, u, q);
       Value value = loss(part.value, part.magnitude);
       if (part.of_label) {
-        // Below the normal floats it may be 0, which a huge row weight would show.
+        // A value below the normal floats may be flushed to 0, which a huge row weight would show.
         const double size = std::abs(value.exact);
         const bool is_normal = size >= std::numeric_limits<float>::min();
         value.tolerance = std::min(value.tolerance, is_normal ? label_relative * size : size);

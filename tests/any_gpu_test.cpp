@@ -67,7 +67,7 @@ TEST(GpuCode, IsTheNearestMachineCodeOrElsePtx) {
   EXPECT_EQ(code(90, "sm_89"), "PTX of sm_80, compiled just in time");
 }
 
-// A linear layer's bits depend on the BLAS, which the two may reach in different ways.
+// A linear layer's bits depend on the BLAS, which Kokkos Kernels may call in another way.
 TEST(BareHost, MatchesTheReferenceAndKokkos) {
   Context context{detail::BareHost{}};
   for (int seed = 0; seed < 40; ++seed) {

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 from ._linear import Linear
-from ._ops.checks import is_set
+from ._ops.checks import is_set, names
 from ._ops.given_gradient import evaluate_into
 from ._ops.public_function import public_function
 from ._ops.request import EXTRAS, Request
@@ -208,8 +208,7 @@ def objective(
         raise ValueError("kloss: kind, teacher_transform and teacher_gradient need a teacher")
     else:
         _warn_if_set("divergence_weight", divergence_weight, (1, 0), "teacher")
-    rows = [rows] if isinstance(rows, str) else rows
-    reduced = [reduced] if isinstance(reduced, str) else reduced
+    rows, reduced = names(rows), names(reduced)
     if "log_probs" in rows and ids is None and not isinstance(teacher, TopK):
         raise ValueError("kloss: the rows' log_probs need ids")
     if ids is not None:

@@ -104,7 +104,7 @@ def score(
     request = Request(logits, mask, vocab_size, shard, skip_dropped_rows, workspace_budget)
     request.add_transform(scale, softcap, temperature)
     request.add_ids(ids)
-    names = [extras] if isinstance(extras, str) else list(extras)
+    names = checks.names(extras)
     for name in names:
         checks.index("an extra", name, _EXTRAS)
     request.ask_for(["log_probs", "log_sum_exp", *names])

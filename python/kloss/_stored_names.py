@@ -1,4 +1,4 @@
-"""Lets pickles of kloss 0.2 open, which name the private modules that its classes were in."""
+"""Lets pickles of kloss 0.2 open. They name each class by the private module that held it then."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ Arguments = dict[int | str, Any]
 
 
 def _is_a_linear(logits: Deferred, given: Arguments) -> bool:
-    """Whether their Linear can replace these logits. It and the call may not both scale or cap."""
+    """Whether a Linear can replace these logits. Not if both logits and call scale or cap."""
     layer, form, transform = logits.layer, logits.form, given.get("teacher_transform")
     if logits.tape.values or form.is_normalized or form.has_columns_second:
         return False

@@ -210,7 +210,7 @@ def _cannot_follow(what: str) -> str:
 
 def _expect_link_to_hold(logits: LazyLogits) -> None:
     """Refuses logits that were hooked or changed after they were materialized. This use's gradient
-    goes straight to the head, and would miss that."""
+    goes straight to the head, and would miss the hook or the change."""
     deferred, values = logits.deferred, logits.deferred.tape.values
     if not values or not (deferred.requires_grad or values[deferred.position].requires_grad):
         return

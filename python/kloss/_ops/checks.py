@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -44,6 +44,11 @@ def index(name: str, value: object, choices: Sequence[object]) -> int:
         allowed = ", ".join([repr(choice) for choice in choices])
         raise ArgumentError(f"kloss: `{name}` is {value!r}; it must be one of {allowed}")
     return choices.index(value)
+
+
+def names(value: Iterable[str]) -> list[str]:
+    """A single name counts as a list of one."""
+    return [value] if isinstance(value, str) else list(value)
 
 
 def constant(name: str, value: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from .forward_plan import ForwardPlan
 from .request import Request
 
 _ARGUMENT, _KEY = "given_gradient", "gradient.logits"
-# "add_to." and a gradient's part make the key that accumulates it. Stored logits' part is "".
+# The option that adds to the gradient of stored logits. A Linear's would be "add_to.weight".
 _ACCUMULATE = "add_to."
 
 

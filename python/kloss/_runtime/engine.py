@@ -23,7 +23,7 @@ _HAS_PRECISIONS = hasattr(torch.backends, "fp32_precision")
 def _uses_tf32(tensors: Tensors) -> bool:
     student = student_rows(tensors)
     types = (student.dtype, tensors.get("teacher_hidden", student).dtype)
-    if torch.float32 not in types:
+    if torch.float32 not in types or not student.is_cuda:
         return False
     # PyTorch refuses to read the older setting once the newer one has been used.
     matmul: Any = torch.backends.cuda.matmul
@@ -76,7 +76,7 @@ def run(
     if "weight_grad" in tensors:
         tensors = {name: tensor for name, tensor in tensors.items() if name != "weight_grad"}
     has_layer = "hidden" in tensors or "teacher_hidden" in tensors
-    if has_layer and device.type == "cuda" and _uses_tf32(tensors):
+    if has_layer and _uses_tf32(tensors):
         options = options | {"allow_tf32": 1, "teacher_allow_tf32": 1}
     peers = _peers(verb, tensors, options) if "peer_groups" in options else None
     pool = pool_for(device, options, width_of(tensors) if "group_name" in options else 0)
@@ -89,6 +89,7 @@ def run(
     capture = None
     # Given the device, the binding checks the tensors itself, which is faster. If one needs
     # converting, it does nothing.
+    # Only `_converted` aligns a layer for kept logits. With `kept_rows`, the layer is aligned.
     may_need_aligning = "keep" in options and "kept_rows" not in options
     if "autocast" not in options and not may_need_aligning:
         capture = pool.use(*call, tensors, results, options, device, budget, threads, *hooks)

@@ -28,7 +28,7 @@ class ExponentialForm final : public StoredForm {
       if (!student_.kept) exponentials_ = take_block(arena, setup.blocking, Type::bfloat16);
     }
     // With several blocks of columns, the next block needs the copy of the hidden states again. So
-    // it comes before the memory that the gradient's GEMMs reuse.
+    // that copy comes before the memory that the gradient's GEMMs reuse.
     if (!whole_rows) hidden_.emplace(setup, setup.call.student, arena);
     const Arena before_tiles = arena;
     // The portable producer needs its tiles' statistics whenever it stores exponentials.
