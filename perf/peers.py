@@ -42,6 +42,7 @@ SETS = {
     "shapes": [
         Case("labels", 8192, 128256, 2048),
         Case("labels", 8192, 151936, 1024),
+        Case("labels", 8192, 151936, 896),
         Case("labels", 32768, 151936, 2560),
         Case("policy", 8192, 151936, 1024),
         Case("policy", 8192, 151936, 1024, batch="frozen"),

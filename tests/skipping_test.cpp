@@ -46,10 +46,29 @@ TEST(Skipping, MatchesTheReferenceOverManyTiles) {
 
 // The hidden gradient's few tiles are then split along the vocabulary.
 TEST(Skipping, MatchesTheReferenceForAWideVocabulary) {
-  Random random(1);
-  Problem problem{.labels = random.labels(300, 20011), .linear = random.layer(300, 20011, 8)};
-  thin_out(random, problem, 0.5, 0.3);
-  expect_matches_reference(problem, {{.type = Type::bfloat16}}, producer_places());
+  for (const auto& [width, features] : {std::pair{20011, 8}, {8011, 136}, {8011, 200}}) {
+    Random random(1);
+    Problem problem{.labels = random.labels(300, width),
+                    .linear = random.layer(300, width, features)};
+    thin_out(random, problem, 0.5, 0.3);
+    expect_matches_reference(problem, {{.type = Type::bfloat16}}, producer_places());
+  }
+}
+
+// On Hopper, these hidden sizes take several tiles of 192, 256 and 128 columns.
+TEST(Skipping, MatchesTheReferenceForEachWidthOfTile) {
+  Random random(0);
+  for (const int features : {328, 456, 584}) {
+    SCOPED_TRACE(testing::Message() << features << " features");
+    Problem problem{.labels = random.labels(300, 267), .linear = random.layer(300, 267, features)};
+    thin_out(random, problem, 0.1, 0.1);
+    expect_matches_reference(
+        problem,
+        {{.type = Type::bfloat16},
+         {.type = Type::bfloat16, .write = Write::accumulate, .budget = 0.6},
+         {.type = Type::bfloat16, .write = Write::accumulate, .wide_gradients = true}},
+        producer_places());
+  }
 }
 
 TEST(Skipping, LeavesRowsOutOfTheGemms) {

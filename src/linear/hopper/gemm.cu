@@ -33,16 +33,42 @@ __global__ __launch_bounds__(Cutlass::MaxThreadsPerBlock,
   if (has_work(params)) Cutlass()(params, shared);
 }
 
+/// A matrix's pitch, in the form that a kernel takes.
+template <class Stride>
+Stride stride_of(const Matrix& matrix) {
+  if constexpr (std::is_same_v<Stride, decltype(row_major(0))>) {
+    return row_major(matrix.pitch);
+  } else {
+    return column_major(matrix.pitch);
+  }
+}
+
 const Element* elements(const Operand& operand) {
   return static_cast<const Element*>(operand.matrix.data);
 }
 
-// The hidden gradient has few tiles and a long inner axis. So its tiles are the largest that fit,
-// and its last wave is split.
+constexpr int tile_rows = 128;
+constexpr int widest_tile = 256;
 
-using LongTile = cute::Shape<cute::_128, cute::_256, cute::_64>;
-constexpr int spare_rows = cluster_size * cute::size<0>(LongTile{});
-constexpr int spare_columns = cute::size<1>(LongTile{});
+template <int kColumns>
+using Tile = cute::Shape<cute::Int<tile_rows>, cute::Int<kColumns>, cute::_64>;
+
+/// Calls `use` with the tile in which a gradient covers `features`. A narrower tile loads more for
+/// each product, so it must save over a 32nd in padding.
+template <class Use>
+void with_fitting_tile(std::int64_t features, Use use) {
+  int best = widest_tile;
+  for (const int columns : {192, 128}) {
+    if (32 * round_up(features, columns) < 31 * round_up(features, best)) best = columns;
+  }
+  best == 128 ? use(Tile<128>{}) : best == 192 ? use(Tile<192>{}) : use(Tile<widest_tile>{});
+}
+
+// The hidden gradient has few tiles and a long inner axis. So both warp groups share a tile, and
+// the last wave is split.
+
+constexpr int spare_rows = cluster_size * tile_rows;
+constexpr int spare_columns = widest_tile;
 constexpr std::size_t spare_bytes = sizeof(float) * spare_rows * spare_columns;
 
 /// Where a long product's float32 sums go.
@@ -55,17 +81,19 @@ struct LongSums {
   __device__ float* spare(int number) const { return spares + number * spare_rows * spare_columns; }
 };
 
-using NoStore = cutlass::epilogue::collective::CollectiveBuilder<
+template <class LongTile>
+using NoStore = typename cutlass::epilogue::collective::CollectiveBuilder<
     Sm90, TensorOp, LongTile, Cluster, cutlass::epilogue::collective::EpilogueTileAuto, float,
     float, void, RowMajor, 1, float, RowMajor, 1,
     cutlass::epilogue::NoSmemWarpSpecialized>::CollectiveOp;
 
 /// Stores straight from the registers, which is slow but rare, and leaves all shared memory to the
 /// operands.
-class LongEpilogue : public NoStore {
+template <class LongTile, class Base = NoStore<LongTile>>
+class LongEpilogue : public Base {
  public:
   using Arguments = LongSums;
-  struct Params : NoStore::Params {
+  struct Params : Base::Params {
     LongSums sums;
   };
 
@@ -74,8 +102,8 @@ class LongEpilogue : public NoStore {
   }
   static std::size_t get_workspace_size(const auto&, const LongSums&) { return 0; }
 
-  __device__ LongEpilogue(const Params& params, TensorStorage& shared)
-      : NoStore(params, shared), sums_(params.sums) {}
+  __device__ LongEpilogue(const Params& params, typename Base::TensorStorage& shared)
+      : Base(params, shared), sums_(params.sums) {}
 
   __device__ __forceinline__ auto store(auto, auto load_state, auto, auto store_state, auto shape,
                                         LongTile tile, auto place, auto accumulators, auto mma,
@@ -104,12 +132,14 @@ class LongEpilogue : public NoStore {
   const LongSums& sums_;
 };
 
-using LongKernel = WalkingKernel<Multiply<RowMajor, RowMajor, LongTile, LongEpilogue,
+template <class LongTile>
+using LongKernel = WalkingKernel<Multiply<RowMajor, RowMajor, LongTile, LongEpilogue<LongTile>,
                                           cutlass::gemm::KernelTmaWarpSpecializedCooperative>,
-                                 LongEpilogue, true>;
+                                 LongEpilogue<LongTile>, true>;
 
 /// Adds the spare tiles to the result, in order. Each thread takes four columns of one row.
 constexpr int adding_rows = 4;
+template <class LongTile>
 __global__ void add_spares(CountedShape shape, LongSums sums) {
   const TileWalk walk = shape.walk<LongTile, true>();
   const int tile = blockIdx.y;
@@ -117,7 +147,7 @@ __global__ void add_spares(CountedShape shape, LongSums sums) {
   const int row = blockIdx.x * adding_rows + threadIdx.y;
   const int column = threadIdx.x * 4;
   const int result_row = walk.end_of(tile, 0).down * spare_rows + row;
-  const int result_column = walk.end_of(tile, 0).across * spare_columns + column;
+  const int result_column = walk.end_of(tile, 0).across * cute::size<1>(LongTile{}) + column;
   if (result_row >= shape.rows || result_column >= shape.columns) return;
   float* const target = sums.result + result_row * sums.pitch + result_column;
   auto total = unpack(load_wide<float, 4>(target));
@@ -131,9 +161,7 @@ __global__ void add_spares(CountedShape shape, LongSums sums) {
 // The logits and the weight's gradient have many tiles and a short inner axis. So two warp groups
 // take turns, and one stores its tile while the other multiplies.
 
-using ShortTile = cute::Shape<cute::_128, cute::_192, cute::_64>;
-
-template <class Result, class Layout>
+template <class ShortTile, class Result, class Layout>
 using ShortEpilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
     Sm90, TensorOp, ShortTile, Cluster, cutlass::epilogue::collective::EpilogueTileAuto, float,
     float, Result, Layout, alignment<Result>, Result, Layout, alignment<Result>,
@@ -159,13 +187,14 @@ struct CountedOperands : Base {
   }
 };
 
-template <class Left, class Right, class Result, class Layout>
-using ShortKernel =
-    WalkingKernel<CountedOperands<Multiply<Left, Right, ShortTile, ShortEpilogue<Result, Layout>,
-                                           cutlass::gemm::KernelTmaWarpSpecializedPingpong>>,
-                  ShortEpilogue<Result, Layout>>;
+template <class ShortTile, class Left, class Right, class Result, class Layout>
+using ShortKernel = WalkingKernel<
+    CountedOperands<Multiply<Left, Right, ShortTile, ShortEpilogue<ShortTile, Result, Layout>,
+                             cutlass::gemm::KernelTmaWarpSpecializedPingpong>>,
+    ShortEpilogue<ShortTile, Result, Layout>>;
 
-/// Bands of 1 to 16 are within a few percent, and this one is the best.
+/// For a left operand that is a block of logits, of which no band stays in the cache. Bands of 1 to
+/// 16 are within a few percent, and this one is the best.
 constexpr int long_band = 4;
 
 class HopperGemm final : public Gemm {
@@ -182,13 +211,18 @@ class HopperGemm final : public Gemm {
 
  private:
   void multiply(const Product& product, std::span<char> scratch) const override {
-    if (!product.left.transposed && !product.right.transposed)
-      return multiply_long(product, scratch);
+    if (!product.left.transposed && !product.right.transposed) {
+      return with_fitting_tile(product.columns, [&]<class Fitting>(Fitting) {
+        multiply_long<Fitting>(product, scratch);
+      });
+    }
     product.result.type == Type::float32 ? multiply_short<float>(product)
                                          : multiply_short<Element>(product);
   }
 
+  template <class LongTile>
   void multiply_long(const Product& product, std::span<char> scratch) const {
+    using Kernel = LongKernel<LongTile>;
     const CountedShape shape{static_cast<int>(product.rows),
                              static_cast<int>(product.columns),
                              static_cast<int>(product.inner),
@@ -199,45 +233,52 @@ class HopperGemm final : public Gemm {
                              stream_.clusters()};
     const LongSums sums{static_cast<float*>(product.result.data), product.result.pitch,
                         reinterpret_cast<float*>(scratch.data()), product.accumulate};
-    stream_.launch<LongKernel>(counted_gemm<LongKernel>, shape,
-                               {elements(product.left), row_major(product.left.matrix.pitch),
-                                elements(product.right), column_major(product.right.matrix.pitch)},
-                               sums);
+    stream_.launch<Kernel>(counted_gemm<Kernel>, shape,
+                           {elements(product.left), row_major(product.left.matrix.pitch),
+                            elements(product.right), column_major(product.right.matrix.pitch)},
+                           sums);
     if (shape.spare_tiles == 0) return;
-    const dim3 threads(spare_columns / 4, adding_rows);
+    const dim3 threads(cute::size<1>(LongTile{}) / 4, adding_rows);
     const cudaLaunchConfig_t config{
         dim3(spare_rows / adding_rows, shape.clusters), threads, 0, stream_.stream, nullptr, 0};
-    check_cuda(cudaLaunchKernelEx(&config, add_spares, shape, sums), "the launch of add_spares");
+    check_cuda(cudaLaunchKernelEx(&config, add_spares<LongTile>, shape, sums),
+               "the launch of add_spares");
   }
 
-  /// The weight's gradient is computed as its transpose, so that tiles divide the hidden size.
   template <class Result>
   void multiply_short(const Product& product) const {
-    const auto run = [&]<class Kernel>(const Operand& left, const Operand& right, std::int64_t rows,
-                                       std::int64_t columns, auto stride) {
-      const CountedShape shape{static_cast<int>(rows),          static_cast<int>(columns),
-                               static_cast<int>(product.inner), product.tokens,
-                               product.left.transposed,         cached_band};
-      auto* const result = static_cast<Result*>(product.result.data);
-      typename Kernel::EpilogueArguments sums{{1, product.accumulate ? 1.0F : 0.0F},
-                                              result,
-                                              stride(product.result.pitch),
-                                              result,
-                                              stride(product.result.pitch)};
-      if (product.unscale != nullptr) sums.thread.alpha_ptr = &product.unscale->factor;
-      stream_.launch<Kernel>(
-          counted_gemm<Kernel>, shape,
-          {{elements(left), stride(left.matrix.pitch), elements(right), stride(right.matrix.pitch)},
-           shape},
-          sums);
-    };
-    if (product.left.transposed) {
-      run.template operator()<ShortKernel<ColumnMajor, RowMajor, Result, ColumnMajor>>(
-          product.right, product.left, product.columns, product.rows, column_major);
-    } else {
-      run.template operator()<ShortKernel<RowMajor, ColumnMajor, Result, RowMajor>>(
-          product.left, product.right, product.rows, product.columns, row_major);
-    }
+    if (!product.left.transposed)
+      return launch_short<ShortKernel<Tile<192>, RowMajor, ColumnMajor, Result, RowMajor>>(product);
+    with_fitting_tile(product.columns, [&]<class Fitting>(Fitting) {
+      // The widest tile has too many sums for one warp group. But a cluster has that many rows, so
+      // the weight's gradient is then computed as its transpose.
+      constexpr bool transposes = cute::size<1>(Fitting{}) == widest_tile;
+      using Shape = std::conditional_t<transposes, Tile<192>, Fitting>;
+      using Layout = std::conditional_t<transposes, ColumnMajor, RowMajor>;
+      launch_short<ShortKernel<Shape, ColumnMajor, RowMajor, Result, Layout>, transposes>(product);
+    });
+  }
+
+  template <class Kernel, bool kTransposes = false>
+  void launch_short(const Product& product) const {
+    const Operand& left = kTransposes ? product.right : product.left;
+    const Operand& right = kTransposes ? product.left : product.right;
+    const CountedShape shape{static_cast<int>(kTransposes ? product.columns : product.rows),
+                             static_cast<int>(kTransposes ? product.rows : product.columns),
+                             static_cast<int>(product.inner),
+                             product.tokens,
+                             product.left.transposed,
+                             product.left.transposed && !kTransposes ? long_band : cached_band};
+    auto* const result = static_cast<typename Kernel::ElementD*>(product.result.data);
+    const auto pitch = stride_of<typename Kernel::StrideD>(product.result);
+    typename Kernel::EpilogueArguments sums{
+        {1, product.accumulate ? 1.0F : 0.0F}, result, pitch, result, pitch};
+    if (product.unscale != nullptr) sums.thread.alpha_ptr = &product.unscale->factor;
+    stream_.launch<Kernel>(counted_gemm<Kernel>, shape,
+                           {{elements(left), stride_of<typename Kernel::StrideA>(left.matrix),
+                             elements(right), stride_of<typename Kernel::StrideB>(right.matrix)},
+                            shape},
+                           sums);
   }
 
   HopperStream stream_;
