@@ -24,13 +24,17 @@ struct RunOrigins {
     return {nullptr, divide_up(columns, run_columns), UINT32_MAX / granules + 1};
   }
 
-  /// A column outside the row counts as in the nearest run.
-  KLOSS_INLINE int run_of(int column) const {
-    const std::uint64_t granules = static_cast<unsigned>(Greatest{}(column, 0)) / granule;
-    return Least{}(static_cast<int>(granules * reciprocal >> 32), runs - 1);
+  KLOSS_INLINE float* of_row(std::int64_t row) const { return values + row * runs; }
+  KLOSS_INLINE unsigned run_of(unsigned column) const {
+#ifdef __CUDA_ARCH__
+    return __umulhi(column / granule, reciprocal);
+#else
+    return static_cast<unsigned>(std::uint64_t{column / granule} * reciprocal >> 32);
+#endif
   }
+  /// A column outside the row counts as in the nearest run.
   KLOSS_INLINE float& of(std::int64_t row, int column) const {
-    return values[row * runs + run_of(column)];
+    return of_row(row)[Least{}(static_cast<int>(run_of(Greatest{}(column, 0))), runs - 1)];
   }
 
   static KLOSS_INLINE float origin_for(float maximum) { return maximum - depth; }

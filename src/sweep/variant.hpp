@@ -110,9 +110,8 @@ struct Variant {
       block.student_origins.values = block.teacher_origins.values = nullptr;
     } else {
       block.gradient.type = Type::bfloat16;
-      if (block.student_origins.values == nullptr) unreachable();
-      if (!serves(feature::unlike_teacher) && block.teacher_origins.values == nullptr)
-        unreachable();
+      block.teacher_origins.runs = block.student_origins.runs;
+      block.teacher_origins.reciprocal = block.student_origins.reciprocal;
     }
 
     const bool capped = serves(feature::capped) &&

@@ -20,7 +20,7 @@ class Shifter {
 
   template <class Lanes>
   KLOSS_INLINE Shifted<Lanes> shift(const Chunk<Lanes>& chunk) const {
-    const Point<Lanes> student = student_.at(chunk.student);
+    const Point<Lanes> student = student_.at(chunk.student, chunk.student_origin);
     Shifted<Lanes> result;
     result.student = columns_only(spec_.student, chunk, student.shifted);
     result.slope = student.slope;
@@ -32,7 +32,8 @@ class Shifter {
     if (chunk.teacher_is_overwritten) {
       result.teacher = chunk.teacher;
     } else if (spec_.has_teacher()) {
-      result.teacher = columns_only(spec_.teacher, chunk, teacher_.at(chunk.teacher).shifted);
+      const Point<Lanes> teacher = teacher_.at(chunk.teacher, chunk.teacher_origin);
+      result.teacher = columns_only(spec_.teacher, chunk, teacher.shifted);
     }
     return result;
   }

@@ -91,18 +91,19 @@ class MaxShift {
     }
   }
 
+  /// The point of `base + x`. Only a linear curve takes a base.
   template <class Lanes>
-  KLOSS_INLINE Point<Lanes> at(const Lanes& x) const {
-    return at(x, map_.high_cap);
+  KLOSS_INLINE Point<Lanes> at(const Lanes& x, float base = 0) const {
+    return point(x, base, map_.high_cap);
   }
 
   /// One value's shifted logit, always by the more accurate form.
-  KLOSS_INLINE float shifted(float x) const { return at(Single(x), true).shifted.part[0]; }
+  KLOSS_INLINE float shifted(float x) const { return point(Single(x), 0, true).shifted.part[0]; }
 
  private:
   template <class Lanes>
-  KLOSS_INLINE Point<Lanes> at(const Lanes& x, bool careful) const {
-    if (map_.curve == Curve::linear) return {x * linear_unit - origin_, 1};
+  KLOSS_INLINE Point<Lanes> point(const Lanes& x, float base, bool careful) const {
+    if (map_.curve == Curve::linear) return {x * linear_unit - (origin_ - base * linear_unit), 1};
     if (map_.curve == Curve::logarithm) return {log2(x) - origin_, 1};
 
     // tanh(a) - tanh(b) = 2 (Ea - Eb) / ((Ea + 1) (Eb + 1)). Unlike the difference of two rounded

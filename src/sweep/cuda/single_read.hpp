@@ -58,9 +58,10 @@ struct SingleReadJob {
     const RowFactors factors = block.factors(task);
     const bool no_gradient = block.denominators->no_gradient;
     const auto chosen = slice.chosen(task);
+    const Statistics<float> bounds = slice.bounds_of_distances();
     copies.finish();
 
-    Statistics<float> statistics = slice.first_round(task, chosen);
+    Statistics<float> statistics = slice.first_round(task, chosen, bounds);
     exchange(team, spec, Fields::first_round, mailbox, index, statistics);
     statistics = whole_row(spec, statistics, task.label.column, block.chosen.listed + row);
     if (spec.second_round) {

@@ -3,6 +3,7 @@
 
 #include "backend/cuda/copies.hpp"
 #include "rows/slice.hpp"
+#include "sweep/variant.hpp"
 #include "terms/row.hpp"
 
 namespace kloss::detail {
@@ -27,7 +28,9 @@ class StagedSlice : Slice<typename Variant::Student> {
         team_(team),
         spec_(block.spec),
         student_(CudaTeam::scratch()),
-        teacher_(student_ + slicing.student_bytes) {}
+        teacher_(student_ + slicing.student_bytes),
+        student_origins_(has_distances ? row_of(block.student_origins) : nullptr),
+        teacher_origins_(teacher_has_distances() ? row_of(block.teacher_origins) : nullptr) {}
 
   KLOSS_DEVICE_INLINE void start_loading(const TeamCopies& copies) const {
     stage<Student>(copies, block_.student.at(row_), student_);
@@ -51,11 +54,30 @@ class StagedSlice : Slice<typename Variant::Student> {
             Variant::needs_holes ? Base::set_aside(task).ids : ChosenCursor{}};
   }
 
+  /// For a model that holds distances, its runs' origins bound its maximum. So this thread's share
+  /// of that bound is read during the copy. It may come from the label or from the next slice: any
+  /// nearby bound serves the divergence, and the student's own terms come from the producer.
+  KLOSS_DEVICE_INLINE Statistics<float> bounds_of_distances() const {
+    Statistics<float> bounds = empty_statistics<float>(spec_);
+    if constexpr (has_distances) {
+      const auto raise = [](float& bound, float origin) {
+        bound = Math<float>::at_least(origin + RunOrigins::depth, bound);
+      };
+      KLOSS_DO_NOT_UNROLL
+      for (unsigned run = run_of(0) + CudaTeam::rank(); run <= run_of(length_ - 1);
+           run += CudaTeam::size()) {
+        raise(bounds.student_max, student_origins_[run]);
+        if (teacher_has_distances()) raise(bounds.teacher_max, teacher_origins_[run]);
+      }
+    }
+    return bounds;
+  }
+
   /// Gives every thread the slice's first round, and gathers its chosen logits. The set-aside
   /// columns hold -inf meanwhile. Only the label's is restored: a ScatterJob overwrites the ids'
   /// gradient.
-  KLOSS_DEVICE_INLINE Statistics<float> first_round(const RowTask& task,
-                                                    const Chosen& chosen) const {
+  KLOSS_DEVICE_INLINE Statistics<float> first_round(const RowTask& task, const Chosen& chosen,
+                                                    const Statistics<float>& bounds) const {
     const int label = block_.label_column(task);
     const bool has_label = Base::holds(label);
     // One thread reads the label's chunk in each loop below. If that thread also replaces and
@@ -81,11 +103,11 @@ class StagedSlice : Slice<typename Variant::Student> {
         spec_.has_teacher() && size_of(block_.teacher.type) != sizeof(Student);
     if (spec_.sums_tail || (has_label && shares_label)) CudaTeam::barrier();
 
-    Statistics<float> result = empty_statistics<float>(spec_);
-    result.student_max = maximum<Student>(student_, block_.student_origins, spec_.student);
-    if (spec_.has_teacher()) {
+    Statistics<float> result = bounds;
+    if (!has_distances) result.student_max = maximum<Student>(student_, spec_.student);
+    if (spec_.has_teacher() && !teacher_has_distances()) {
       result.teacher_max = with_storage(block_.teacher.type, [&](auto type) {
-        return maximum<decltype(type)>(teacher_, block_.teacher_origins, spec_.teacher);
+        return maximum<decltype(type)>(teacher_, spec_.teacher);
       });
     }
     team_.fold(fields_of(spec_, Fields::maxima, result));
@@ -127,6 +149,26 @@ class StagedSlice : Slice<typename Variant::Student> {
   }
 
  private:
+  static constexpr bool has_distances = Variant::serves(feature::distances);
+
+  KLOSS_DEVICE_INLINE bool teacher_has_distances() const {
+    return has_distances &&
+           (!Variant::serves(feature::unlike_teacher) || block_.teacher_origins.values != nullptr);
+  }
+
+  /// The empty statement stops the compiler from computing this address again for each chunk.
+  KLOSS_DEVICE_INLINE const float* row_of(const RunOrigins& origins) const {
+    const float* values = origins.of_row(row_);
+    asm("" : "+l"(values));
+    __builtin_assume(__isGlobal(values));
+    return values;
+  }
+
+  /// Rows of distances are aligned and have no padding, so every offset lies in a run.
+  KLOSS_DEVICE_INLINE unsigned run_of(int offset) const {
+    return block_.student_origins.run_of(begin_ + offset);
+  }
+
   KLOSS_DEVICE_INLINE Student& logit(int column) const {
     return reinterpret_cast<Student*>(student_)[column - begin_];
   }
@@ -248,18 +290,7 @@ class StagedSlice : Slice<typename Variant::Student> {
   }
 
   template <class T>
-  KLOSS_DEVICE_INLINE float maximum(const char* scratch, const RunOrigins& runs,
-                                    const LogitMap& map) const {
-    if (runs.values != nullptr) {
-      // The runs' origins bound the maximum without reading the slice. That bound may come from the
-      // label or from the next slice. Any nearby bound serves the divergence, and the student's own
-      // terms come from the producer.
-      float highest = map.floor;
-      for (int run = runs.run_of(begin_) + CudaTeam::rank();
-           run <= runs.run_of(begin_ + length_ - 1); run += CudaTeam::size())
-        highest = Math<float>::at_least(runs.values[row_ * runs.runs + run], highest);
-      return highest + RunOrigins::depth;
-    }
+  KLOSS_DEVICE_INLINE float maximum(const char* scratch, const LogitMap& map) const {
     constexpr int step = wide_bytes / sizeof(T);
     Stored<T, step> best = pack<T>(Pack<float, step>(-infinity));
     for_each_chunk<step, 4>(0, length_, [&](int offset) {
@@ -278,8 +309,8 @@ class StagedSlice : Slice<typename Variant::Student> {
       });
     }
     chunk.teacher_is_overwritten = is_overwritten;
-    chunk.student = block_.student_origins.logits(row_, column, chunk.student);
-    if (!is_overwritten) chunk.teacher = block_.teacher_origins.logits(row_, column, chunk.teacher);
+    if (has_distances) chunk.student_origin = student_origins_[run_of(offset)];
+    if (teacher_has_distances()) chunk.teacher_origin = teacher_origins_[run_of(offset)];
     return chunk;
   }
 
@@ -300,6 +331,8 @@ class StagedSlice : Slice<typename Variant::Student> {
   const LossSpec& spec_;
   char* student_;
   char* teacher_;
+  const float* student_origins_;
+  const float* teacher_origins_;
 };
 
 }  // namespace kloss::detail
