@@ -11,23 +11,55 @@ namespace {
 namespace nb = nanobind;
 using namespace detail;
 
-std::string key_of(const Name& name) { return std::string(name.owner.key).append(name.member); }
-
-/// Calls `visit(field, value, key)` for each field, with Python strings that are interned once.
+/// Calls `visit(field, value, place)` for each field. Places count from 0.
 template <class Visit>
-void walk_with_keys(Request& request, Visit visit) {
-  static std::vector<nb::handle> keys;
-  std::size_t index = 0;
-  auto with_key = [&](const auto& field, auto& value, const auto&) {
-    if (index == keys.size())
-      keys.emplace_back(PyUnicode_InternFromString(key_of(field.name).c_str()));
-    visit(field, value, keys[index++]);
+void walk_with_places(Request& request, Visit visit) {
+  std::size_t place = 0;
+  auto with_place = [&](const auto& field, auto& value, const auto&) {
+    visit(field, value, place++);
   };
-  FieldTable(request, with_key).walk();
+  FieldTable(request, with_place).walk();
 }
 
-nb::handle find(const nb::dict& given, nb::handle key) {
-  return PyDict_GetItem(given.ptr(), key.ptr());
+nb::str key_of(const Name& name) {
+  const std::string key = std::string(name.owner.key).append(name.member);
+  return nb::steal<nb::str>(PyUnicode_InternFromString(key.c_str()));
+}
+
+/// Each field's place, by its key. An array and an option may have the same key.
+struct Places {
+  nb::dict arrays;
+  nb::dict options;
+  std::size_t count = 0;
+
+  Places() {
+    Request request{Verb::forward};
+    walk_with_places(request, [&]<class Field>(const Field& field, const auto&, std::size_t place) {
+      (std::is_same_v<Field, ArrayField> ? arrays : options)[key_of(field.name)] = place;
+      ++count;
+    });
+  }
+};
+
+struct Given {
+  nb::handle value;
+  bool is_result = false;
+};
+
+/// A call gives few of the fields, so this looks up its keys, and not the table's.
+std::vector<Given> by_place(const Arguments& arguments) {
+  static const Places& places = *new Places;  // never freed, like the module
+  std::vector<Given> given(places.count);
+  const auto add = [&](const nb::dict& values, const nb::dict& known, bool are_results) {
+    for (const auto [key, value] : values) {
+      if (PyObject* const place = PyDict_GetItem(known.ptr(), key.ptr()))
+        given[PyLong_AsSize_t(place)] = {value, are_results};
+    }
+  };
+  add(arguments.results, places.arrays, true);
+  add(arguments.tensors, places.arrays, false);
+  add(arguments.options, places.options, false);
+  return given;
 }
 
 template <class Value>
@@ -79,30 +111,27 @@ std::optional<Request> request_of(Verb verb, Memory memory, const Arguments& arg
   const Checker checker(name_of(verb), memory);
   const bool checks = !arguments.device.is_none();
   std::size_t taken = 0;
-  auto visit =
-      Overloaded{[&](const ArrayField& field, auto& array, nb::handle key) {
-                   nb::handle tensor = find(arguments.tensors, key);
-                   if (tensor) {
-                     if (checks && !is_readable(tensor, arguments.device, field.types.bits)) return;
-                   } else {
-                     tensor = find(arguments.results, key);
-                     if (!tensor || (checks && !is_contiguous(tensor))) return;
-                   }
-                   array = array_of(tensor, field.shape.rank, memory);
-                   ++taken;
-                 },
-                 [&]<class Value>(const OptionField& field, Value& value, nb::handle key) {
-                   const nb::handle given = find(arguments.options, key);
-                   if (!given) return;
-                   std::conditional_t<is_real<Value>, double, std::int64_t> number = 0;
-                   if (!nb::try_cast(given, number))
-                     checker.refuse(field.name, " does not fit in 64 bits");
-                   if (is_real<Value>)
-                     checker.expect_within_limits(field, static_cast<double>(number));
-                   value = static_cast<Value>(number);
-                 }};
+  const std::vector<Given> given = by_place(arguments);
+  auto visit = Overloaded{
+      [&](const ArrayField& field, auto& array, std::size_t place) {
+        const auto [tensor, is_result] = given[place];
+        if (!tensor) return;
+        if (checks && !(is_result ? is_contiguous(tensor)
+                                  : is_readable(tensor, arguments.device, field.types.bits)))
+          return;
+        array = array_of(tensor, field.shape.rank, memory);
+        ++taken;
+      },
+      [&]<class Value>(const OptionField& field, Value& value, std::size_t place) {
+        if (!given[place].value) return;
+        std::conditional_t<is_real<Value>, double, std::int64_t> number = 0;
+        if (!nb::try_cast(given[place].value, number))
+          checker.refuse(field.name, " does not fit in 64 bits");
+        if (is_real<Value>) checker.expect_within_limits(field, static_cast<double>(number));
+        value = static_cast<Value>(number);
+      }};
   Request request = default_request(verb);
-  walk_with_keys(request, visit);
+  walk_with_places(request, visit);
   if (checks && taken != arguments.tensors.size() + arguments.results.size()) return std::nullopt;
   return request;
 }
@@ -130,8 +159,9 @@ void export_table(nb::module_& module) {
   for_each_term([&](const char* name) { terms.append(name); }, term_names);
   Request request = default_request(Verb::forward);
   request.objective.reduction = Reduction::none;
-  walk_with_keys(request, [&]<class Field, class Value>(const Field& field, const Value& value,
-                                                        nb::handle key) {
+  walk_with_places(request, [&]<class Field, class Value>(const Field& field, const Value& value,
+                                                          std::size_t /*place*/) {
+    const nb::str key = key_of(field.name);
     // An array and its `accumulate` option have the same name in C++, and the array comes first.
     const nb::str path(std::string(field.name.owner.path).append(field.name.member).c_str());
     if (!keys.contains(path)) keys[path] = key;

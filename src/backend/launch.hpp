@@ -61,8 +61,10 @@ void launch_teams(const char* label, const Space& space, TeamGrid grid, const Ke
 template <class Schedule = Kokkos::Static, class Space, class Kernel>
 void launch_range(const char* label, const Space& space, std::int64_t count, const Kernel& kernel) {
   if (count == 0) return;
-  Kokkos::RangePolicy<Space, Kokkos::Schedule<Schedule>, Kokkos::IndexType<std::int64_t>> policy(
-      space, 0, count);
+  // The bound shortens Kokkos's search for a block size, which it makes at each launch.
+  Kokkos::RangePolicy<Space, Kokkos::Schedule<Schedule>, Kokkos::IndexType<std::int64_t>,
+                      Kokkos::LaunchBounds<most_team_size>>
+      policy(space, 0, count);
   if (std::is_same_v<Schedule, Kokkos::Dynamic>) policy.set_chunk_size(1);
   parallel_for(label, policy, kernel);
 }

@@ -6,6 +6,7 @@
 #include <cutlass/epilogue/collective/collective_builder.hpp>
 #include <cutlass/gemm/collective/collective_builder.hpp>
 #include <cutlass/gemm/kernel/gemm_universal.hpp>
+#include <set>
 
 #include "backend/cuda/status.hpp"
 #include "linear/hopper/tile_walk.hpp"
@@ -124,6 +125,8 @@ inline auto column_major(std::int64_t pitch) {
 struct HopperStream {
   cudaStream_t stream;
   int multiprocessors;
+  mutable std::set<const void*>
+      prepared{};  ///< the kernels that have been given their shared memory
 
   int clusters() const { return multiprocessors / cluster_size; }
 
@@ -139,9 +142,13 @@ struct HopperStream {
                                                 epilogue,
                                                 {0, multiprocessors},
                                                 shape};
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    Cutlass::SharedStorageSize),
-               "cudaFuncSetAttribute");
+    if (const auto* const address = reinterpret_cast<const void*>(kernel);
+        !prepared.contains(address)) {
+      check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                      Cutlass::SharedStorageSize),
+                 "cudaFuncSetAttribute");
+      prepared.insert(address);
+    }
     cudaLaunchAttribute cluster{};
     cluster.id = cudaLaunchAttributeClusterDimension;
     cluster.val.clusterDim = {cluster_size, 1, 1};
