@@ -76,6 +76,20 @@ ChosenCall chosen_call(const Request& request, const Checker& checker, std::int6
       matrix_of(request.outputs.top_log_probs)};
 }
 
+/// See LinearCall::has_student_terms.
+bool has_student_terms(const Request& request, const LossSpec& spec) {
+  int others = 0;
+  const auto count = [&](float weight, const Output& rows, const Output& reduced) {
+    others += weight != 0 || rows || reduced ? 1 : 0;
+  };
+  Terms<float> weights = spec.weights;
+  Terms<Output> reduced = request.outputs.reduced;
+  weights.divergence = 0;
+  reduced.divergence = {};
+  for_each_term(count, weights, request.outputs.rows, reduced);
+  return others > 0 || spec.argmax || spec.moments;
+}
+
 /// Whether a call needs no logit but those at a top-k teacher's ids. A later `backward` might.
 bool needs_only_ids(const Request& request, const LossSpec& spec) {
   return spec.has_top_k() && request.objective.tail == Tail::renormalize &&

@@ -4,6 +4,7 @@
 #include "api/checks/checker.hpp"
 #include "chosen/chosen_call.hpp"
 #include "linear/linear_call.hpp"
+#include "linear/resources.hpp"
 #include "rows/ranks.hpp"
 
 namespace kloss::detail {

@@ -38,19 +38,6 @@ bool producer_serves(Type type, std::int64_t features) {
   return type == Type::bfloat16 && features % 8 == 0;
 }
 
-bool has_student_terms(const Request& request, const LossSpec& spec) {
-  int others = 0;
-  const auto count = [&](float weight, const Output& rows, const Output& reduced) {
-    others += weight != 0 || rows || reduced ? 1 : 0;
-  };
-  Terms<float> weights = spec.weights;
-  Terms<Output> reduced = request.outputs.reduced;
-  weights.divergence = 0;
-  reduced.divergence = {};
-  for_each_term(count, weights, request.outputs.rows, reduced);
-  return others > 0 || spec.argmax || spec.moments;
-}
-
 std::optional<Form> compact_form(const Request& request, const Checker& checker, const Call& call,
                                  const Resources& resources) {
   const Producer* const producer = resources.producer;

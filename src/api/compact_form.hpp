@@ -8,9 +8,6 @@ namespace kloss::detail {
 /// Whether a producer can compute such a layer's logits, given rows on 16-byte boundaries.
 bool producer_serves(Type type, std::int64_t features);
 
-/// See LinearCall::has_student_terms.
-bool has_student_terms(const Request& request, const LossSpec& spec);
-
 /// Refuses a `kept` that the call cannot honour.
 std::optional<Form> compact_form(const Request& request, const Checker& checker, const Call& call,
                                  const Resources& resources);

@@ -3,9 +3,18 @@
 
 #include "backend/arena.hpp"
 #include "linear/linear_call.hpp"
+#include "linear/resources.hpp"
 #include "rows/merge.hpp"
 
 namespace kloss::detail {
+
+/// The largest block of logits that a call materializes at once.
+struct Blocking {
+  std::int64_t rows;
+  std::int64_t columns;
+  bool wide_weight_gradient = false;  ///< a 16-bit weight gradient is summed in a float32 copy
+  Form form = Form::logits;
+};
 
 /// Block sizes are multiples of this, so that every block has the 16-byte alignment of the first.
 inline constexpr std::int64_t block_granule = 8;

@@ -1,7 +1,5 @@
 #include "linear/deferred_weight.hpp"
 
-#include "linear/linear_call.hpp"
-
 namespace kloss::detail {
 
 void DeferredWeight::run(const Resources& resources, SharedState* state, char* memory,

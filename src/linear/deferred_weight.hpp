@@ -2,11 +2,9 @@
 // factor itself, which spares a pass over the finished gradient.
 #pragma once
 
-#include "linear/gemm/gemm.hpp"
+#include "linear/resources.hpp"
 
 namespace kloss::detail {
-
-struct Resources;
 
 struct DeferredWeight {
   Product product{};  ///< its operands are in the call's workspace

@@ -4,9 +4,7 @@
 #include <optional>
 
 #include "linear/deferred_weight.hpp"
-#include "linear/producer/producer.hpp"
 #include "rows/row_function.hpp"
-#include "sweep/schedule.hpp"
 
 namespace kloss::detail {
 
@@ -76,28 +74,6 @@ struct LinearCall {
 
   bool can_store_exponentials(const LossSpec& spec) const {
     return from_exponentials(spec, entropy_gradient) != FromExponentials::not_at_all;
-  }
-};
-
-/// The largest block of logits that a call materializes at once.
-struct Blocking {
-  std::int64_t rows;
-  std::int64_t columns;
-  bool wide_weight_gradient = false;  ///< a 16-bit weight gradient is summed in a float32 copy
-  Form form = Form::logits;
-};
-
-/// What a context runs its calls with.
-struct Resources {
-  const Backend& backend;
-  const SweepKernels& kernels;
-  const Gemm& gemm;
-  const Producer* producer;    ///< null for the host's vector kernels, which need none
-  Communicator* communicator;  ///< null unless the vocabulary is sharded
-  bool forces_fast_paths;      ///< for tests, whose calls are too small to gain from a fast path
-
-  const Gemm* counted_gemm() const {
-    return producer != nullptr ? producer->counted_gemm() : nullptr;
   }
 };
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "linear/linear_call.hpp"
+#include "linear/blocks.hpp"
 #include "rows/merger.hpp"
 
 namespace kloss::detail {
