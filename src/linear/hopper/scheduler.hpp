@@ -125,8 +125,8 @@ inline auto column_major(std::int64_t pitch) {
 struct HopperStream {
   cudaStream_t stream;
   int multiprocessors;
-  mutable std::set<const void*>
-      prepared{};  ///< the kernels that have been given their shared memory
+  /// The kernels that have been given their shared memory.
+  mutable std::set<const void*> prepared{};
 
   int clusters() const { return multiprocessors / cluster_size; }
 
