@@ -290,6 +290,10 @@ TEST(HostileValues, MayMultiplyAnInfiniteWeightByZero) {
   expect_hostile_case(241027, Columns::among);   // a row whose label has all the probability
 }
 
+TEST(HostileValues, KeepASubnormalLabelsTieForTheArgmax) {
+  expect_hostile_case(400094, Columns::chosen);
+}
+
 TEST(HostileValues, MayWeighALossThatIsBelowTheFloats) {
   expect_hostile_case(290091, Columns::chosen);
 }

@@ -146,12 +146,13 @@ KLOSS_INLINE void store_lanes(char* target, const HostLanes& values) {
   }
 }
 
-/// While this lives, subnormal results are flushed to 0. An x86 core takes about 100 cycles for a
-/// subnormal, and every very unlikely column's exponential would be one.
+/// While this lives, subnormal results are flushed to 0, or are not. An x86 core takes about 100
+/// cycles for a subnormal, and every very unlikely column's exponential would be one.
+template <bool kFlushes>
 class FlushSubnormals {
 #ifdef __SSE2__
  public:
-  FlushSubnormals() { _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON); }
+  FlushSubnormals() { _MM_SET_FLUSH_ZERO_MODE(kFlushes ? _MM_FLUSH_ZERO_ON : _MM_FLUSH_ZERO_OFF); }
   FlushSubnormals(const FlushSubnormals&) = delete;
   FlushSubnormals& operator=(const FlushSubnormals&) = delete;
   ~FlushSubnormals() { _mm_setcsr(saved_); }
