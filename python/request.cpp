@@ -46,7 +46,7 @@ struct Given {
   bool is_result = false;
 };
 
-/// A call gives few of the fields, so this looks up its keys, and not the table's.
+/// A call gives few of the fields, so this looks up the call's keys, and not the table's.
 std::vector<Given> by_place(const Arguments& arguments) {
   static const Places& places = *new Places;  // never freed, like the module
   std::vector<Given> given(places.count);

@@ -146,8 +146,8 @@ KLOSS_INLINE void store_lanes(char* target, const HostLanes& values) {
   }
 }
 
-/// While this lives, subnormal results are flushed to 0, or are not. An x86 core takes about 100
-/// cycles for a subnormal, and every very unlikely column's exponential would be one.
+/// While this lives, subnormal results are flushed to 0 only if `kFlushes`. An x86 core takes about
+/// 100 cycles for a subnormal, and every very unlikely column's exponential would be one.
 template <bool kFlushes>
 class FlushSubnormals {
 #ifdef __SSE2__

@@ -110,6 +110,7 @@ struct Variant {
       block.student_origins.values = block.teacher_origins.values = nullptr;
     } else {
       block.gradient.type = Type::bfloat16;
+      // Both models have the same runs. Saying so lets the compiler find a chunk's run once.
       block.teacher_origins.runs = block.student_origins.runs;
       block.teacher_origins.reciprocal = block.student_origins.reciprocal;
     }

@@ -19,8 +19,8 @@ struct Chunk {
   int label_lane = -1;                  ///< any number outside the lanes if the label is elsewhere
   bool teacher_is_overwritten = false;  ///< by the second round; see divergences.hpp
   LaneSet holes = 0;  ///< columns that the first round sets aside; see set_aside.hpp
-  /// If a model's lanes hold distances, this is their origin. Only the Shifter adds it, so such a
-  /// chunk gives no argmax and no moments.
+  /// If a model's lanes hold distances, this is their origin. Only the Shifter adds the origin, so
+  /// such a chunk gives no argmax and no moments.
   float student_origin = 0;
   float teacher_origin = 0;
 

@@ -53,8 +53,8 @@ constexpr int widest_tile = 256;
 template <int kColumns>
 using Tile = cute::Shape<cute::Int<tile_rows>, cute::Int<kColumns>, cute::_64>;
 
-/// Calls `use` with the tile in which a gradient covers `features`. A narrower tile loads more for
-/// each product, so it must save over a 32nd in padding.
+/// Calls `use` with the tile that suits a gradient of `features` columns. A narrower tile loads
+/// more for each product, so it is chosen only if the padded width shrinks by over a 32nd.
 template <class Use>
 void with_fitting_tile(std::int64_t features, Use use) {
   int best = widest_tile;
@@ -193,8 +193,8 @@ using ShortKernel = WalkingKernel<
                              cutlass::gemm::KernelTmaWarpSpecializedPingpong>>,
     ShortEpilogue<ShortTile, Result, Layout>>;
 
-/// For a left operand that is a block of logits, of which no band stays in the cache. Bands of 1 to
-/// 16 are within a few percent, and this one is the best.
+/// The band for a left operand that is a block of logits, and so too large for the cache. Bands of
+/// 1 to 16 are within a few percent, and this one is the best.
 constexpr int long_band = 4;
 
 class HopperGemm final : public Gemm {
@@ -250,8 +250,8 @@ class HopperGemm final : public Gemm {
     if (!product.left.transposed)
       return launch_short<ShortKernel<Tile<192>, RowMajor, ColumnMajor, Result, RowMajor>>(product);
     with_fitting_tile(product.columns, [&]<class Fitting>(Fitting) {
-      // The widest tile has too many sums for one warp group. But a cluster has that many rows, so
-      // the weight's gradient is then computed as its transpose.
+      // The widest tile has too many sums for one warp group. But a cluster has as many rows as
+      // that tile has columns, so the weight's gradient is then computed as its transpose.
       constexpr bool transposes = cute::size<1>(Fitting{}) == widest_tile;
       using Shape = std::conditional_t<transposes, Tile<192>, Fitting>;
       using Layout = std::conditional_t<transposes, ColumnMajor, RowMajor>;

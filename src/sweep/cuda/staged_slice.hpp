@@ -54,9 +54,10 @@ class StagedSlice : Slice<typename Variant::Student> {
             Variant::needs_holes ? Base::set_aside(task).ids : ChosenCursor{}};
   }
 
-  /// For a model that holds distances, its runs' origins bound its maximum. So this thread's share
-  /// of that bound is read during the copy. It may come from the label or from the next slice: any
-  /// nearby bound serves the divergence, and the student's own terms come from the producer.
+  /// This thread's share of a bound on the maximum, for each model that holds distances. The runs'
+  /// origins give the bound, so it can be read during the copy. The bound may come from the label
+  /// or from the next slice: any nearby bound serves the divergence, and the student's own terms
+  /// come from the producer.
   KLOSS_DEVICE_INLINE Statistics<float> bounds_of_distances() const {
     Statistics<float> bounds = empty_statistics<float>(spec_);
     if constexpr (has_distances) {
@@ -156,7 +157,7 @@ class StagedSlice : Slice<typename Variant::Student> {
            (!Variant::serves(feature::unlike_teacher) || block_.teacher_origins.values != nullptr);
   }
 
-  /// The empty statement stops the compiler from computing this address again for each chunk.
+  /// The empty `asm` stops the compiler from computing this address again for each chunk.
   KLOSS_DEVICE_INLINE const float* row_of(const RunOrigins& origins) const {
     const float* values = origins.of_row(row_);
     asm("" : "+l"(values));
