@@ -146,13 +146,12 @@ KLOSS_INLINE void store_lanes(char* target, const HostLanes& values) {
   }
 }
 
-/// While this lives, subnormal results are flushed to 0 only if `kFlushes`. An x86 core takes about
-/// 100 cycles for a subnormal, and every very unlikely column's exponential would be one.
-template <bool kFlushes>
+/// While this lives, subnormal results are flushed to 0. An x86 core takes about 100 cycles for a
+/// subnormal, and every very unlikely column's exponential would be one.
 class FlushSubnormals {
 #ifdef __SSE2__
  public:
-  FlushSubnormals() { _MM_SET_FLUSH_ZERO_MODE(kFlushes ? _MM_FLUSH_ZERO_ON : _MM_FLUSH_ZERO_OFF); }
+  FlushSubnormals() { _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON); }
   FlushSubnormals(const FlushSubnormals&) = delete;
   FlushSubnormals& operator=(const FlushSubnormals&) = delete;
   ~FlushSubnormals() { _mm_setcsr(saved_); }

@@ -88,7 +88,10 @@ KLOSS_INLINE Statistics<float> whole_row(const LossSpec& spec, Statistics<float>
   if (spec.sums_tail) {
     const Statistics<float> tail =
         spec.labels && !listed->has_label ? with_label(spec, others, label) : others;
+    // The join would add 0 to the label's logit, and on the host that flushes a subnormal one.
+    const float label_logit = others.label_logit;
     Merge<float>{spec, Fields::first_round}.join(others, listed->statistics);
+    others.label_logit = label_logit;
     others.tail_max = tail.student_max;
     others.tail_sum = soft_sum(spec, tail);
   }

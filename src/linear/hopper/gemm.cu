@@ -231,11 +231,13 @@ class HopperGemm final : public Gemm {
                              long_band,
                              static_cast<int>(scratch.size() / spare_bytes),
                              stream_.clusters()};
+    const Operand& left = product.left;
+    const Operand& right = product.right;
     const LongSums sums{static_cast<float*>(product.result.data), product.result.pitch,
                         reinterpret_cast<float*>(scratch.data()), product.accumulate};
     stream_.launch<Kernel>(counted_gemm<Kernel>, shape,
-                           {elements(product.left), row_major(product.left.matrix.pitch),
-                            elements(product.right), column_major(product.right.matrix.pitch)},
+                           {elements(left), stride_of<typename Kernel::StrideA>(left.matrix),
+                            elements(right), stride_of<typename Kernel::StrideB>(right.matrix)},
                            sums);
     if (shape.spare_tiles == 0) return;
     const dim3 threads(cute::size<1>(LongTile{}) / 4, adding_rows);

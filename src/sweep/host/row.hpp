@@ -20,8 +20,6 @@ inline constexpr int prefetch_bytes = 8192;
 /// Not inlined, so that all variants share one copy. It runs only once for each row.
 [[gnu::noinline]] inline Statistics<float> whole_row_of(const Block& block, std::int64_t row,
                                                         const Statistics<float>& others) {
-  // A merge adds 0 to the label's logit. A logit flushed to 0 there could wrongly be the argmax.
-  [[maybe_unused]] const FlushSubnormals<false> exact;
   return whole_row(block.spec, others, block.tasks[row].label.column, block.chosen.listed + row);
 }
 

@@ -50,7 +50,7 @@ using HostVariants =
 template <class Student>
 void run_rows(const Block& block, const Pass& pass, const Range& rows) {
   const std::int64_t last = rows.first + rows.count;
-  [[maybe_unused]] const FlushSubnormals<true> flush;
+  [[maybe_unused]] const FlushSubnormals flush;
   HostVariants<Student>::template choose<Student>(block, [&]<class Variant>(Variant) {
     for (std::int64_t row = rows.first; row < last; ++row) {
       const bool more = row + 1 < last && !block.tasks[row + 1].skipped();
