@@ -119,7 +119,10 @@ def _coda(problem: Problem) -> Losses:
     if problem.kind != "labels":
         return {}
     fused = find("coda.kernels.functional.cross_entropy", "linear_cross_entropy")
-    return {"default": lambda p: fused(*p.head, p.labels.int())}
+    return {
+        "default": lambda p: fused(*p.head, p.labels.int()),
+        "unfused": lambda p: fused(*p.head, p.labels.int(), fused_lse=False),
+    }
 
 
 def _orda(problem: Problem) -> Losses:
