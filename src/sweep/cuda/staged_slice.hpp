@@ -151,6 +151,8 @@ class StagedSlice : Slice<typename Variant::Student> {
 
  private:
   static constexpr bool has_distances = Variant::serves(feature::distances);
+  /// Only the shortest loops gain from being unrolled: longer code is slower to fetch.
+  static constexpr int unroll = Variant::is_minimal ? 2 : 1;
 
   KLOSS_DEVICE_INLINE bool teacher_has_distances() const {
     return has_distances &&
@@ -211,7 +213,7 @@ class StagedSlice : Slice<typename Variant::Student> {
                                                  const Statistics<float>& known) const {
     const Accumulator accumulator(spec_, round, known);
     Statistics<float> sums;
-    for_each_chunk<width>(0, length_, [&](int offset) {
+    for_each_chunk<width, unroll>(0, length_, [&](int offset) {
       Chunk<Lanes> chunk = load(offset);
       if (round == Fields::first_round) chunk.holes = set_aside.lanes_in(chunk);
       const Lanes for_gradient = accumulator.add(chunk, sums).teacher;
@@ -229,7 +231,6 @@ class StagedSlice : Slice<typename Variant::Student> {
     team_.fold(fields_of(spec_, sums_of(round), statistics));
   }
 
-  /// Only the shortest bodies gain from being unrolled: longer code is slower to fetch.
   template <int kStep, int kUnroll = 1, class Visit>
   KLOSS_DEVICE_INLINE void for_each_chunk(int first, int end, Visit visit) const {
     KLOSS_UNROLL_BY_TEMPLATE_ARGUMENT
@@ -320,7 +321,7 @@ class StagedSlice : Slice<typename Variant::Student> {
   template <class Plain, class Any>
   KLOSS_DEVICE_INLINE void write(int marked, Plain plain, Any any) const {
     const Inner inner = inner_chunks<width>(Base::is_gradient_aligned());
-    for_each_chunk<width>(inner.first, inner.end, [&](int offset) {
+    for_each_chunk<width, unroll>(inner.first, inner.end, [&](int offset) {
       const Lanes gradient = plain(offset);
       if (offset != marked) Base::store_whole(offset, gradient);
     });
