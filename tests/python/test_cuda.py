@@ -58,11 +58,13 @@ def test_calls_follow_the_current_stream_and_never_wait(form):
 def test_the_workspace_is_pytorchs_and_within_the_budget():
     budget = 4 << 20
     step, _ = training("linear", budget)
-    step()
-    gc.collect()
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    gradients = sum(each.nbytes for each in step())
+    # Autograd's own thread may still hold the gradients just after it has returned them.
+    with torch.autograd.set_multithreading_enabled(False):
+        step()
+        gc.collect()
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        gradients = sum(each.nbytes for each in step())
     extra = torch.cuda.max_memory_allocated() - before - gradients
     assert budget / 2 < extra < budget + (1 << 20)
     assert torch.cuda.memory_allocated() == before
